@@ -1,0 +1,72 @@
+"""Makes Hugging Face `Trainer.save_model()` write the whole model, or raise and lose nothing.
+
+Importing this package patches nothing, and imports neither torch nor transformers.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from hfsavefix import options as _options
+from hfsavefix.errors import SaveError
+
+if TYPE_CHECKING:
+    from hfsavefix.shim.registry import Status
+
+__version__ = "0.1.0"
+__all__ = ["SaveError", "apply", "revert", "save", "status"]
+
+
+def apply(
+    *,
+    skip: Iterable[str] = (),
+    strict: bool = False,
+    dtype: Any = None,
+    max_shard_size: int | str = "5GB",
+    timeout: float | None = None,
+    save_at_end: bool = False,
+) -> dict[str, Status]:
+    """Turn the fixes on, before or after importing transformers, on every rank. The latest call's options hold.
+
+    Args:
+        skip: ids of fixes to leave off.
+        strict: raise `SaveError`, in place of a warning, if the installed code is not known to this release.
+        dtype: "bfloat16", "float16" or "float32" to cast floating weights on the way out. Checkpoints are not cast.
+        max_shard_size: the size at which a new weight file is started.
+        timeout: seconds to wait for the other ranks to call `save_model`. None means `args.ddp_timeout`.
+        save_at_end: also save to `args.output_dir` when `train()` ends.
+    """
+    from hfsavefix.shim import registry
+
+    registry.apply(skip, strict, _options.parse(dtype, max_shard_size, timeout, save_at_end))
+    return status()
+
+
+def status() -> dict[str, Status]:
+    """Each fix's `.state` and the `.reason` for it, by fix id."""
+    from hfsavefix.shim import registry
+
+    return registry.status()
+
+
+def revert() -> None:
+    """Turn all fixes off again."""
+    from hfsavefix.shim import registry
+
+    registry.revert()
+
+
+def save(
+    trainer: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dtype: Any = None,
+    max_shard_size: int | str = "5GB",
+    timeout: float | None = None,
+) -> None:
+    """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank."""
+    from hfsavefix.live import saving
+
+    saving.save(trainer, path, _options.parse(dtype, max_shard_size, timeout))

@@ -1,0 +1,83 @@
+"""The command line. Exit status: 0 good, 1 a fault was found, 2 wrong usage."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+import hfsavefix
+from hfsavefix import options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hfsavefix", description="Make Trainer.save_model() write the whole model.")
+    parser.add_argument("--version", action="version", version=hfsavefix.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    status = commands.add_parser("status", help="say what apply() does on the installed packages")
+    status.set_defaults(command=_status)
+    selftest = commands.add_parser("selftest", help="train a tiny model on each backend, with and without the fixes")
+    selftest.set_defaults(command=_selftest)
+    for command in (status, selftest):
+        command.add_argument("--json", action="store_true", help="print JSON")
+
+    run = commands.add_parser("run", help="apply the fixes, then run an unedited script")
+    run.set_defaults(command=_run)
+    run.add_argument("--skip", action="append", default=[], metavar="FIX", help="leave this fix off")
+    run.add_argument("--strict", action="store_true", help="stop if the installed code is unknown")
+    run.add_argument("--dtype", choices=options.DTYPES, help="cast floating weights when saving")
+    run.add_argument("--max-shard-size", default="5GB", metavar="SIZE")
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
+    run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] and argv[0].startswith(("--local_rank=", "--local-rank=")) and "run" in argv:
+        argv.append(argv.pop(0))  # DeepSpeed's launcher puts the script's argument first
+    args = _parser().parse_args(argv)
+    return args.command(args)
+
+
+def _fail(message: object, code: int) -> int:
+    print(f"hfsavefix: {message}", file=sys.stderr)
+    return code
+
+
+def _status(args: argparse.Namespace) -> int:
+    statuses = hfsavefix.apply()
+    if args.json:
+        print(json.dumps({fix: status._asdict() for fix, status in statuses.items()}, indent=2))
+    else:
+        for fix, status in statuses.items():
+            print(f"{fix:<14}{status.state:<16}{status.reason}")
+    return 0
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    from hfsavefix.selftest.report import selftest
+
+    return selftest(args.json)
+
+
+def _run(args: argparse.Namespace) -> int:
+    if not os.path.isfile(args.script):
+        return _fail(f"there is no script {args.script}", 2)
+    chosen = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end")
+    try:
+        hfsavefix.apply(**{name: getattr(args, name) for name in chosen})
+    except ValueError as error:
+        return _fail(error, 2)
+    except hfsavefix.SaveError as error:
+        return _fail(error, 1)
+    sys.argv = [args.script, *args.arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(args.script)))
+    runpy.run_path(args.script, run_name="__main__")
+    return 0

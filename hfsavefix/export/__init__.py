@@ -1,0 +1,1 @@
+"""Layout, write, verify, publish. Nothing here knows a backend."""

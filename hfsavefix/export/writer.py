@@ -1,0 +1,124 @@
+"""Streams tensors into safetensors files, front to back, while the next ones are fetched."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, TypeVar
+
+from tqdm.auto import tqdm
+
+from hfsavefix.export import disk, verify
+from hfsavefix.export.layout import Step, Tensors, specs_of
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats import safetensors
+from hfsavefix.formats.tensors import Spec, raw_bytes
+
+BATCH_BYTES = 16 * 2**20
+BATCH_ITEMS = 64  # bounds the number of transfers that one batch starts
+T = TypeVar("T")
+
+
+def runs(items: Iterable[T], size: Callable[[T], int], max_size: int, max_items: float = BATCH_ITEMS) -> list[list[T]]:
+    """Cut `items` into consecutive runs within the limits. An oversized item stands alone."""
+    result: list[list[T]] = []
+    total = 0
+    for item in items:
+        total += size(item)
+        if not result or total > max_size or len(result[-1]) >= max_items:
+            result.append([])
+            total = size(item)
+        result[-1].append(item)
+    return result
+
+
+class Writer:
+    """Call `write` once, with a function that fetches each of `requests`, in order."""
+
+    def __init__(self, folder: Path, steps: list[Step], max_shard_bytes: int, file_name: str = folders.SINGLE_FILE):
+        steps = _widest_first(steps)
+        self.specs = specs_of(steps)
+        self.batches = runs(steps, lambda step: sum(spec.nbytes for spec in step.outputs.values()), BATCH_BYTES)
+        self.requests = [list(dict.fromkeys(name for step in batch for name in step.inputs)) for batch in self.batches]
+        shards = runs(self.specs, lambda name: self.specs[name].nbytes, max_shard_bytes, float("inf"))
+        self.folder = folder
+        self.files = {
+            folder / (file_name if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"): names
+            for number, names in enumerate(shards, 1)
+        }
+        self.non_finite: list[str] = []
+        self._file_of = {name: path for path, names in self.files.items() for name in names}
+        self._headers = {names[0]: safetensors.header({name: self.specs[name] for name in names}) for names in shards}
+        self._hashes = {path: hashlib.sha256() for path in self.files}
+        self._open: IO[bytes] | None = None
+
+    def write(self, fetch: Callable[[Sequence[str]], Tensors], progress: bool) -> dict[Path, str]:
+        """Returns each file's digest."""
+        total = sum(spec.nbytes for spec in self.specs.values())
+        bar = tqdm(total=total, desc="Saving model", unit="B", unit_scale=True, delay=1, disable=not progress)
+        pending: list[Future] = []
+        try:
+            with bar, ThreadPoolExecutor(2) as pool:
+                for batch, request in zip(self.batches, self.requests):
+                    fetched = fetch(request)
+                    # Convert only once the last batch is released: at most three copies are ever alive.
+                    for job in pending:
+                        job.result()
+                    tensors = {n: t.contiguous() for step in batch for n, t in step.apply(fetched).items()}
+                    pending = [pool.submit(self._append, tensors), pool.submit(self._inspect, tensors)]
+                    bar.update(sum(self.specs[name].nbytes for name in tensors))
+                    del fetched, tensors
+                for job in pending:
+                    job.result()
+        finally:
+            if self._open:
+                self._open.close()
+        if len(self.files) > 1:
+            files = {name: path.name for name, path in self._file_of.items()}
+            index = {"metadata": {"total_size": total}, "weight_map": files}
+            disk.write_synced(self.folder / folders.INDEX, folders.json_bytes(index))
+        return {path: sha256.hexdigest() for path, sha256 in self._hashes.items()}
+
+    def _append(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            if name in self._headers:
+                if self._open:
+                    self._open.close()
+                self._open = open(self._file_of[name], "wb")  # noqa: SIM115
+                self._open.write(self._headers[name])
+            assert self._open
+            self._open.write(raw_bytes(tensor))
+            if self.specs[name].nbytes > 2**20:
+                _start_writeback(self._open)
+
+    def _inspect(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            sha256 = self._hashes[self._file_of[name]]
+            sha256.update(self._headers.get(name, b""))
+            sha256.update(raw_bytes(tensor))
+            if not verify.is_finite(tensor):
+                self.non_finite.append(name)
+
+
+def _start_writeback(file: IO[bytes]) -> None:
+    """Keep the disk busy from the start, so that the final sync has little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _widest_first(steps: list[Step]) -> list[Step]:
+    """Readers map tensors in place, so each must start at a multiple of its element size."""
+
+    def part(step: Step, itemsize: int) -> dict[str, Spec]:
+        return {name: spec for name, spec in step.outputs.items() if spec.itemsize == itemsize}
+
+    return [
+        dataclasses.replace(step, outputs=part(step, itemsize))
+        for itemsize in (8, 4, 2, 1)
+        for step in steps
+        if part(step, itemsize)
+    ]

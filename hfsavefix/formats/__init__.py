@@ -1,0 +1,1 @@
+"""Weight files on disk, read without loading them and without torch."""

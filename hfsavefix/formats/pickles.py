@@ -1,0 +1,79 @@
+"""Reads pickles through an allow-list. Nothing that a pickle names is imported or called."""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hfsavefix.errors import SaveError, describe
+from hfsavefix.formats.tensors import DTYPES
+
+MAX_BYTES = 2**28  # tensor data lies outside the pickle; a 405B model's metadata on 1,024 ranks stays below this
+
+
+class Record:
+    """Stands in for an allowed class, and only keeps the arguments and attributes that it was given."""
+
+    arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any, **_: Any) -> Record:
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if isinstance(state, tuple) else (state,):
+            if isinstance(part, dict):
+                vars(self).update(part)
+
+
+_PLAIN: dict[str, Any] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "torch.Size": tuple,
+    **{f"torch.{dtype}": dtype for dtype in DTYPES},
+}
+_RECORDED = (
+    "_codecs.encode",
+    "argparse.Namespace",
+    "deepspeed.",
+    "numpy.",
+    "pathlib.",
+    "torch.device",
+    "torch.distributed.",
+    "torch.serialization._get_layout",
+)
+
+
+# The C unpickler sizes its memo, and both size a bytearray, by a number in the file.
+class _Unpickler(pickle._Unpickler):
+    dispatch = {  # noqa: RUF012
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
+    allowed: Mapping[str, Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        qualified = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if qualified in self.allowed:
+            return self.allowed[qualified]
+        if qualified.startswith(_RECORDED):
+            return Record
+        raise pickle.UnpicklingError(f"it refers to {qualified}, which is not on hfsavefix's allow-list")
+
+
+def loads(
+    data: bytes, path: Path, extra: Mapping[str, Any] | None = None, storage: Callable[[Any], Any] | None = None
+) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.allowed = {**_PLAIN, **(extra or {})}
+    if storage:
+        unpickler.persistent_load = storage  # type: ignore[method-assign, assignment]
+    try:
+        return unpickler.load()
+    except Exception as error:  # a damaged pickle can raise anything
+        raise SaveError(f"{path} was not read: {describe(error)}.") from error

@@ -1,0 +1,107 @@
+"""What a tensor looks like, and where one lies in a file."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hfsavefix.errors import SaveError
+
+if TYPE_CHECKING:
+    import torch
+
+# torch's name: (safetensors' name, bytes per element)
+DTYPES = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "uint16": ("U16", 2),
+    "uint32": ("U32", 4),
+    "uint64": ("U64", 8),
+    "int8": ("I8", 1),
+    "int16": ("I16", 2),
+    "int32": ("I32", 4),
+    "int64": ("I64", 8),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "bfloat16": ("BF16", 2),
+    "float16": ("F16", 2),
+    "float32": ("F32", 4),
+    "float64": ("F64", 8),
+    "complex64": ("C64", 8),
+}
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: str
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Spec:
+        return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file. Two that compare equal are the same bytes, that is, tied."""
+
+    spec: Spec
+    path: Path
+    offset: int
+    stride: tuple[int, ...] | None = None  # None: row-major
+
+    def read(self) -> torch.Tensor:
+        import torch
+
+        span = self.spec.numel if self.stride is None else extent(self.spec.shape, self.stride)
+        flat = torch.empty(span, dtype=getattr(torch, self.spec.dtype))
+        self.read_into(flat)
+        if self.stride is None:
+            return flat.view(self.spec.shape)
+        return flat.as_strided(self.spec.shape, self.stride).contiguous()
+
+    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
+        """Fill `target` from element `start` on. Not mapped: mapped pages would count as the reader's memory."""
+        view = raw_bytes(target)
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start * self.spec.itemsize)
+            if file.readinto(view) != len(view):
+                raise SaveError(f"{self.path} is truncated. Copy it again, or use another checkpoint.")
+
+
+def extent(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    """How many elements of its storage a strided tensor spans."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride))
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not copied."""
+    import torch
+
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    # One element counts as contiguous whatever its stride, and a dtype view insists on stride 1.
+    return memoryview(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy())
+
+
+def are_counts(values: object) -> bool:
+    return isinstance(values, (list, tuple)) and all(type(value) is int and value >= 0 for value in values)

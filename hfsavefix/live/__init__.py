@@ -1,0 +1,1 @@
+"""Saving and reloading for a live Trainer. Nothing here patches anything."""

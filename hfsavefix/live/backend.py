@@ -1,0 +1,80 @@
+"""Which backend a Trainer runs on, asked in the order of upstream's own `save_model`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch.distributed as dist
+import transformers.trainer
+
+from hfsavefix.export.ranks import Ranks, StoreRanks
+from hfsavefix.sources.xla import XlaRanks
+
+
+class Backend(enum.Enum):
+    UNSHARDED = enum.auto()  # one process, DDP, ZeRO-1/2
+    FSDP = enum.auto()
+    ZERO3 = enum.auto()
+    XLA = enum.auto()
+    UNSUPPORTED = enum.auto()
+
+
+def of(trainer: Any) -> Backend:
+    if unsupported_because(trainer):
+        return Backend.UNSUPPORTED
+    upstream = transformers.trainer
+    if (getattr(upstream, "is_torch_xla_available", None) or upstream.is_torch_tpu_available)():  # renamed in 4.39
+        return Backend.XLA
+    if trainer.is_fsdp_enabled:
+        return Backend.FSDP
+    if _deepspeed_config(trainer).get("zero_optimization", {}).get("stage") == 3:
+        return Backend.ZERO3
+    return Backend.UNSHARDED
+
+
+def unsupported_because(trainer: Any) -> str | None:
+    model, deepspeed = trainer.model, _deepspeed_config(trainer)
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if transformers.trainer.is_sagemaker_mp_enabled():
+        return "SageMaker model parallelism"
+    if getattr(model, "is_distributed_loading_by_transformers", False):
+        return "transformers' distributed loading"
+    if (getattr(model, "_tp_size", None) or 1) > 1 or deepspeed.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
+        return "tensor parallelism"
+    if deepspeed.get("expert_parallel", {}).get("enabled"):
+        return "expert parallelism"
+    if parallelism is not None and not (trainer.is_fsdp_enabled and _only_data_parallel(parallelism)):
+        return "parallelism_config"
+    return None
+
+
+def _only_data_parallel(parallelism: Any) -> bool:
+    """FSDP2's hybrid sharding is configured through `parallelism_config`, but is plain FSDP."""
+    data_parallel = getattr(parallelism, "dp_replicate_size", 0) * getattr(parallelism, "dp_shard_size", 0)
+    return data_parallel == getattr(parallelism, "total_size", None)
+
+
+def _deepspeed_config(trainer: Any) -> dict:
+    return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
+
+
+def stock_gathers(trainer: Any) -> bool:
+    """Whether upstream, as configured, writes whole weights at every checkpoint."""
+    backend = of(trainer)
+    if backend is Backend.FSDP:
+        return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    if backend is Backend.ZERO3:
+        zero = _deepspeed_config(trainer)["zero_optimization"]
+        prefixes, widths = ("stage3_", ""), ("16bit", "fp16")
+        return any(zero.get(f"{p}gather_{w}_weights_on_model_save") is True for p in prefixes for w in widths)
+    return True
+
+
+def all_ranks(trainer: Any, timeout: float | None, channel: str = "save") -> Ranks:
+    args = trainer.args
+    if args.world_size == 1:
+        return Ranks()
+    if of(trainer) is Backend.XLA or not dist.is_initialized():
+        return XlaRanks(args.process_index, args.world_size)
+    return StoreRanks(timeout or args.ddp_timeout, channel)

@@ -1,0 +1,164 @@
+"""One save, from the roll call to the published folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hfsavefix.errors import SaveError, describe
+from hfsavefix.export import publish, staging, verify
+from hfsavefix.export.layout import specs_of
+from hfsavefix.export.ranks import AgreedError, Ranks, RanksMissingError
+from hfsavefix.export.staging import Stage
+from hfsavefix.live import backend, rescue, routes, side_files
+from hfsavefix.live.backend import Backend
+from hfsavefix.live.routes import Written
+from hfsavefix.log import logger
+from hfsavefix.options import Options
+from hfsavefix.sources import wrappers, xla
+from hfsavefix.sources.live_model import LiveModel
+
+Upstream = Callable[[str], object]  # upstream's save_model into the given folder, without a push
+
+
+def export(
+    trainer: Any, folder: Path, options: Options, first: Upstream | None = None, ranks: Ranks | None = None
+) -> None:
+    """Save the model. With `first`, upstream has the first go, and we export only if it leaves no complete model."""
+    started = time.perf_counter()
+    with reported(folder):
+        on_xla = backend.of(trainer) is Backend.XLA
+        if on_xla:
+            xla.settle()
+        source = LiveModel(trainer.model, options.dtype, trainer.deepspeed)
+        # Under FSDP a node other than the first may hold no weights yet; on XLA upstream's save has a rendezvous.
+        collective = (
+            source.is_split or (trainer.is_fsdp_enabled and trainer.args.save_on_each_node) or (on_xla and first)
+        )
+        ranks = ranks or (
+            backend.all_ranks(trainer, options.timeout) if collective else Ranks(trainer.args.process_index)
+        )
+        try:
+            _export(trainer, source, folder, options, first, ranks, started)
+        except AgreedError as error:
+            if not source.is_split:
+                raise
+            raise SaveError(
+                f"{str(error).rstrip('.')}. {rescue.native_checkpoint(trainer, source, folder, ranks)}"
+            ) from error
+
+
+@contextlib.contextmanager
+def reported(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        retry = "" if isinstance(error, RanksMissingError) else " Mend the cause, or save to another folder."
+        raise SaveError(
+            f"Could not save to {folder}: {describe(error).rstrip('.')}. The model in memory is intact.{retry}"
+        ) from error
+
+
+def _export(
+    trainer: Any,
+    source: LiveModel,
+    folder: Path,
+    options: Options,
+    first: Upstream | None,
+    ranks: Ranks,
+    started: float,
+) -> None:
+    with contextlib.ExitStack() as cleanup:
+        with ranks.together():
+            stage, first_stage = _elect_writers(trainer, folder, ranks, cleanup)
+        if not ranks.writers:  # an unsharded save, and this is not the rank that writes
+            if first:
+                with side_files.calling_upstream():
+                    first(str(folder))
+            else:
+                routes.stand_by(trainer, source, folder)
+            return
+
+        written = None
+        with ranks.together():
+            if first and not options.dtype:
+                written = _let_upstream_try(trainer, source, stage, folder / first_stage, first, ranks)
+            ours_to_write = any(ranks.exchange(True if stage and not written else None).values())
+        if ours_to_write:
+            with source.reading(ranks), ranks.together():
+                written = _write(trainer, source, stage, folder, options, ranks)
+        with ranks.together():
+            finish(trainer, stage, written, started, ranks)
+
+
+def _elect_writers(
+    trainer: Any, folder: Path, ranks: Ranks, cleanup: contextlib.ExitStack
+) -> tuple[Stage | None, str]:
+    """The roll call, then one writer per filesystem: a candidate that sees an earlier one's stage withdraws."""
+    ranks.writers = list(ranks.exchange(True if trainer.args.should_save else None))
+    stage = cleanup.enter_context(Stage(folder)) if ranks.writes else None
+    names = ranks.exchange(stage.path.name if stage else None)
+    alone = stage and not any((folder / name).exists() for rank, name in names.items() if rank < ranks.rank)
+    ranks.writers = list(ranks.exchange(True if alone else None))
+    return (stage if alone else None), next(iter(names.values()), "")
+
+
+def _write(
+    trainer: Any, source: LiveModel, stage: Stage | None, folder: Path, options: Options, ranks: Ranks
+) -> Written | None:
+    if stage is None:
+        for request in ranks.from_first_writer(None):
+            source.fetch(request, ranks)
+        routes.stand_by(trainer, source, folder)
+        return None
+    stage.clear()
+    route = routes.choose(trainer, source, stage, options)
+    if ranks.from_first_writer(route.requests) != route.requests:
+        raise SaveError("the writers disagree about what to save; install the same packages on every node")
+    return route.write(lambda names: source.fetch(names, ranks))
+
+
+def _let_upstream_try(
+    trainer: Any, source: LiveModel, stage: Stage | None, first_stage: Path, first: Upstream, ranks: Ranks
+) -> Written | None:
+    with contextlib.suppress(Exception), side_files.calling_upstream():  # our own export reports a lasting cause
+        first(str(stage.path if stage else first_stage))
+    ranks.exchange()
+    if stage is None:
+        if not (first_stage / staging.OWNER).exists():  # on another disk than the writer's
+            shutil.rmtree(first_stage, ignore_errors=True)
+        return None
+    with contextlib.suppress(SaveError):
+        steps = routes.stock_layout(trainer, source, stage)
+        if steps is not None:
+            verify.matches(stage.path, specs_of(steps))
+        tensors = verify.written_by_upstream(stage.path, source.really_empty)
+        leaked = any(part in wrappers.PATH_PARTS for path in tensors for part in path.name.split("."))
+        if tensors and (stage.path / "training_args.bin").exists() and (steps is not None or not leaked):
+            return routes.check_written(source, stage, Options())
+    return None
+
+
+def finish(trainer: Any, stage: Stage | None, written: Written | None, started: float, ranks: Ranks) -> None:
+    """Publish once every writer has a verified, durable copy."""
+    size = publish.seal(stage, written.digests, trainer.state.global_step) if stage and written else 0
+    ranks.exchange()
+    if stage and written:
+        getattr(trainer, "_finish_current_push", lambda: None)()  # an upload may still be reading the old files
+        publish.publish(stage)
+        verify.warn_non_finite(written.non_finite, stage.folder)
+        seconds = time.perf_counter() - started
+        logger.info(f"saved {stage.folder}: {written.tensors} tensors, {size} bytes, {seconds:.1f} s")
+
+
+def target(trainer: Any, output_dir: str | os.PathLike | None) -> Path:
+    given = os.fspath(trainer.args.output_dir if output_dir is None else output_dir)
+    folder = Path(os.path.abspath(given) if ".." not in Path(given).parts else Path.cwd() / given)
+    if trainer.args.should_save and (given.startswith("~") or "://" in given):
+        logger.warning(f"{given!r} is taken literally, as transformers takes it: the model goes to the local {folder}")
+    return folder

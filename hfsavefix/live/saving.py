@@ -1,0 +1,87 @@
+"""What a call of `save_model` means: a checkpoint, a full save, a push, or a callback's second Trainer."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hfsavefix.errors import SaveError
+from hfsavefix.export.ranks import RanksMissingError, StoreRanks
+from hfsavefix.export.staging import Stage
+from hfsavefix.live import backend, pipeline, routes, side_files
+from hfsavefix.live.pipeline import Upstream
+from hfsavefix.live.swapping import swapped
+from hfsavefix.log import logger
+from hfsavefix.options import Options
+from hfsavefix.sources import wrappers
+from hfsavefix.sources.live_model import LiveModel
+
+GRACE_SECONDS = 3.0
+
+
+def save(trainer: Any, output_dir: str | os.PathLike | None, options: Options, first: Upstream | None = None) -> None:
+    folder = pipeline.target(trainer, output_dir)
+    unsupported = backend.unsupported_because(trainer)
+    if unsupported:
+        raise SaveError(f"Could not save to {folder}: hfsavefix does not handle {unsupported}. Use save_model().")
+    pipeline.export(trainer, folder, options, first)
+    if trainer.args.push_to_hub:
+        _push(trainer, folder, options, first)
+
+
+def _push(trainer: Any, exported: Path, options: Options, first: Upstream | None) -> None:
+    """`push_to_hub` saves into `args.output_dir` and uploads that; spare it a second export."""
+
+    def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = pipeline.target(trainer, output_dir)
+        if folder != exported:
+            pipeline.export(trainer, folder, options, first)
+
+    revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
+    with swapped(trainer, save_model=save_model):
+        trainer.push_to_hub(commit_message="Model save", **revision)
+
+
+def checkpoint(trainer: Any, output_dir: str, options: Options, upstream: Upstream, upstream_first: bool) -> None:
+    folder = pipeline.target(trainer, output_dir)
+    has_adapter = routes.has_adapter(wrappers.bare(trainer.model))
+    if backend.of(trainer) is backend.Backend.XLA:
+        folder.mkdir(parents=True, exist_ok=True)  # every rank adds its optimizer shard, shared disk or not
+    if backend.stock_gathers(trainer) or trainer.args.save_only_model or has_adapter:
+        # A checkpoint is for resuming, so it keeps the model's own precision.
+        pipeline.export(trainer, folder, Options(timeout=options.timeout), upstream if upstream_first else None)
+        return
+    # The weights stay sharded. With the config beside them, `recover` needs nothing else.
+    source = LiveModel(trainer.model)
+    if trainer.args.should_save:
+        with pipeline.reported(folder), Stage(folder) as stage:
+            routes.write_side_files(trainer, source, stage)
+            for path in stage.files():
+                (folder / path.relative_to(stage.path)).parent.mkdir(exist_ok=True)
+                path.replace(folder / path.relative_to(stage.path))
+    with swapped(trainer, _save=lambda *args, **kwargs: None), side_files.calling_upstream():
+        upstream(output_dir)
+
+
+def save_borrowed(trainer: Any, output_dir: str | os.PathLike | None, options: Options) -> bool:
+    """W&B and DVCLive save through a second Trainer, from rank 0 alone. Returns False if the model is not sharded."""
+    if not LiveModel(trainer.model).is_split:
+        return False
+    folder = pipeline.target(trainer, output_dir)
+    # On a channel of its own, so that this rank is not paired with the others' next real save.
+    ranks = backend.all_ranks(trainer, GRACE_SECONDS, channel="borrowed")
+    try:
+        if isinstance(ranks, StoreRanks):
+            ranks.exchange()
+            ranks.timeout = options.timeout or trainer.args.ddp_timeout
+            pipeline.export(trainer, folder, options, ranks=ranks)
+            return True
+    except RanksMissingError:
+        pass
+    folder.mkdir(parents=True, exist_ok=True)
+    logger.warning(
+        f"no weights were written to {folder}: another Trainer sharded this model, and one rank cannot gather it. "
+        "Call save_model() on that Trainer, on every rank."
+    )
+    return True

@@ -1,0 +1,33 @@
+"""The save options, checked when they are given and not a week later."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+DTYPES = ("bfloat16", "float16", "float32")
+_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+
+
+class Options(NamedTuple):
+    dtype: str | None = None
+    max_shard_bytes: int = 5 * 10**9
+    timeout: float | None = None
+    save_at_end: bool = False
+
+
+def parse(
+    dtype: Any = None, max_shard_size: int | str = "5GB", timeout: float | None = None, save_at_end: bool = False
+) -> Options:
+    dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+    if dtype_name not in (None, *DTYPES):
+        raise ValueError(f"dtype={dtype!r} is not supported. Use None to keep the model's, or {', '.join(DTYPES)}.")
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", str(max_shard_size).strip().upper())
+    max_shard_bytes = int(float(size[1]) * _UNITS.get(size[2], 0)) if size else 0
+    if max_shard_bytes < 1:
+        raise ValueError(f"max_shard_size={max_shard_size!r} is not a size. Use a number of bytes, '500MB' or '5GB'.")
+    if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
+        raise ValueError(f"timeout={timeout!r} is not a positive number of seconds. Use None for args.ddp_timeout.")
+    if not isinstance(save_at_end, bool):
+        raise ValueError(f"save_at_end={save_at_end!r} must be True or False.")
+    return Options(dtype_name, max_shard_bytes, timeout, save_at_end)

@@ -1,0 +1,1 @@
+"""Scenarios that train a tiny model on real processes, and the harness that lets them run on a CPU."""

@@ -1,0 +1,109 @@
+"""Joins the ranks, and talks the libraries into running on a CPU. No sharding and no collective is replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+import transformers.training_args
+
+from hfsavefix.selftest.setups import Setup
+
+TIMEOUT = datetime.timedelta(seconds=300)
+on_gpus = False
+
+
+def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
+    global on_gpus
+    on_gpus = gpus and not setup.on_xla
+    per_node = setup.ranks_per_node or setup.ranks
+    if setup.on_xla:
+        from hfsavefix.selftest import xla_harness
+
+        return xla_harness.start(setup, rank, scratch)
+    if setup.backend == "single":
+        return None
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(setup.ranks),
+        LOCAL_RANK=str(rank % per_node),
+        LOCAL_WORLD_SIZE=str(per_node),
+        LOCAL_SIZE=str(per_node),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="1",  # looked at, but never used: the group exists already
+    )
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    store = _loopback_store(rank, setup.ranks, scratch / "port")
+    dist.init_process_group(
+        "nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=setup.ranks, timeout=TIMEOUT
+    )
+    if not on_gpus and setup.backend.startswith("fsdp"):
+        _allow_fsdp(per_node)
+    if not on_gpus and setup.backend.startswith("zero"):
+        _allow_deepspeed()
+    return None
+
+
+def stop(setup: Setup, scratch: Path) -> None:
+    """Rank 0 hosts the store, and no rank may hang up on another that is still receiving."""
+    while len(list(scratch.glob("*.json"))) < setup.ranks:
+        time.sleep(0.01)
+
+
+def _loopback_store(rank: int, size: int, port_file: Path) -> Any:
+    """Left to itself, TCPStore listens on every interface."""
+    if rank == 0:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        port_file.with_suffix(".new").write_text(str(port))
+        port_file.with_suffix(".new").replace(port_file)
+        return dist.TCPStore("127.0.0.1", port, size, True, TIMEOUT, False, master_listen_fd=listener.detach())
+    while not port_file.exists():
+        time.sleep(0.005)
+    return dist.TCPStore("127.0.0.1", int(port_file.read_text()), size, False, TIMEOUT)
+
+
+def _allow_fsdp(per_node: int) -> None:
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    # FSDP1 frees what it has "offloaded", which on a CPU is the only copy.
+    FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+    torch.cpu.device_count = lambda: per_node  # hybrid sharding asks for the size of a node
+    if not torch.cuda.is_available():  # torch 2.2 calls these whatever the device
+        torch.cuda.synchronize = torch.cuda.memory_summary = lambda *args, **kwargs: ""
+
+    state_class = accelerate.state.AcceleratorState
+    initialise = state_class.__init__
+
+    def promote_to_fsdp(state: Any, *args: Any, **kwargs: Any) -> None:
+        """accelerate does this for GPUs only, and on CPUs would quietly train unsharded."""
+        initialise(state, *args, **kwargs)
+        if kwargs.get("fsdp_plugin") is not None and state.distributed_type == "MULTI_CPU":
+            shared = {"distributed_type": accelerate.DistributedType.FSDP, "device": torch.device("cpu")}
+            accelerate.PartialState._shared_state.update(shared)
+            vars(state).update(shared, fsdp_plugin=kwargs["fsdp_plugin"])
+            if state._mixed_precision != "no":
+                state.fsdp_plugin.set_mixed_precision(state._mixed_precision)
+
+    state_class.__init__ = promote_to_fsdp
+
+
+def _allow_deepspeed() -> None:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    if hasattr(accelerate.PartialState, "_prepare_backend"):  # without a GPU it finds none
+        accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
+    else:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    deepspeed.init_distributed("gloo")

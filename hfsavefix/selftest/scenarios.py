@@ -1,0 +1,89 @@
+"""One scenario per fault. The selftest, the tests and the check of the upstream diffs all run these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hfsavefix.selftest.launcher import Launcher
+from hfsavefix.selftest.setups import Setup, version
+
+RIGHT = "right"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    fix: str
+    name: str
+    setup: Setup
+    script: str = "train_and_save"
+    tolerance: float = 1e-5  # on the logits
+    since: tuple[int, ...] = ()  # the first transformers that has the model
+
+    def unavailable(self) -> str | None:
+        if version("transformers") and version("transformers") < self.since:
+            return f"needs transformers {'.'.join(map(str, self.since))}"
+        return self.setup.unavailable()
+
+
+_COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
+
+SCENARIOS = (
+    Scenario(
+        "ddp-unwrap",
+        "DDP, prepared before Trainer",
+        Setup("ddp", wrap=("prepare",), args={"remove_unused_columns": False}),
+    ),
+    Scenario("fsdp-sharded", "FSDP1, sharded state dict", Setup("fsdp1")),
+    Scenario("fsdp-sharded", "FSDP2, sharded state dict", Setup("fsdp2")),
+    Scenario(
+        "fsdp-compile",
+        "FSDP1, torch_compile",
+        Setup("fsdp1", fsdp={"state_dict_type": "FULL_STATE_DICT"}, args=_COMPILED),
+    ),
+    Scenario("zero3-gather", "ZeRO-3, gather flag off", Setup("zero3")),
+    Scenario("zero3-gather", "ZeRO-3, LoRA", Setup("zero3", tuning="lora")),
+    Scenario("xla-fsdp", "XLA FSDP v1", Setup("xla-fsdp")),
+    Scenario("xla-fsdp", "XLA FSDP v2 (SPMD)", Setup("xla-spmd", ranks=1)),
+    Scenario("xla-fsdp", "XLA, training after a save", Setup("xla"), "train_on_after_a_save"),
+    Scenario("safe-write", "shards over an older file", Setup("single", ranks=1), "save_over_an_older_model"),
+    Scenario(
+        "load-best", "load-best, mixture of experts", Setup("single", ranks=1, model="mixtral"), "load_best_and_save"
+    ),
+)
+
+
+@dataclass
+class Outcome:
+    symptom: str  # RIGHT, or what a user would find
+    detail: str
+    folder: Path
+    result: dict[str, Any]
+
+
+def base_model(launcher: Launcher, workspace: Path, kind: str) -> Path:
+    base = workspace / f"base-{kind}"
+    if not base.exists():
+        launcher.call("hfsavefix.selftest.models:write_base", workspace, kind=kind, where=str(base)).checked()
+    return base
+
+
+def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, folder: Path) -> Outcome:
+    setup = scenario.setup
+    base = base_model(launcher, workspace, setup.model)
+    run = launcher.call(
+        "hfsavefix.selftest.scripts:run", folder, setup, script=scenario.script, base=base, fixed=fixed
+    )
+    if any(code != 0 for code in run.codes):
+        failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
+        return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
+    result = run.results[0]
+    must_shard = setup.backend.startswith(("fsdp", "zero3", "xla-")) and setup.fsdp.get("strategy") != "no_shard"
+    if must_shard and not result["sharded"]:
+        return Outcome("was not sharded", "", folder, result)
+    loaded = launcher.reload(folder, saved="saved", base=base, vocabulary=105 if "resized" in setup.tuning else None)
+    symptom = result.get("symptom") or loaded["symptom"]
+    if symptom is None:
+        symptom = RIGHT if loaded["difference"] <= scenario.tolerance else "wrong weights"
+    return Outcome(symptom, f"{loaded} {result}", folder, result)

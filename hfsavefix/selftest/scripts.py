@@ -1,0 +1,72 @@
+"""What the ranks of a scenario do. Each script leaves a model in `saved`, and the right answers in `live.pt`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+
+import hfsavefix
+from hfsavefix.selftest import models, training
+from hfsavefix.selftest.setups import Setup
+
+
+def run(setup: Setup, script: str, base: str, fixed: bool) -> dict[str, Any]:
+    states = {fix: status.state for fix, status in hfsavefix.apply().items()} if fixed else {}
+    return {"status": states, **globals()[script](setup, base)}
+
+
+def train_and_save(setup: Setup, base: str) -> dict[str, Any]:
+    trainer = training.build(setup, base)
+    trainer.train()
+    sharded = training.is_sharded(trainer, base)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return {"sharded": sharded}
+
+
+def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:
+    """The old model is one file and the new one is shards. `from_pretrained` prefers the file."""
+    models.write_base(setup.model, "saved")
+    trainer = training.build(setup, base)
+    trainer.train()
+    save_pretrained = trainer.model.save_pretrained
+    trainer.model.save_pretrained = lambda *args, **kwargs: save_pretrained(*args, max_shard_size="10KB", **kwargs)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return {}
+
+
+def load_best_and_save(setup: Setup, base: str) -> dict[str, Any]:
+    """The first step is declared the best, so the saved model must answer as the model did then."""
+    each_step = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": False}
+    trainer = training.build(setup, base, **each_step, **best, learning_rate=1.0)
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    trainer.add_callback(AtStep(1, lambda: training.record_logits(trainer, setup)))
+    trainer.train()
+    trainer.save_model("saved")
+    return {"sharded": training.is_sharded(trainer, base)}
+
+
+def train_on_after_a_save(setup: Setup, base: str) -> dict[str, Any]:
+    trainer = training.build(setup, base, max_steps=3)
+    trainer.add_callback(AtStep(1, lambda: trainer.save_model("early")))
+    trainer.train()
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    _, second, third = losses(trainer)
+    return {"symptom": None if third < second - 1e-3 else "training stopped"}
+
+
+def losses(trainer: Any) -> list[float]:
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+class AtStep(transformers.TrainerCallback):
+    def __init__(self, step: int, action: Any) -> None:
+        self.step, self.action = step, action
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == self.step:
+            self.action()

@@ -1,0 +1,52 @@
+"""One way to train: the backend, the model and their settings. Plain data, sent to each rank."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str  # single, ddp, fsdp1, fsdp2, zero1, zero2, zero3, xla, xla-fsdp, xla-spmd, neuron
+    ranks: int = 2
+    ranks_per_node: int | None = None
+    model: str = "llama"  # see models.py
+    tuning: str = "full"  # see models.py
+    wrap: tuple[str, ...] = ()  # prepare, ddp, compile: applied in this order before Trainer sees the model
+    fsdp: dict[str, Any] = field(default_factory=dict)
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    zero: dict[str, Any] = field(default_factory=dict)
+    zero_init: bool = False
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def on_xla(self) -> bool:
+        return self.backend.startswith(("xla", "neuron"))
+
+    def unavailable(self) -> str | None:
+        """Why this cannot run on the installed packages, if it cannot."""
+        needs = {"zer": "deepspeed", "xla": "torch_xla", "neu": "torch_xla"}.get(self.backend[:3], "torch")
+        for package in ("torch", "transformers", "accelerate", needs, *(["peft"] * self.tuning.startswith("lora"))):
+            if importlib.util.find_spec(package) is None:
+                return f"{package} is not installed"
+        if self.backend == "neuron" and not version("optimum-neuron"):
+            return "optimum-neuron is not installed"
+        if self.backend != "neuron" and version("transformers") < (4, 37):
+            return "needs transformers 4.37"
+        if self.backend == "fsdp2" and (version("transformers") < (4, 53) or version("accelerate") < (1, 6)):
+            return "needs transformers 4.53 and accelerate 1.6"
+        if self.backend == "xla-spmd" and version("torch-xla") < (2, 3):
+            return "needs torch-xla 2.3"
+        return None
+
+
+def version(distribution: str) -> tuple[int, ...]:
+    """Empty if it is not installed."""
+    try:
+        return tuple(int(part) for part in re.findall(r"\d+", importlib.metadata.version(distribution))[:3])
+    except importlib.metadata.PackageNotFoundError:
+        return ()

@@ -1,0 +1,97 @@
+"""The fixes, as data: what each relies on upstream, and what it wraps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Fix(NamedTuple):
+    fault: str
+    needs: str  # the package without which the fault cannot occur
+    relies_on: tuple[str, ...]  # "file::function", fingerprinted in pins.json
+
+
+class Wrap(NamedTuple):
+    module: str
+    attribute: str
+    wrapper: str  # "file:function" in this package
+    fixes: tuple[str, ...]  # switched on while any of these is
+
+
+def _trainer(*functions: str) -> tuple[str, ...]:
+    return tuple(f"transformers/trainer.py::{function}" for function in functions)
+
+
+_SAVE = _trainer("save_model", "_save")
+_LOAD = _trainer("_load_from_checkpoint", "_load_best_model")
+_NEURON_TRAINERS = ("optimum/neuron/trainers.py", "optimum/neuron/trainers/transformers.py")
+
+FIXES = {
+    "ddp-unwrap": Fix(
+        "a model wrapped by DDP or torch.compile is saved with prefixed keys",
+        "transformers",
+        (*_SAVE, *_LOAD, *_trainer("_wrap_model")),
+    ),
+    "fsdp-sharded": Fix("FSDP with a sharded or local state dict saves nothing", "transformers", _SAVE),
+    "fsdp-compile": Fix(
+        "unwrapping a compiled model drops its FSDP wrapper",
+        "accelerate",
+        ("accelerate/utils/other.py::extract_model_from_parallel",),
+    ),
+    "zero3-gather": Fix("ZeRO-3 without the gather flag saves no weights", "deepspeed", _SAVE),
+    "xla-fsdp": Fix(
+        "XLA FSDP saves one rank's shard, cannot resume, or stops training",
+        "torch_xla",
+        (
+            *_SAVE,
+            *_trainer("_save_tpu"),
+            "transformers/integrations/tpu.py::save_tpu_checkpoint",
+            "accelerate/data_loader.py::skip_first_batches",
+        ),
+    ),
+    "neuron-save": Fix(
+        "optimum-neuron writes from every rank, stops training, or leaves only shards",
+        "optimum/neuron",
+        (
+            *(f"{file}::save_model" for file in _NEURON_TRAINERS),
+            f"{_NEURON_TRAINERS[0]}::_save_xla",
+            "optimum/neuron/accelerate/utils/misc.py::create_patched_save_pretrained",
+        ),
+    ),
+    "safe-write": Fix(
+        "a crash, a stale file or a bad side file costs the model",
+        "transformers",
+        _SAVE,
+    ),
+    "load-best": Fix("load-best and resume skip tensors that saving renamed", "transformers", _LOAD),
+}
+
+_SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "xla-fsdp", "safe-write")
+_TRAINER = "transformers.trainer"
+
+WRAPS = (
+    Wrap(_TRAINER, "Trainer.save_model", "saving:save_model", _SAVING),
+    Wrap(_TRAINER, "Trainer._save", "saving:direct_save", _SAVING),
+    Wrap(_TRAINER, "Trainer.train", "saving:train", _SAVING),
+    Wrap(_TRAINER, "Trainer.__init__", "unwrapping:init", ("ddp-unwrap",)),
+    Wrap(_TRAINER, "Trainer._wrap_model", "unwrapping:wrap_model", ("ddp-unwrap",)),
+    Wrap("transformers.modeling_utils", "unwrap_model", "unwrapping:unwrap_model", ("ddp-unwrap",)),
+    Wrap(_TRAINER, "Trainer._load_from_checkpoint", "loading:load_from_checkpoint", ("ddp-unwrap", "load-best")),
+    Wrap(_TRAINER, "Trainer._load_best_model", "loading:load_best_model", ("ddp-unwrap", "load-best", "xla-fsdp")),
+    *(
+        Wrap(module, "extract_model_from_parallel", "unwrapping:extract_model", ("fsdp-compile",))
+        for module in (
+            "accelerate.utils.other",
+            "accelerate.utils",
+            "accelerate.accelerator",
+            "transformers.modeling_utils",
+        )
+    ),
+    Wrap(_TRAINER, "Trainer._save_optimizer_and_scheduler", "xla_before_4_45:save_optimizer", ("xla-fsdp",)),
+    Wrap(_TRAINER, "Trainer._load_optimizer_and_scheduler", "xla_before_4_45:load_optimizer", ("xla-fsdp",)),
+    *(
+        Wrap(module, "skip_first_batches", "xla_before_4_45:skip_first_batches", ("xla-fsdp",))
+        for module in ("accelerate.data_loader", "accelerate", _TRAINER)
+    ),
+    Wrap(_TRAINER, "Trainer._prepare_for_training", "xla_v5:prepare_for_training", ("xla-fsdp",)),
+)

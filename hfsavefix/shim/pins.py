@@ -1,0 +1,98 @@
+"""Recognises upstream code by fingerprint. transformers changes contracts without changing signatures."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+import re
+from typing import Any
+
+from hfsavefix.shim.fixes import FIXES
+
+FAULTY, FIXED, UNKNOWN = "faulty", "fixed", "unknown"
+ABSENT = "absent"
+TABLE = os.path.join(os.path.dirname(__file__), "pins.json")
+_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+def locate(relative: str) -> str | None:
+    """The installed file or folder, found without importing its package."""
+    package, _, rest = relative.partition("/")
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return None
+    if spec is None or (not rest and spec.origin is None):  # a stray folder of that name is no installation
+        return None
+    paths = (os.path.join(folder, rest) for folder in spec.submodule_search_locations or ())
+    return next(filter(os.path.exists, paths), None)
+
+
+def fingerprint(source: str, name: str) -> str:
+    """Of the first function of that name. Parsing it alone keeps `apply()` quick: the files are long."""
+    start = re.search(rf"\n( *)def {name}\(", source)
+    if start is None:
+        return ABSENT
+    begin, indent = start.start() + 1, len(start[1])
+    for end in re.compile(rf"\n {{0,{indent}}}[^\s#)]|\Z").finditer(source, start.end()):
+        try:
+            tree = ast.parse(("if 1:\n" if indent else "") + source[begin : end.start()])
+        except SyntaxError:  # the outdented line was inside a string or brackets
+            continue
+        function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        return hashlib.sha256(_canonical(function).encode()).hexdigest()[:12]
+    return "unparsable"
+
+
+def _canonical(node: Any) -> str:
+    """Unlike `ast.dump`, the same on every Python. Docstrings and annotations do not count."""
+    if isinstance(node, list):
+        return "[" + ",".join(_canonical(item) for item in node if not _is_docstring(item)) + "]"
+    if isinstance(node, ast.JoinedStr):  # 3.12 puts empty strings between the parts
+        return "f" + _canonical([part for part in node.values if getattr(part, "value", None) != ""])
+    if isinstance(node, ast.AnnAssign) and node.value:
+        node = ast.Assign(targets=[node.target], value=node.value)
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = sorted((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
+    shown = (f"{name}={_canonical(value)}" for name, value in fields if value is not None and value != [])
+    return f"{type(node).__name__}({','.join(shown)})"
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+@functools.cache
+def _source(file: str) -> str:
+    path = locate(file)
+    if path is None:
+        return ""
+    with open(path, encoding="utf-8") as opened:
+        return opened.read()
+
+
+@functools.cache
+def installed(function: str) -> str:
+    file, _, name = function.partition("::")
+    return fingerprint(_source(file), name)
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    with open(TABLE, encoding="utf-8") as file:
+        return json.load(file)
+
+
+def verdict(fix: str) -> tuple[str, list[str]]:
+    """Whether the installed code has this fault, and which of its functions are not in the table."""
+    unknown = [f for f in FIXES[fix].relies_on if installed(f) not in _table()["known"].get(f, ())]
+    if unknown:
+        return UNKNOWN, unknown
+    mended = _table()["fixed"].get(fix, {})
+    is_fixed = mended and all(installed(function) in prints for function, prints in mended.items())
+    return (FIXED if is_fixed else FAULTY), []

@@ -1,0 +1,81 @@
+"""`ddp-unwrap` and `fsdp-compile`: keep Trainer's own invariant, `model` bare and `model_wrapped` wrapped."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hfsavefix.sources import wrappers
+
+
+@dataclass
+class _Given:
+    model: nn.Module
+    is_prepared: bool = False
+
+
+_given: weakref.WeakKeyDictionary[Any, _Given] = weakref.WeakKeyDictionary()
+
+
+def _is_only_replicated_or_compiled(model: Any) -> bool:
+    if not isinstance(model, nn.Module):
+        return False
+    *outer, _ = wrappers.layers(model)
+    kinds = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+    return bool(outer) and all(any(wrappers.is_a(layer, "torch", kind) for kind in kinds) for layer in outer)
+
+
+def init(wrapped: Callable, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Trainer reads label names, loss arguments and columns off the model, so it gets the bare one from the start."""
+    if not _is_only_replicated_or_compiled(model):
+        return wrapped(model, *args, **kwargs)
+    wrapped(wrappers.bare(model), *args, **kwargs)
+    trainer.model_wrapped = model
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_xla_enabled", False):
+        trainer.model = model  # these backends wrap `trainer.model` themselves, and their checkpoints match it
+    else:
+        _given[trainer] = _Given(model)
+    return None
+
+
+def wrap_model(wrapped: Callable, trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
+    """Upstream prepares only a model that is `trainer.model`. Without this: no autocast, no loss scaling, no DDP."""
+    given = _given.get(trainer)
+    if given is None or wrappers.bare(given.model) is not wrappers.bare(model) or not (training or given.is_prepared):
+        return wrapped(model, training, *args, **kwargs)
+    if not training:
+        return given.model
+    if not given.is_prepared:
+        model = wrapped(given.model, training, *args, **kwargs)
+        # evaluation_mode is accelerate's way to ask for all but a second DDP.
+        given.model = trainer.accelerator.prepare_model(model, evaluation_mode=wrappers.replicates(model))
+        given.is_prepared = True
+    if trainer.optimizer is not None:
+        trainer.optimizer = trainer.accelerator.prepare(trainer.optimizer)
+    return given.model
+
+
+def unwrap_model(wrapped: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """4.39 takes any attribute called `module` for a wrapper's, and would save that submodule alone."""
+    if (
+        not args
+        and not kwargs
+        and wrappers.is_a(model, "transformers", "PreTrainedModel")
+        and "module" in model._modules
+    ):
+        return model
+    return wrapped(model, *args, **kwargs)
+
+
+def extract_model(wrapped: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """accelerate unwraps a compiled model by reassigning its `_orig_mod`. Let it do that to a copy."""
+    inner = {**vars(model), **vars(model).get("_modules", {})}.get("_orig_mod")
+    if inner is None or wrappers.bare(inner) is inner:
+        return wrapped(model, *args, **kwargs)
+    copy = object.__new__(type(model))
+    vars(copy).update(vars(model), _modules=dict(model._modules))
+    return wrapped(copy, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Where tensors come from: a live model under some backend, or a checkpoint on disk."""

@@ -1,0 +1,51 @@
+"""Recognises wrappers by type. A user's own submodule may well be called `module`."""
+
+from __future__ import annotations
+
+from torch import nn
+
+# (top-level package, class name): the child that holds the wrapped module. By name, so that nothing is imported.
+_ANYWHERE = {
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch_xla", "XlaFullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("torch_xla", "XlaFlattenParamsWrapper"): "_fpw_module",
+    ("torch_xla", "SpmdFullyShardedDataParallel"): "_orig_module",
+}
+# Deeper inside a model these are part of its design, and its own loading code expects their names.
+_AROUND_THE_MODEL = {
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "DataParallel"): "module",
+    ("deepspeed", "DeepSpeedEngine"): "module",
+    **_ANYWHERE,
+}
+PATH_PARTS = frozenset(_AROUND_THE_MODEL.values())
+
+
+def _classes(value: object) -> list[tuple[str, str]]:
+    return [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(value).__mro__]
+
+
+def is_a(value: object, package: str, class_name: str) -> bool:
+    return (package, class_name) in _classes(value)
+
+
+def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
+    """The wrappers around a module, from the outside in, and last the module."""
+    known = _AROUND_THE_MODEL if outermost else _ANYWHERE
+    child = next((known[cls] for cls in _classes(module) if cls in known), None)
+    return [module] if child is None else [module, *layers(getattr(module, child), outermost)]
+
+
+def bare(module: nn.Module, outermost: bool = True) -> nn.Module:
+    return layers(module, outermost)[-1]
+
+
+def has_wrappers(model: nn.Module) -> bool:
+    return bare(model) is not model or any(bare(child, outermost=False) is not child for child in model.modules())
+
+
+def replicates(model: nn.Module) -> bool:
+    """Whether one of the model's wrappers already averages gradients."""
+    return any(isinstance(layer, (nn.DataParallel, nn.parallel.DistributedDataParallel)) for layer in layers(model))

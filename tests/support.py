@@ -1,0 +1,130 @@
+"""Runs a test's script on real ranks, and judges what it saved by two oracles that do not involve hfsavefix."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from hfsavefix.selftest import models, scenarios, training
+from hfsavefix.selftest.setups import Setup, version
+
+TRANSFORMERS = version("transformers")
+SINGLE = Setup("single", ranks=1)
+FULL = {"state_dict_type": "FULL_STATE_DICT"}
+GATHER = {"stage3_gather_16bit_weights_on_model_save": True}
+CHECKPOINTS = {"save_strategy": "steps", "save_steps": 1}
+
+
+def slow(*values, id=None):
+    return pytest.param(*values, marks=pytest.mark.slow, id=id)
+
+
+def named(quick, slow_ones=None):
+    """Parameters from two dicts of setups by id. A plain pytest runs only the first."""
+    return [pytest.param(value, id=name) for name, value in quick.items()] + [
+        slow(value, id=name) for name, value in (slow_ones or {}).items()
+    ]
+
+
+SHARDED = named({"fsdp1": Setup("fsdp1"), "zero3": Setup("zero3")}, {"fsdp2": Setup("fsdp2")})
+EVERY_BACKEND = [*named({"single": SINGLE}, {"ddp": Setup("ddp")}), *SHARDED]
+
+
+class Lab:
+    def __init__(self, launcher, workspace, folder):
+        self.launcher, self.workspace, self.folder = launcher, workspace, folder
+
+    def base(self, setup):
+        if setup.model == "qwen3-moe" and TRANSFORMERS < (4, 51):
+            pytest.skip("needs transformers 4.51")
+        return scenarios.base_model(self.launcher, self.workspace, setup.model)
+
+    def start(self, script, setup, /, **arguments):
+        if setup.unavailable():
+            pytest.skip(setup.unavailable())
+        function = f"{script.__module__}:{script.__name__}"
+        return self.launcher.call(function, self.folder, setup, base=self.base(setup), **arguments)
+
+    def run(self, script, setup, /, **arguments):
+        return self.start(script, setup, **arguments).checked()
+
+    def reload(self, setup, saved="saved", live="live.pt"):
+        vocabulary = models.VOCABULARY + 4 if "resized" in setup.tuning else None
+        return self.launcher.reload(self.folder, saved=saved, base=self.base(setup), live=live, vocabulary=vocabulary)
+
+    def assert_loads_as_live(self, setup, saved="saved", live="live.pt", tolerance=1e-5):
+        loaded = self.reload(setup, saved, live)
+        assert loaded["symptom"] is None, loaded
+        assert loaded["difference"] <= tolerance
+
+    def reference(self, setup, steps=training.STEPS):
+        folder = self.workspace / f"reference-{setup.model}-{setup.tuning}-{steps}"
+        if not folder.exists():
+            job = {"kind": setup.model, "tuning": setup.tuning, "steps": steps, "base": self.base(setup)}
+            self.launcher.call("support:train_by_hand", self.workspace, where=folder, **job).checked()
+        return folder
+
+    def assert_right(self, setup, saved="saved", steps=training.STEPS):
+        """It answers as the live model does, and has the names and values of plain SGD and `save_pretrained`."""
+        is_bf16 = setup.args.get("bf16")
+        self.assert_loads_as_live(setup, saved, tolerance=0.03 if is_bf16 else 1e-5)
+        found, expected = tensors(self.folder / saved), tensors(self.reference(setup, steps))
+        assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in expected.items()}
+        if setup.model != "resnet":  # batch norm sees one rank's rows
+            tolerance = 0.01 if is_bf16 else 2e-5
+            torch.testing.assert_close(found, expected, atol=tolerance, rtol=0, check_dtype=not is_bf16)
+
+
+def train_by_hand(kind, tuning, steps, base, where):
+    model = models.load(base, tuning).train()
+    optimizer = torch.optim.SGD(model.parameters(), models.LEARNING_RATE)
+    for _ in range(steps):
+        model(**models.batch(kind)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(where)
+
+
+def trained(setup, base, **overrides):
+    trainer = training.build(setup, base, **overrides)
+    trainer.train()
+    return trainer
+
+
+def tensors(folder):
+    found = {}
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        found.update(safetensors.torch.load_file(path))
+    for path in Path(folder).glob("pytorch_model.bin"):
+        found.update(torch.load(path, weights_only=True))
+    assert found, f"no tensors in {folder}"
+    return found
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(tensors(first), tensors(second), atol=0, rtol=0)
+
+
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def refusal(action):
+    """In a rank: the message of the SaveError that `action` must raise."""
+    import hfsavefix
+
+    with pytest.raises(hfsavefix.SaveError) as caught:
+        action()
+    return str(caught.value)
+
+
+def warnings_in(log):
+    return [line for line in log.splitlines() if line.startswith("hfsavefix: warning:")]

@@ -1,0 +1,34 @@
+"""The selftest's scenarios: stock shows each fault's own symptom, and the shim gives the right model."""
+
+import pytest
+from support import TRANSFORMERS
+
+from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
+
+
+def stock_symptom(scenario):
+    old, v5 = TRANSFORMERS < (4, 45), TRANSFORMERS >= (5,)
+    return {
+        "DDP, prepared before Trainer": {"random weights"},
+        "FSDP1, sharded state dict": {"no folder"},
+        "FSDP2, sharded state dict": {"no folder"},
+        "FSDP1, torch_compile": {"no config" if old else "random weights"},
+        "ZeRO-3, gather flag off": {"no weights"},
+        "ZeRO-3, LoRA": {RIGHT if v5 else "wrong weights"},
+        "XLA FSDP v1": {"random weights" if old else "crashes" if v5 else RIGHT},
+        "XLA FSDP v2 (SPMD)": {"crashes" if v5 else "no config"},
+        "XLA, training after a save": {"training stopped" if TRANSFORMERS < (4, 42) else RIGHT},
+        "shards over an older file": {"wrong weights"},
+        "load-best, mixture of experts": {"wrong weights" if v5 else RIGHT},
+    }[scenario.name]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}")
+def test_stock_shows_the_fault_and_the_shim_mends_it(lab, scenario):
+    if scenario.unavailable():
+        pytest.skip(scenario.unavailable())
+    stock = play(scenario, False, lab.launcher, lab.workspace, lab.folder / "stock")
+    assert stock.symptom in stock_symptom(scenario), stock.detail
+    fixed = play(scenario, True, lab.launcher, lab.workspace, lab.folder / "fixed")
+    assert fixed.symptom == RIGHT, fixed.detail
+    assert fixed.result["status"][scenario.fix] in ("applied", "not needed")

@@ -1,0 +1,233 @@
+"""What works on stock keeps working: subclasses, other writers, callbacks that save, and saves from one rank."""
+
+import copy
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from support import CHECKPOINTS, EVERY_BACKEND, FULL, SHARDED, TRANSFORMERS, named, tensors, trained, warnings_in
+
+import hfsavefix
+from hfsavefix.selftest import models, training
+from hfsavefix.selftest.setups import Setup
+
+
+def save_from_rank_0(setup, base):
+    hfsavefix.apply(timeout=5)
+    trainer = trained(setup, base)
+    if trainer.args.process_index == 0:
+        trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.parametrize("setup", named({"ddp": Setup("ddp", wrap=("prepare",))}, {"zero2": Setup("zero2")}))
+def test_an_unsharded_save_from_rank_0_alone(lab, setup):
+    lab.run(save_from_rank_0, setup)
+    lab.assert_right(setup)
+
+
+def train_with_trl(setup, base):
+    import datasets
+    import trl
+
+    hfsavefix.apply()
+    rows = datasets.Dataset.from_dict({"text": [f"w{n} w{n + 1} w{n + 2} w9" for n in range(3, 15)]})
+    options = {"model": models.load(base, setup.tuning), "train_dataset": rows}
+    if hasattr(trl, "SFTConfig"):
+        args = training.arguments(setup, trl.SFTConfig, **CHECKPOINTS, bf16=False, gradient_checkpointing=False)
+        if hasattr(args, "loss_type"):
+            args.loss_type = "nll"
+        trainer = trl.SFTTrainer(args=args, processing_class=models.tokenizer(), **options)
+    else:
+        args = training.arguments(setup, **CHECKPOINTS)
+        trainer = trl.SFTTrainer(args=args, tokenizer=models.tokenizer(), dataset_text_field="text", **options)
+    trainer.train()
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return training.is_sharded(trainer, base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", [*SHARDED, *named({"zero3-lora": Setup("zero3", tuning="lora-head")})])
+def test_trl_sft_trainer(lab, setup):
+    assert lab.run(train_with_trl, setup).results[0]
+    lab.assert_loads_as_live(setup)
+    assert (lab.folder / "saved/tokenizer.json").exists()
+
+
+def train_with_a_logging_callback(setup, base, from_all_ranks):
+    class UploadsTheModel(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            if state.is_world_process_zero or from_all_ranks:
+                second_args = copy.copy(args)
+                second_args.deepspeed = second_args.deepspeed_plugin = None
+                transformers.Trainer(args=second_args, model=model, eval_dataset=["fake"]).save_model("artifact")
+
+    hfsavefix.apply()
+    trainer = training.build(setup, base)
+    trainer.add_callback(UploadsTheModel())
+    trainer.train()
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    named(
+        {"fsdp1": Setup("fsdp1"), "ddp": Setup("ddp")},
+        {"fsdp1-full": Setup("fsdp1", fsdp=FULL), "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")},
+    ),
+)
+def test_the_wandb_pattern(lab, setup):
+    run = lab.run(train_with_a_logging_callback, setup, from_all_ranks=False)
+    lab.assert_right(setup)
+    if setup.backend == "ddp":
+        lab.assert_right(setup, "artifact")
+    else:
+        (warning,) = warnings_in(run.logs[0])
+        assert "another Trainer sharded this model" in warning
+        assert not list((lab.folder / "artifact").iterdir())
+
+
+def test_a_second_trainer_on_all_ranks_saves_the_model(lab):
+    setup = Setup("fsdp1", fsdp=FULL)
+    lab.run(train_with_a_logging_callback, setup, from_all_ranks=True)
+    lab.assert_right(setup, "artifact")
+
+
+def save_through_an_override(setup, base):
+    class IgnoresTheStateDict(transformers.Trainer):
+        calls = 0
+
+        def _save(self, output_dir=None, state_dict=None):
+            self.calls += 1
+            if "should_save" in inspect.getsource(transformers.Trainer._save) and dist.is_initialized():
+                dist.barrier()  # all ranks come here on this release
+            if self.args.should_save:
+                self.model.save_pretrained(output_dir)
+                Path(output_dir, "extra").mkdir()
+                Path(output_dir, "extra/notes.txt").write_text("mine")
+
+    hfsavefix.apply()
+    trainer = trained(setup, base, trainer_class=IgnoresTheStateDict)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return trainer.calls
+
+
+@pytest.mark.parametrize("setup", EVERY_BACKEND)
+def test_an_overridden_writer_that_ignores_the_state_dict(lab, setup):
+    assert lab.run(save_through_an_override, setup).results[0] == 1
+    lab.assert_right(setup)
+    assert (lab.folder / "saved/extra/notes.txt").read_text() == "mine"
+
+
+def save_as_bin(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base, save_safetensors=False)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.skipif(TRANSFORMERS >= (5,), reason="v5 writes safetensors only")
+@pytest.mark.parametrize("setup", SHARDED)
+def test_bin_output(lab, setup):
+    lab.run(save_as_bin, setup)
+    assert (lab.folder / "saved/pytorch_model.bin").exists()
+    lab.assert_right(setup)
+
+
+def save_a_plain_module(setup, base):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = models.load(base, "full")
+            self.register_buffer("marker", torch.empty(0))
+
+        def forward(self, input_ids, labels):
+            return {"loss": self.inner(input_ids=input_ids, labels=labels).loss}
+
+    hfsavefix.apply()
+    model = Plain()
+    model.config = model.inner.config  # DeepSpeed's integration reads it
+    trained(setup, base, model=model).save_model("saved")
+
+
+@pytest.mark.parametrize("setup", EVERY_BACKEND)
+def test_a_plain_module_with_ties_and_an_empty_buffer(lab, setup):
+    setup = dataclasses.replace(setup, model="tied")
+    lab.run(save_a_plain_module, setup)
+    expected = {f"inner.{name}": tensor for name, tensor in tensors(lab.reference(setup)).items()}
+    expected |= {"inner.lm_head.weight": expected["inner.model.embed_tokens.weight"], "marker": torch.empty(0)}
+    torch.testing.assert_close(tensors(lab.folder / "saved"), expected)
+
+
+def save_an_adapter_and_count_bytes(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    Path("saved").mkdir(exist_ok=True)
+    if trainer.is_world_process_zero():
+        Path("saved/README.md").write_text("My own words.")
+    moved, transfer = [], dist.batch_isend_irecv
+    dist.batch_isend_irecv = lambda operations: (
+        moved.extend(op.tensor.nbytes for op in operations) or transfer(operations)
+    )
+    trainer.save_model("saved")
+    return sum(moved)
+
+
+@pytest.mark.parametrize("setup", SHARDED)
+def test_an_adapter_is_saved_without_gathering_its_base_and_keeps_the_model_card(lab, setup):
+    moved = lab.run(save_an_adapter_and_count_bytes, dataclasses.replace(setup, tuning="lora")).results[0]
+    assert moved <= sum(tensor.nbytes for tensor in tensors(lab.folder / "saved").values())
+    assert "My own words." in (lab.folder / "saved/README.md").read_text()
+
+
+def save_a_prompt(setup, base):
+    import peft
+
+    hfsavefix.apply()
+    torch.manual_seed(0)
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=5)
+    trainer = trained(setup, base, model=peft.get_peft_model(models.load(base, "full"), config))
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_is_computed_when_saved(lab):
+    lab.run(save_a_prompt, Setup("zero3"))
+    lab.assert_loads_as_live(Setup("zero3"))
+
+
+def save_with_tensor_parallelism(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"] = {"autotp_size": 2}
+    trainer.save_model("saved")
+
+
+def test_tensor_parallel_saves_are_left_to_upstream(lab):
+    run = lab.run(save_with_tensor_parallelism, Setup("zero3"))
+    assert (lab.folder / "saved/latest").exists()
+    assert not (lab.folder / "saved/hfsavefix.json").exists()
+    assert not any("hfsavefix: saved" in log for log in run.logs)
+
+
+def save_without_patching(setup, base):
+    stock = dict(vars(transformers.Trainer))
+    trainer = trained(setup, base)
+    hfsavefix.save(trainer, Path("saved"), max_shard_size=10_000)
+    training.record_logits(trainer, setup)
+    assert all(value is vars(transformers.Trainer)[name] for name, value in stock.items())
+
+
+@pytest.mark.parametrize("setup", EVERY_BACKEND)
+def test_save_needs_no_monkeypatch(lab, setup):
+    lab.run(save_without_patching, setup)
+    assert len(list((lab.folder / "saved").glob("model-*.safetensors"))) > 2
+    lab.assert_right(setup)
