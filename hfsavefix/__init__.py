@@ -13,10 +13,13 @@ from hfsavefix import options as _options
 from hfsavefix.errors import SaveError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from hfsavefix.offline.report import Report
     from hfsavefix.shim.registry import Status
 
 __version__ = "0.1.0"
-__all__ = ["SaveError", "apply", "revert", "save", "status"]
+__all__ = ["SaveError", "apply", "check", "recover", "revert", "save", "status"]
 
 
 def apply(
@@ -70,3 +73,35 @@ def save(
     from hfsavefix.live import saving
 
     saving.save(trainer, path, _options.parse(dtype, max_shard_size, timeout))
+
+
+def check(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
+    """Whether the folder loads as a complete model: see the report's `.ok` and `.problems`, or print it.
+
+    `deep` also reads the data, to check the manifest's digests and look for NaN and infinity.
+    """
+    from pathlib import Path
+
+    from hfsavefix.offline import checking
+
+    return checking.check(Path(path), deep)
+
+
+def recover(
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    base: str | os.PathLike[str] | None = None,
+    dtype: Any = None,
+    *,
+    overwrite: bool = False,
+    max_shard_size: int | str = "5GB",
+) -> Path:
+    """Turn a run folder, a checkpoint or a badly saved folder into a model in `dst`. Returns where the weights were.
+
+    `base`, a folder or a Hub name, supplies a missing config and tokenizer, never weights.
+    """
+    from pathlib import Path
+
+    from hfsavefix.offline import recovery
+
+    return recovery.recover(Path(src), Path(dst), base, _options.parse(dtype, max_shard_size), overwrite)

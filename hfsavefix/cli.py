@@ -22,15 +22,29 @@ def _parser() -> argparse.ArgumentParser:
     status.set_defaults(command=_status)
     selftest = commands.add_parser("selftest", help="train a tiny model on each backend, with and without the fixes")
     selftest.set_defaults(command=_selftest)
-    for command in (status, selftest):
+    check = commands.add_parser("check", help="say whether a folder loads as a complete model, and if not, why")
+    check.set_defaults(command=_check)
+    check.add_argument("path", metavar="PATH")
+    check.add_argument("--deep", action="store_true", help="also read the data: digests, NaN and infinity")
+    for command in (status, selftest, check):
         command.add_argument("--json", action="store_true", help="print JSON")
+
+    recover = commands.add_parser("recover", help="turn a checkpoint or a badly saved folder into a model")
+    recover.set_defaults(command=_recover)
+    recover.add_argument("src", metavar="SRC", help="a run folder, a checkpoint, or the shard folder inside one")
+    recover.add_argument("dst", metavar="DST")
+    recover.add_argument(
+        "--base", metavar="MODEL", help="folder or Hub name that supplies a missing config and tokenizer"
+    )
+    recover.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
     run = commands.add_parser("run", help="apply the fixes, then run an unedited script")
     run.set_defaults(command=_run)
     run.add_argument("--skip", action="append", default=[], metavar="FIX", help="leave this fix off")
     run.add_argument("--strict", action="store_true", help="stop if the installed code is unknown")
-    run.add_argument("--dtype", choices=options.DTYPES, help="cast floating weights when saving")
-    run.add_argument("--max-shard-size", default="5GB", metavar="SIZE")
+    for command in (recover, run):
+        command.add_argument("--dtype", choices=options.DTYPES, help="cast floating weights")
+        command.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="of each weight file (5GB)")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
     run.add_argument("script", metavar="SCRIPT")
@@ -65,6 +79,28 @@ def _selftest(args: argparse.Namespace) -> int:
     from hfsavefix.selftest.report import selftest
 
     return selftest(args.json)
+
+
+def _check(args: argparse.Namespace) -> int:
+    report = hfsavefix.check(args.path, deep=args.deep)
+    print(json.dumps(report.as_dict(), indent=2) if args.json else report)
+    return 0 if report.ok else 1
+
+
+def _recover(args: argparse.Namespace) -> int:
+    try:
+        options.parse(args.dtype, args.max_shard_size)
+    except ValueError as error:
+        return _fail(error, 2)
+    try:
+        hfsavefix.recover(
+            args.src, args.dst, args.base, args.dtype, overwrite=args.overwrite, max_shard_size=args.max_shard_size
+        )
+    except ModuleNotFoundError as error:
+        return _fail(f"recover needs torch and transformers; {error.name} is not installed", 2)
+    except hfsavefix.SaveError as error:
+        return _fail(error, 1)
+    return 0
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -1,9 +1,12 @@
 import contextlib
 
 import pytest
-from support import Lab
 
-from hfsavefix.selftest.launcher import Launcher
+pytest.register_assert_rewrite("support")
+
+from support import Lab  # noqa: E402
+
+from hfsavefix.selftest.launcher import Launcher  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -17,10 +17,10 @@ def save_by_hand(setup, base, options, where="run"):
     if options is not None:
         hfsavefix.apply(**options)
     trainer = trained(setup, base)
-    training.record_logits(trainer, setup)
     state = trainer.model.state_dict()
     if trainer.args.should_save:
         trainer._save(where, state_dict={name: tensor.cpu() for name, tensor in state.items()})
+    training.record_logits(trainer, setup)
 
 
 def test_stock_writes_placeholders(lab):

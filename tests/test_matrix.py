@@ -58,6 +58,8 @@ def save(setup, base):
     hfsavefix.apply(max_shard_size="20KB")
     trainer = trained(setup, base, tokenizer=models.tokenizer())
     sharded = training.is_sharded(trainer, base)
+    if setup.backend == "fsdp1":
+        assert trainer.model.sharding_strategy.name == setup.fsdp.get("strategy", "full_shard").upper()
     trainer.save_model("saved")
     training.record_logits(trainer, setup)
     return sharded

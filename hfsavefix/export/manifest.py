@@ -10,6 +10,7 @@ from typing import Any
 from hfsavefix.errors import SaveError
 from hfsavefix.export import disk
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats import safetensors
 
 MANIFEST = "hfsavefix.json"
 FORMAT_VERSION = 1
@@ -23,10 +24,20 @@ def digest(path: Path) -> str:
     return sha256.hexdigest()
 
 
+def outline(path: Path) -> dict[str, Any]:
+    """What can be compared without reading the data. It changes when another tool writes the file its own way."""
+    result: dict[str, Any] = {"size": path.stat().st_size}
+    if path.suffix == ".safetensors":
+        with open(path, "rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = file.read(min(length, result["size"], safetensors.MAX_HEADER_BYTES))
+        result["header_sha256"] = hashlib.sha256(header).hexdigest()
+    return result
+
+
 def write(folder: Path, digests: Mapping[Path, str], step: int | None) -> None:
     files = {
-        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": sha256}
-        for path, sha256 in digests.items()
+        path.relative_to(folder).as_posix(): {**outline(path), "sha256": sha256} for path, sha256 in digests.items()
     }
     content = {"format_version": FORMAT_VERSION, "step": step, "files": files}
     disk.write_synced(folder / MANIFEST, folders.json_bytes(content))

@@ -9,7 +9,7 @@ from pathlib import Path
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.tensors import DTYPES, Spec, Stored, are_counts
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 
 
@@ -30,7 +30,7 @@ def read(path: Path) -> dict[str, Stored]:
     size = path.stat().st_size
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if size < 8 or length > min(size - 8, _MAX_HEADER_BYTES):
+        if size < 8 or length > min(size - 8, MAX_HEADER_BYTES):
             raise SaveError(f"{path} is truncated or not safetensors: its header claims more than its {size:,} bytes.")
         text = file.read(length)
     try:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError
 from hfsavefix.export.ranks import RanksMissingError, StoreRanks
 from hfsavefix.export.staging import Stage
-from hfsavefix.live import backend, pipeline, routes, side_files
+from hfsavefix.live import backend, neuron, pipeline, routes, side_files
 from hfsavefix.live.pipeline import Upstream
 from hfsavefix.live.swapping import swapped
 from hfsavefix.log import logger
@@ -22,21 +23,26 @@ GRACE_SECONDS = 3.0
 
 def save(trainer: Any, output_dir: str | os.PathLike | None, options: Options, first: Upstream | None = None) -> None:
     folder = pipeline.target(trainer, output_dir)
+    if neuron.is_neuron(trainer):
+        if neuron.writes_shards(trainer):
+            raise SaveError(f"Could not save to {folder}: Neuron's shards need hfsavefix.apply() and save_model().")
+        neuron.export(trainer, folder, options, first)
+        return
     unsupported = backend.unsupported_because(trainer)
     if unsupported:
         raise SaveError(f"Could not save to {folder}: hfsavefix does not handle {unsupported}. Use save_model().")
     pipeline.export(trainer, folder, options, first)
     if trainer.args.push_to_hub:
-        _push(trainer, folder, options, first)
+        push(trainer, folder, lambda other: pipeline.export(trainer, other, options, first))
 
 
-def _push(trainer: Any, exported: Path, options: Options, first: Upstream | None) -> None:
+def push(trainer: Any, exported: Path, export: Callable[[Path], None]) -> None:
     """`push_to_hub` saves into `args.output_dir` and uploads that; spare it a second export."""
 
     def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = pipeline.target(trainer, output_dir)
         if folder != exported:
-            pipeline.export(trainer, folder, options, first)
+            export(folder)
 
     revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
     with swapped(trainer, save_model=save_model):

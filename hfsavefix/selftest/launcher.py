@@ -106,7 +106,17 @@ class Launcher:
     def _server(self, xla: bool) -> subprocess.Popen:
         if xla not in self._servers:
             # A launcher's or an accelerate config's settings must not leak into the scenarios.
-            leaked = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "XLA_")
+            leaked: tuple[str, ...] = (
+                "ACCELERATE_",
+                "FSDP_",
+                "TORCHELASTIC_",
+                "MASTER_",
+                "RANK",
+                "LOCAL_RANK",
+                "WORLD_SIZE",
+                "XLA_",
+            )
+            leaked += ("PYTHONDONTWRITEBYTECODE",)  # or every rank would compile what it imports
             env = {name: value for name, value in os.environ.items() if not name.startswith(leaked)}
             env.update(_ALWAYS, USE_TORCH_XLA=str(int(xla)), **self.env)
             env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", "")])

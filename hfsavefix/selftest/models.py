@@ -19,6 +19,7 @@ _DECODER = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
+    "use_cache": False,
 }
 _IMAGE_TOKEN = VOCABULARY - 1
 
@@ -103,15 +104,25 @@ def load(base: str, tuning: str) -> Any:
     architecture = json.loads(Path(base, "config.json").read_text())["architectures"][0]
     model = getattr(transformers, architecture).from_pretrained(base)
     torch.manual_seed(2)
+    # accelerate cannot put these two under FSDP2 as they come.
+    if architecture.startswith("T5"):
+        model.encoder.embed_tokens = model.decoder.embed_tokens = model.shared
+    if architecture.startswith("ResNet"):
+        model.get_input_embeddings = model.get_output_embeddings = lambda: None
     if tuning == "frozen":
         for name, parameter in model.named_parameters():
             parameter.requires_grad = ".0." not in name
+    for name, parameter in model.named_parameters():
+        if "post_layernorm" in name:  # LLaVA never uses it, which DDP does not tolerate
+            parameter.requires_grad = False
     if tuning == "lora-resized":
         model.resize_token_embeddings(VOCABULARY + 4)
     if not tuning.startswith("lora"):
         return model
     import peft
 
+    if peft.__version__.startswith("0.10."):  # it looks for a resized vocabulary only in a base that is on the Hub
+        peft.utils.save_and_load.check_file_exists_on_hf_hub = lambda *_, **__: True
     config = peft.LoraConfig(
         r=2,
         target_modules=["q_proj", "v_proj"],

@@ -47,6 +47,7 @@ SCENARIOS = (
     Scenario("xla-fsdp", "XLA FSDP v1", Setup("xla-fsdp")),
     Scenario("xla-fsdp", "XLA FSDP v2 (SPMD)", Setup("xla-spmd", ranks=1)),
     Scenario("xla-fsdp", "XLA, training after a save", Setup("xla"), "train_on_after_a_save"),
+    Scenario("neuron-save", "Neuron, with AWS stand-ins", Setup("neuron"), "save_on_neuron"),
     Scenario("safe-write", "shards over an older file", Setup("single", ranks=1), "save_over_an_older_model"),
     Scenario(
         "load-best", "load-best, mixture of experts", Setup("single", ranks=1, model="mixtral"), "load_best_and_save"

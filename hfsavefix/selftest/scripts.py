@@ -38,11 +38,10 @@ def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:
 
 
 def load_best_and_save(setup: Setup, base: str) -> dict[str, Any]:
-    """The first step is declared the best, so the saved model must answer as the model did then."""
+    """The highest loss, the first step's, counts as best, so the saved model must answer as the model did then."""
     each_step = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": False}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = training.build(setup, base, **each_step, **best, learning_rate=1.0)
-    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
     trainer.add_callback(AtStep(1, lambda: training.record_logits(trainer, setup)))
     trainer.train()
     trainer.save_model("saved")
@@ -57,6 +56,12 @@ def train_on_after_a_save(setup: Setup, base: str) -> dict[str, Any]:
     training.record_logits(trainer, setup)
     _, second, third = losses(trainer)
     return {"symptom": None if third < second - 1e-3 else "training stopped"}
+
+
+def save_on_neuron(setup: Setup, base: str) -> dict[str, Any]:
+    from hfsavefix.selftest import neuron_scripts
+
+    return neuron_scripts.save_and_train_on(setup, base)
 
 
 def losses(trainer: Any) -> list[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 from pathlib import Path
@@ -39,7 +40,10 @@ def arguments(setup: Setup, args_class: Any = None, **overrides: Any) -> Any:
         **setup.args,
         **overrides,
     }
-    if "eval_strategy" in settings and "eval_strategy" not in inspect.signature(args_class).parameters:
+    accepted = inspect.signature(args_class).parameters
+    if "average_tokens_across_devices" in accepted:  # it scales T5's loss by the number of ranks
+        settings["average_tokens_across_devices"] = False
+    if "eval_strategy" in settings and "eval_strategy" not in accepted:
         settings["evaluation_strategy"] = settings.pop("eval_strategy")
     return args_class(**settings)
 
@@ -59,6 +63,8 @@ def backend_settings(setup: Setup, block: str | None = None) -> dict[str, Any]:
         strategy = config.pop("strategy", "full_shard")
         if setup.backend == "fsdp1":
             config = {"sync_module_states": "false", "cpu_ram_efficient_loading": "false", **config}
+            config["reshard_after_forward"] = strategy
+            os.environ["FSDP_SHARDING_STRATEGY"] = strategy.upper()
         # Older releases read these two from the environment alone.
         os.environ.update(FSDP_STATE_DICT_TYPE=config["state_dict_type"], FSDP_VERSION=setup.backend[-1])
         if setup.backend == "fsdp2":
@@ -76,6 +82,7 @@ def _deepspeed_config(setup: Setup) -> dict[str, Any]:
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": 0.0,
         "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": False},
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {**zero, **setup.zero},
@@ -138,13 +145,19 @@ def is_sharded(trainer: Any, base: str) -> bool:
     return held < 0.9 * whole
 
 
+def without_tracing() -> Any:
+    """Compiled models keep their wrappers, but skip seconds of tracing."""
+    stance = getattr(torch.compiler, "set_stance", None)
+    return stance("force_eager") if stance else contextlib.nullcontext()
+
+
 def record_logits(trainer: Any, setup: Setup, path: str = "live.pt") -> None:
     """Collective. What the live model answers, for `reload.py` to compare with."""
     model = trainer.model_wrapped
     inputs = models.batch(setup.model)
     was_training = model.training
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), without_tracing():
         logits = model(**trainer._prepare_inputs(dict(inputs)))["logits"].float().cpu()
     model.train(was_training)
     if trainer.args.process_index == 0:

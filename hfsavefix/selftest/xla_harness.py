@@ -32,6 +32,10 @@ def start(setup: Setup, rank: int, scratch: Path) -> None:
     xm.all_gather = collectives.all_gather
     xm.all_reduce = collectives.all_reduce
     xm.reduce_scatter = collectives.reduce_scatter
+    if setup.backend == "neuron":
+        from hfsavefix.selftest import neuron_stand_ins
+
+        neuron_stand_ins.install(setup, rank, scratch)
 
 
 class _OverGloo:

@@ -94,4 +94,19 @@ WRAPS = (
         for module in ("accelerate.data_loader", "accelerate", _TRAINER)
     ),
     Wrap(_TRAINER, "Trainer._prepare_for_training", "xla_v5:prepare_for_training", ("xla-fsdp",)),
+    # Also on under safe-write: every release, even one that is right otherwise, leaves sharded saves unfinished.
+    *(
+        Wrap(module, f"{name}.save_model", "neuron:save_model", ("neuron-save", "safe-write"))
+        for module, name in (
+            ("optimum.neuron.trainers", "AugmentTrainerForNeuronMixin"),
+            ("optimum.neuron.trainers", "_TrainerForNeuron"),
+            ("optimum.neuron.trainers.transformers", "NeuronTrainer"),
+        )
+    ),
+    Wrap(
+        "optimum.neuron.accelerate.accelerator",
+        "create_patched_save_pretrained",
+        "neuron:create_patched_save_pretrained",
+        ("neuron-save",),
+    ),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
@@ -25,3 +26,14 @@ def _module_depth(names: Collection[str]) -> int:
     while names and all(name.startswith("module." * (depth + 1)) for name in names):
         depth += 1
     return depth
+
+
+def adapter_only(tensors: Mapping[str, T]) -> dict[str, T]:
+    """A live LoRA model's own tensors, under the names of an adapter file. Empty for any other state dict."""
+    adapters = {found[1] for name in tensors if (found := re.search(r"\.lora_(?:embedding_)?A\.([^.]+)", name))}
+    adapters -= {"weight", "bias"}  # in an adapter file the adapter's name is gone already
+    if not adapters:
+        return {}
+    adapter = "default" if "default" in adapters else min(adapters)
+    own = re.compile(rf"(?:(\.lora_\w+)|\.modules_to_save)\.{re.escape(adapter)}(?=\.|$)")
+    return {own.sub(lambda found: found[1] or "", name): value for name, value in tensors.items() if own.search(name)}

@@ -1,0 +1,1 @@
+"""`check` and `recover`: for folders that were saved without hfsavefix."""

@@ -1,0 +1,128 @@
+"""Real torch-xla on the CPU, with its collectives over gloo."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import CHECKPOINTS, TRANSFORMERS, assert_same_tensors, tensors, trained
+
+import hfsavefix
+from hfsavefix.selftest import models, scripts, training
+from hfsavefix.selftest.setups import Setup
+
+V1 = Setup("xla-fsdp")
+FLAT = {"flatten_parameters": True}
+CASES = {
+    "tied": Setup("xla-fsdp", model="tied"),
+    "buffers": Setup("xla-fsdp", model="resnet"),
+    "flattened": Setup("xla-fsdp", model="tied", tuning="frozen", fsdp=FLAT),
+    "three-ranks-dim-0": Setup("xla-fsdp", ranks=3, fsdp={"shard_param_on_dim_0": True}),
+    "lora": Setup("xla-fsdp", tuning="lora"),
+    "data-parallel": Setup("xla", model="tied"),
+    "spmd": Setup("xla-spmd", ranks=1),
+}
+
+
+def save(setup, base):
+    hfsavefix.apply()
+    trainer = training.build(setup, base, tokenizer=models.tokenizer())
+    trainer.save_model("before")
+    trainer.train()
+    Path("saved").mkdir(exist_ok=True)
+    Path("saved/rank5-of-8-pytorch_model.bin").write_text("from a run on eight ranks")
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return training.is_sharded(trainer, base)
+
+
+@pytest.mark.parametrize("setup", CASES.values(), ids=CASES)
+def test_one_rank_writes_the_complete_model(lab, setup):
+    run = lab.run(save, setup)
+    assert run.results[0] == (setup.backend != "xla")
+    assert [log.count("hfsavefix: saved") for log in run.logs] == [2] + [0] * (setup.ranks - 1)
+    lab.assert_loads_as_live(setup)
+    saved, before = tensors(lab.folder / "saved"), tensors(lab.folder / "before")
+    assert saved.keys() == tensors(lab.reference(setup)).keys()
+    assert any(not torch.equal(saved[name], before[name]) for name in saved)
+    if setup.tuning != "lora":
+        assert_same_tensors(lab.folder / "before", lab.base(setup))
+    assert (lab.folder / "saved/rank5-of-8-pytorch_model.bin").exists()
+
+
+def train(setup, base, resume=None, own_disk=False, fixed=True):
+    if fixed:
+        hfsavefix.apply()
+    if own_disk:
+        os.makedirs(f"node{os.environ['HFSAVEFIX_RANK']}", exist_ok=True)
+        os.chdir(f"node{os.environ['HFSAVEFIX_RANK']}")
+    # Three batches an epoch, so that a resume has to skip some, in the first epoch and in the second.
+    settings = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 5, "lr_scheduler_type": "linear"}
+    trainer = training.build(setup, base, rows=36, **CHECKPOINTS, **settings, save_on_each_node=own_disk)
+    trainer.train(resume)
+    trainer.save_model("resumed" if resume else "saved")
+
+
+@pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT), Setup("xla")], ids=["v1", "flat", "dp"])
+def test_a_resumed_run_equals_an_uninterrupted_one(lab, setup):
+    lab.run(train, setup)
+    if setup.backend == "xla-fsdp":
+        for rank in range(2):
+            shard = torch.load(lab.folder / f"run/checkpoint-1/rank{rank}-of-2-optimizer.pt", weights_only=True)
+            assert shard["shard_metadata"]["rank"] == rank and shard["optimizer"]["state"]
+    for step in (4, 1):
+        lab.run(train, setup, resume=f"run/checkpoint-{step}")
+        assert_same_tensors(lab.folder / "resumed", lab.folder / "saved")
+
+
+@pytest.mark.skipif(not (4, 45) <= TRANSFORMERS < (5,), reason="stock resumes XLA FSDP on 4.45 to 4.57 only")
+def test_our_checkpoints_resume_on_stock(lab):
+    lab.run(train, V1)
+    lab.run(train, V1, resume="run/checkpoint-1", fixed=False)
+    assert_same_tensors(lab.folder / "resumed", lab.folder / "saved")
+
+
+def test_no_shared_disk(lab):
+    setup = dataclasses.replace(V1, ranks_per_node=1)
+    lab.run(train, setup, own_disk=True)
+    lab.run(train, setup, own_disk=True, resume="run/checkpoint-4")
+    assert_same_tensors(lab.folder / "node0/saved", lab.folder / "node1/resumed")
+    assert len(list((lab.folder / "node1/run/checkpoint-4").glob("rank*"))) == 1
+
+
+def train_with_sgd(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base, **CHECKPOINTS)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+def test_saving_at_every_step_trains_as_plain_sgd_does(lab):
+    lab.run(train_with_sgd, V1)
+    lab.assert_right(V1)
+
+
+@pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT)], ids=["v1", "flat"])
+def test_load_best_reaches_the_shards(lab, setup):
+    lab.run(scripts.run, setup, script="load_best_and_save", fixed=True)
+    lab.assert_loads_as_live(setup)
+    assert_same_tensors(lab.folder / "saved", lab.folder / "run/checkpoint-1")
+
+
+def count_compilations(setup, base):
+    import torch_xla.debug.metrics as metrics
+
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    counts = [metrics.metric_data("CompileTime")[0]]
+    for _ in range(2):
+        trainer.save_model("saved")
+        counts.append(metrics.metric_data("CompileTime")[0])
+    return counts[1] - counts[0], counts[2] - counts[1]
+
+
+def test_a_save_compiles_few_graphs_and_the_next_none(lab):
+    first, second = lab.run(count_compilations, V1).results[0]
+    assert first < len(tensors(lab.folder / "saved"))
+    assert second == 0
