@@ -127,4 +127,4 @@ def refusal(action):
 
 
 def warnings_in(log):
-    return [line for line in log.splitlines() if line.startswith("hfsavefix: warning:")]
+    return [line for line in log.splitlines() if line.startswith(("hfsavefix: warning:", "WARNING:hfsavefix:"))]

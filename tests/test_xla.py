@@ -41,7 +41,7 @@ def save(setup, base):
 def test_one_rank_writes_the_complete_model(lab, setup):
     run = lab.run(save, setup)
     assert run.results[0] == (setup.backend != "xla")
-    assert [log.count("hfsavefix: saved") for log in run.logs] == [2] + [0] * (setup.ranks - 1)
+    assert [log.count("saved /") for log in run.logs] == [2] + [0] * (setup.ranks - 1)
     lab.assert_loads_as_live(setup)
     saved, before = tensors(lab.folder / "saved"), tensors(lab.folder / "before")
     assert saved.keys() == tensors(lab.reference(setup)).keys()

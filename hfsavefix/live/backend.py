@@ -71,10 +71,16 @@ def stock_gathers(trainer: Any) -> bool:
     return True
 
 
+def may_write(trainer: Any) -> bool:
+    """optimum-neuron 0.4 answers `should_save` with yes on every rank."""
+    each_node = getattr(trainer.args, "save_on_each_node", False)
+    return trainer.args.should_save and (each_node or trainer.accelerator.is_main_process)
+
+
 def all_ranks(trainer: Any, timeout: float | None, channel: str = "save") -> Ranks:
-    args = trainer.args
-    if args.world_size == 1:
+    accelerator = trainer.accelerator  # Neuron's args count data-parallel ranks only
+    if accelerator.num_processes == 1:
         return Ranks()
     if of(trainer) is Backend.XLA or not dist.is_initialized():
-        return XlaRanks(args.process_index, args.world_size)
-    return StoreRanks(timeout or args.ddp_timeout, channel)
+        return XlaRanks(accelerator.process_index, accelerator.num_processes)
+    return StoreRanks(timeout or trainer.args.ddp_timeout, channel)

@@ -100,7 +100,7 @@ def _elect_writers(
     trainer: Any, folder: Path, ranks: Ranks, cleanup: contextlib.ExitStack
 ) -> tuple[Stage | None, str]:
     """The roll call, then one writer per filesystem: a candidate that sees an earlier one's stage withdraws."""
-    ranks.writers = list(ranks.exchange(True if trainer.args.should_save else None))
+    ranks.writers = list(ranks.exchange(True if backend.may_write(trainer) else None))
     stage = cleanup.enter_context(Stage(folder)) if ranks.writes else None
     names = ranks.exchange(stage.path.name if stage else None)
     alone = stage and not any((folder / name).exists() for rank, name in names.items() if rank < ranks.rank)

@@ -21,6 +21,7 @@ _ALWAYS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",  # v5 would look for kernels on the Hub, and has none for XLA
     "TOKENIZERS_PARALLELISM": "false",
     # torch-xla and AWS's tools would otherwise ask a cloud metadata server where they are.
     "TPU_SKIP_MDS_QUERY": "1",

@@ -153,7 +153,7 @@ def without_tracing() -> Any:
 
 def record_logits(trainer: Any, setup: Setup, path: str = "live.pt") -> None:
     """Collective. What the live model answers, for `reload.py` to compare with."""
-    model = trainer.model_wrapped
+    model = trainer.model if setup.on_xla else trainer.model_wrapped
     inputs = models.batch(setup.model)
     was_training = model.training
     model.eval()

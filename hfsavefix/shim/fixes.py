@@ -93,6 +93,7 @@ WRAPS = (
         Wrap(module, "skip_first_batches", "xla_before_4_45:skip_first_batches", ("xla-fsdp",))
         for module in ("accelerate.data_loader", "accelerate", _TRAINER)
     ),
+    Wrap(_TRAINER, "get_dataloader_sampler", "xla_before_4_45:get_dataloader_sampler", ("xla-fsdp",)),
     Wrap(_TRAINER, "Trainer._prepare_for_training", "xla_v5:prepare_for_training", ("xla-fsdp",)),
     # Also on under safe-write: every release, even one that is right otherwise, leaves sharded saves unfinished.
     *(

@@ -128,13 +128,14 @@ def _status(fix: str) -> Status:
     if fix not in _chosen:
         return Status(NOT_APPLIED, "skipped" if _is_applied else "call hfsavefix.apply()")
     if _chosen[fix] == pins.FIXED:
-        return Status(NOT_NEEDED, "the installed code is known not to have this fault")
+        also = "; a tensor-parallel save is still consolidated" if fix == "neuron-save" else ""
+        return Status(NOT_NEEDED, f"the installed code is known not to have this fault{also}")
     wraps = [wrap for wrap in WRAPS if fix in wrap.fixes]
     failures = [_failures[wrap] for wrap in wraps if wrap in _failures and wrap not in _wrappers]
     if failures:
         return Status(NOT_APPLIED, failures[0])
     if _chosen[fix] == pins.UNKNOWN:
         return Status(UNKNOWN_CODE, f"upstream saves first, because of {', '.join(pins.verdict(fix)[1])}")
-    if not any(wrap in _wrappers and (wrap.module == wraps[0].module or fix == "neuron-save") for wrap in wraps):
+    if not any(wrap in _wrappers for wrap in wraps if wrap.module.startswith(wraps[0].module)):
         return Status(PENDING, f"without it, {FIXES[fix].fault}")
     return Status(APPLIED, f"without it, {FIXES[fix].fault}")

@@ -44,7 +44,17 @@ def load_optimizer(wrapped: Callable, trainer: Any, checkpoint: str | None) -> N
     return None
 
 
+def _is_old_xla_loader(dataloader: Any) -> bool:
+    return wrappers.is_a(dataloader, "accelerate", "MpDeviceLoaderWrapper") and not hasattr(dataloader, "dataloader")
+
+
+def get_dataloader_sampler(wrapped: Callable, dataloader: Any) -> Any:
+    """Shown no sampler, a resuming Trainer starts each past epoch, and so draws the seeds that the first run drew."""
+    sampler = wrapped(dataloader)
+    return None if _is_old_xla_loader(dataloader) and type(sampler) is torch.utils.data.RandomSampler else sampler
+
+
 def skip_first_batches(wrapped: Callable, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    if not wrappers.is_a(dataloader, "accelerate", "MpDeviceLoaderWrapper") or hasattr(dataloader, "dataloader"):
+    if not _is_old_xla_loader(dataloader):
         return wrapped(dataloader, *args, **kwargs)
     return type(dataloader)(wrapped(dataloader._loader, *args, **kwargs), dataloader._device)

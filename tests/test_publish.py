@@ -1,0 +1,188 @@
+"""Stopped after any filesystem operation, a save leaves the old model or the new one, whole."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support import SINGLE, snapshot
+
+from hfsavefix.errors import SaveError
+from hfsavefix.export import publish, staging
+from hfsavefix.export.staging import Stage
+
+NAMES = [f"layer{number}.weight" for number in range(6)]
+LAYOUTS = ("single", "2 shards", "3 shards", "bin", "2 bin shards", "adapter")
+USERS_FILES = {"notes.txt": "mine", "checkpoint-1/model.safetensors": "a checkpoint", "model.fp16.safetensors": "mine"}
+
+
+def write(folder, layout, value):
+    folder.mkdir(exist_ok=True)
+    state = {name: torch.full((2,), float(value)) for name in NAMES}
+    if layout == "adapter":
+        safetensors.torch.save_file(state, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text("{}")
+        return
+    (folder / "config.json").write_text("{}")
+    stem, suffix, save = (
+        ("pytorch_model", "bin", torch.save)
+        if "bin" in layout
+        else ("model", "safetensors", safetensors.torch.save_file)
+    )
+    if "shards" not in layout:
+        save(state, folder / f"{stem}.{suffix}")
+        return
+    count = int(layout[0])
+    files = {name: f"{stem}-{index % count + 1:05d}-of-{count:05d}.{suffix}" for index, name in enumerate(NAMES)}
+    for file in set(files.values()):
+        save({name: state[name] for name in NAMES if files[name] == file}, folder / file)
+    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def loaded_values(folder):
+    """As from_pretrained chooses files. `test_transformers_agrees` holds this to the real thing."""
+    order = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    if (folder / "adapter_config.json").exists():
+        order = ["adapter_model.safetensors"]
+    entry = next(folder / name for name in order if (folder / name).exists())
+    files = set(json.loads(entry.read_text())["weight_map"].values()) if entry.suffix == ".json" else [entry.name]
+    state = {}
+    for file in files:
+        is_bin = file.endswith(".bin")
+        state |= torch.load(folder / file, weights_only=True) if is_bin else safetensors.torch.load_file(folder / file)
+    assert sorted(state) == NAMES
+    return {int(tensor[0]) for tensor in state.values()}
+
+
+def save(folder, fill):
+    with Stage(folder) as stage:
+        fill(stage.path)
+        publish.seal(stage, {}, step=1)
+        publish.publish(stage)
+
+
+def states_during(action, folder, copies, monkeypatch, hard_links):
+    """A copy of the folder after each operation of `action`: what a kill at that moment would leave."""
+    states, busy = [], []
+
+    def observed(operation):
+        def run(*args, **kwargs):
+            result = operation(*args, **kwargs)
+            if not busy:
+                busy.append(True)
+                states.append(shutil.copytree(folder, copies / str(len(states))))
+                busy.clear()
+            return result
+
+        return run
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EPERM, "no hard links here")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        if not hard_links:
+            patch.setattr(os, "link", refuse)
+        for name in ("replace", "unlink", "link", "rmdir"):
+            patch.setattr(os, name, observed(getattr(os, name)))
+        patch.setattr(shutil, "copyfile", observed(shutil.copyfile))
+        action()
+    return states
+
+
+@pytest.mark.parametrize("hard_links", [True, False], ids=["links", "copies"])
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(LAYOUTS, LAYOUTS)))
+def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new, hard_links):
+    folder = tmp_path / "model"
+    write(folder, old, 1)
+    for name, text in USERS_FILES.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+    states = states_during(
+        lambda: save(folder, lambda stage: write(stage, new, 2)), folder, tmp_path, monkeypatch, hard_links
+    )
+    seen = [loaded_values(state) for state in states]
+    assert all(values in ({1}, {2}) for values in seen)
+    assert seen[-1] == {2} and seen == sorted(seen, key=min)
+
+    write(tmp_path / "clean", new, 2)
+    expected = {*snapshot(tmp_path / "clean"), *USERS_FILES, "hfsavefix.json"}
+    if new == "adapter":  # it needs its base
+        write(tmp_path / "base", old, 1)
+        expected |= set(snapshot(tmp_path / "base"))
+    assert set(snapshot(folder)) == expected
+    assert all((folder / name).read_text() == text for name, text in USERS_FILES.items())
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for state in states:  # the next save spares the live model, then clears what the crash left
+        before = loaded_values(state)
+        with Stage(state):
+            assert loaded_values(state) == before
+        save(state, lambda stage: write(stage, "2 shards", 3))
+        assert loaded_values(state) == {3}
+        assert not staging.stages_in(state)
+        assert len([*state.glob("*-of-*"), *state.glob("*.bin*"), *state.glob("adapter*")]) == 2
+
+
+def load_every_state(setup, base, old, new):
+    import transformers
+
+    model = transformers.LlamaForCausalLM.from_pretrained(base)
+
+    def write_real(folder, size, value):
+        for parameter in model.parameters():
+            parameter.data.fill_(value)
+        model.save_pretrained(folder, max_shard_size=size)
+
+    folder = Path("model")
+    write_real(folder, old, 1)
+    action = lambda: save(folder, lambda stage: write_real(stage, new, 2))  # noqa: E731
+    seen = []
+    for state in states_during(action, folder, Path("states"), pytest.MonkeyPatch(), hard_links=True):
+        loaded = transformers.LlamaForCausalLM.from_pretrained(state)
+        seen.append(torch.cat([parameter.flatten() for parameter in loaded.parameters()]).unique().tolist())
+    return seen
+
+
+@pytest.mark.parametrize(("old", "new"), [("1GB", "15KB"), ("15KB", "15KB"), ("15KB", "9KB"), ("15KB", "1GB")])
+def test_transformers_agrees(lab, old, new):
+    seen = lab.run(load_every_state, SINGLE, old=old, new=new).results[0]
+    assert all(values in ([1], [2]) for values in seen) and seen[-1] == [2]
+
+
+def test_files_are_synced_before_any_is_published(tmp_path, monkeypatch):
+    synced, fsync, replace = set(), os.fsync, os.replace
+
+    def checked_replace(source, target):
+        assert os.stat(source).st_ino in synced
+        replace(source, target)
+
+    write(tmp_path, "2 shards", 1)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.add(os.fstat(descriptor).st_ino), fsync(descriptor)))
+    monkeypatch.setattr(os, "replace", checked_replace)
+    save(tmp_path, lambda stage: write(stage, "2 shards", 2))
+    assert loaded_values(tmp_path) == {2}
+
+
+def test_a_failed_publish_keeps_the_stage_that_is_now_the_model(tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write(tmp_path, "2 shards", 1)
+    monkeypatch.setattr(os, "link", full)
+    monkeypatch.setattr(shutil, "copyfile", full)
+    with pytest.raises(SaveError, match=r"Keep .*_stage"):
+        save(tmp_path, lambda stage: write(stage, "2 shards", 2))
+    assert loaded_values(tmp_path) == {2}
+
+
+def test_a_running_saves_stage_is_not_swept(tmp_path):
+    with Stage(tmp_path) as running:
+        save(tmp_path, lambda stage: write(stage, "single", 1))
+        assert running.path.exists()

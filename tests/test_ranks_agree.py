@@ -1,0 +1,95 @@
+"""Missing, late, slow and failing ranks."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from support import SHARDED, assert_same_tensors, refusal, trained, warnings_in
+
+import hfsavefix
+from hfsavefix.export import ranks
+from hfsavefix.selftest import training
+from hfsavefix.selftest.setups import Setup
+
+FSDP = Setup("fsdp1")
+
+
+def save_without_rank_2(setup, base):
+    hfsavefix.apply(timeout=1.5)
+    ranks.REPORT_AFTER_SECONDS = 0.5
+    trainer = trained(setup, base)
+    message = refusal(lambda: trainer.save_model("early")) if dist.get_rank() < 2 else None
+    dist.barrier()
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return message
+
+
+def test_missing_ranks_are_named_and_the_next_save_works(lab):
+    setup = Setup("fsdp1", ranks=3)
+    run = lab.run(save_without_rank_2, setup)
+    for rank in range(2):
+        assert "rank 2 of 3 did not join within 1.5 s" in run.results[rank]
+        (warning,) = warnings_in(run.logs[rank])
+        assert "waiting for rank 2" in warning
+    assert not (lab.folder / "early").exists()
+    lab.assert_right(setup)
+
+
+def save_with_delays(setup, base):
+    hfsavefix.apply(timeout=2)
+    trainer = trained(setup, base)
+    if dist.get_rank() == 1:
+        time.sleep(0.7)
+    delays, fsync = [3.0], os.fsync
+    os.fsync = lambda descriptor: (time.sleep(delays.pop() if delays else 0), fsync(descriptor))
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return Path("saved/hfsavefix.json").exists()
+
+
+def test_neither_a_late_rank_nor_a_slow_disk_is_an_error(lab):
+    assert lab.run(save_with_delays, FSDP).results == [True, True]
+    lab.assert_right(FSDP)
+
+
+def fail_on_rank_1(setup, base):
+    from hfsavefix.sources import weights
+
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    start = weights.Split.start
+
+    def out_of_memory(*args):
+        raise MemoryError("out of memory")
+
+    if dist.get_rank() == 1:
+        weights.Split.start = out_of_memory
+    message = refusal(lambda: trainer.save_model("failed"))
+    weights.Split.start = start
+    trainer.save_model("saved")
+    return message
+
+
+@pytest.mark.parametrize("setup", SHARDED)
+def test_one_ranks_failure_is_raised_on_all_and_a_native_checkpoint_holds_the_weights(lab, setup):
+    rescue = lab.folder / "run/_rescue-step-2"
+    for message in lab.run(fail_on_rank_1, setup).results:
+        assert "rank 1: MemoryError: out of memory" in message and str(rescue) in message
+    assert not (lab.folder / "failed").exists()
+    hfsavefix.recover(rescue, lab.folder / "recovered")
+    assert_same_tensors(lab.folder / "recovered", lab.folder / "saved")
+
+
+def save_onto_a_file(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    Path("taken").touch()
+    return refusal(lambda: trainer.save_model("taken"))
+
+
+def test_a_target_that_is_a_file(lab):
+    for message in lab.run(save_onto_a_file, FSDP).results:
+        assert "rank 0: FileExistsError" in message and "taken" in message
