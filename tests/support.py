@@ -128,3 +128,28 @@ def refusal(action):
 
 def warnings_in(log):
     return [line for line in log.splitlines() if line.startswith(("hfsavefix: warning:", "WARNING:hfsavefix:"))]
+
+
+def neuron_symptom():
+    release = version("optimum-neuron")
+    if release >= (0, 0, 23):
+        return "training stopped"
+    return "every rank writes" if (0, 0, 13) <= release <= (0, 0, 15) else scenarios.RIGHT
+
+
+def stock_symptom(scenario):
+    old, v5 = TRANSFORMERS < (4, 45), TRANSFORMERS >= (5,)
+    return {
+        "DDP, prepared before Trainer": "random weights",
+        "FSDP1, sharded state dict": "no folder",
+        "FSDP2, sharded state dict": "no folder",
+        "FSDP1, torch_compile": "no config" if old else "random weights",
+        "ZeRO-3, gather flag off": "no weights",
+        "ZeRO-3, LoRA": scenarios.RIGHT if v5 else "wrong weights",
+        "XLA FSDP v1": "random weights" if old else "crashes" if v5 else scenarios.RIGHT,
+        "XLA FSDP v2 (SPMD)": "crashes" if v5 else "no config",
+        "XLA, training after a save": "training stopped" if TRANSFORMERS < (4, 42) else scenarios.RIGHT,
+        "Neuron, with AWS stand-ins": neuron_symptom(),
+        "shards over an older file": "wrong weights",
+        "load-best, mixture of experts": "wrong weights" if v5 else scenarios.RIGHT,
+    }[scenario.name]

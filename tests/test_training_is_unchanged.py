@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import random
+import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -146,3 +148,23 @@ def test_resume_with_renamed_tensors(lab, model):
             lab.assert_right(setup)
     lab.run(resume, setup, fixed=True, checkpoint="run/checkpoint-1")
     lab.assert_right(setup)
+
+
+def count_calls_in_a_step(setup, base):
+    hfsavefix.apply()
+    trainer, calls = training.build(setup, base, max_steps=3), []
+    ours = tuple(str(Path(hfsavefix.__file__).with_name(part)) for part in ("shim", "live", "export", "sources"))
+
+    def watch(frame, event, _):
+        if event == "call":
+            calls.append(frame.f_code.co_filename)
+
+    trainer.add_callback(scripts.AtStep(2, lambda: sys.setprofile(watch)))
+    trainer.add_callback(scripts.AtStep(3, lambda: sys.setprofile(None)))
+    trainer.train()
+    return len(calls), sum(call.startswith(ours) for call in calls)
+
+
+def test_a_training_step_runs_none_of_our_code(lab):
+    calls, ours = lab.run(count_calls_in_a_step, Setup("fsdp1")).results[0]
+    assert calls > 100 and ours == 0

@@ -70,18 +70,23 @@ def _zero(trainer: Any, place: Path) -> None:
     engine, errors = trainer.deepspeed, []
     if engine is None:
         raise SaveError("DeepSpeed has not started yet")
-    save = engine.checkpoint_engine.save
 
-    def save_and_carry_on(*args: Any, **kwargs: Any) -> None:
-        try:
-            save(*args, **kwargs)
-        except Exception as error:  # leaving now would strand the other ranks at DeepSpeed's barrier
-            errors.append(error)
+    def carrying_on(write: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> None:
+            try:
+                write(*args, **kwargs)
+            except Exception as error:  # leaving now would strand the other ranks at DeepSpeed's barrier
+                errors.append(error)
 
-    with swapped(engine.checkpoint_engine, save=save_and_carry_on):
-        engine.save_checkpoint(str(place))
+        return run
+
+    files = engine.checkpoint_engine
+    writes = swapped(files, save=carrying_on(files.save), makedirs=carrying_on(files.makedirs))
+    with writes, swapped(engine, _copy_recovery_script=carrying_on(engine._copy_recovery_script)):
+        engine.save_checkpoint(str(place), save_latest=False)
     if errors:
         raise errors[0]
+    (place / "latest").write_text(f"global_step{engine.global_steps}")
 
 
 def _xla(trainer: Any, place: Path) -> None:

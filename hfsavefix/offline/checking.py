@@ -157,7 +157,7 @@ def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report
     clean = names.without_wrappers(tensors, model.state_dict() if model is not None else ())
     prefixed = tensors.keys() - clean.keys()
     if prefixed:
-        message = f"{len(prefixed)} names carry a wrapper's prefix, such as {some(prefixed, 1)}; they load as random weights."
+        message = f"{len(prefixed)} tensors will not load: they have a wrapper's prefix, as in {min(prefixed)}."
         report.add("wrapper-prefix", message, "the model was wrapped by DDP, torch.compile or FSDP when it was saved.")
     if model is None:
         return
@@ -169,7 +169,9 @@ def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report
         )
     if found.wrong_shape:
         name, (actual, expected) = next(iter(found.wrong_shape.items()))
-        message = f"{len(found.wrong_shape)} tensors have the wrong shape: {name} is {list(actual.shape)}, not {list(expected.shape)}."
+        message = (
+            f"{len(found.wrong_shape)} shapes are wrong: {name} is {list(actual.shape)}, not {list(expected.shape)}."
+        )
         if len(actual.shape) == 1 < len(expected.shape):
             report.add("flattened", message, _NOT_GATHERED)
         else:

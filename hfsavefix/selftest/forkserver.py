@@ -70,6 +70,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print while they are imported
+    if os.environ["USE_TORCH_XLA"] == "0":  # which transformers heeds only from 4.39
+        sys.modules["torch_xla"] = None  # type: ignore[assignment]
     for module in sys.argv[1:]:
         with contextlib.suppress(Exception):  # a job that needs it reports the error
             importlib.import_module(module)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hfsavefix.selftest.launcher import Launcher
-from hfsavefix.selftest.setups import Setup, version
+from hfsavefix.selftest.setups import Setup
 
 RIGHT = "right"
 
@@ -18,15 +18,13 @@ class Scenario:
     name: str
     setup: Setup
     script: str = "train_and_save"
-    tolerance: float = 1e-5  # on the logits
-    since: tuple[int, ...] = ()  # the first transformers that has the model
+    runner: str = "hfsavefix.selftest.scripts:run"
 
     def unavailable(self) -> str | None:
-        if version("transformers") and version("transformers") < self.since:
-            return f"needs transformers {'.'.join(map(str, self.since))}"
         return self.setup.unavailable()
 
 
+TOLERANCE = 1e-5  # on the logits
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
 
 SCENARIOS = (
@@ -73,9 +71,7 @@ def base_model(launcher: Launcher, workspace: Path, kind: str) -> Path:
 def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, folder: Path) -> Outcome:
     setup = scenario.setup
     base = base_model(launcher, workspace, setup.model)
-    run = launcher.call(
-        "hfsavefix.selftest.scripts:run", folder, setup, script=scenario.script, base=base, fixed=fixed
-    )
+    run = launcher.call(scenario.runner, folder, setup, script=scenario.script, base=base, fixed=fixed)
     if any(code != 0 for code in run.codes):
         failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
         return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
@@ -83,8 +79,8 @@ def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, f
     must_shard = setup.backend.startswith(("fsdp", "zero3", "xla-")) and setup.fsdp.get("strategy") != "no_shard"
     if must_shard and not result["sharded"]:
         return Outcome("was not sharded", "", folder, result)
-    loaded = launcher.reload(folder, saved="saved", base=base, vocabulary=105 if "resized" in setup.tuning else None)
+    loaded = launcher.reload(folder, saved="saved", base=base)
     symptom = result.get("symptom") or loaded["symptom"]
     if symptom is None:
-        symptom = RIGHT if loaded["difference"] <= scenario.tolerance else "wrong weights"
+        symptom = RIGHT if loaded["difference"] <= TOLERANCE else "wrong weights"
     return Outcome(symptom, f"{loaded} {result}", folder, result)

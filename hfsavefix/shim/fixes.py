@@ -44,7 +44,7 @@ FIXES = {
         "torch_xla",
         (
             *_SAVE,
-            *_trainer("_save_tpu"),
+            *_trainer("_save_tpu", "_prepare_for_training"),
             "transformers/integrations/tpu.py::save_tpu_checkpoint",
             "accelerate/data_loader.py::skip_first_batches",
         ),

@@ -93,6 +93,11 @@ def verdict(fix: str) -> tuple[str, list[str]]:
     unknown = [f for f in FIXES[fix].relies_on if installed(f) not in _table()["known"].get(f, ())]
     if unknown:
         return UNKNOWN, unknown
-    mended = _table()["fixed"].get(fix, {})
-    is_fixed = mended and all(installed(function) in prints for function, prints in mended.items())
+    # Each package that has a share in the fault must match one of its mended states.
+    mended = _table()["fixed"].get(fix, {}).values()
+    is_fixed = mended and all(any(_is_installed(state) for state in states) for states in mended)
     return (FIXED if is_fixed else FAULTY), []
+
+
+def _is_installed(fingerprints: dict[str, str]) -> bool:
+    return all(installed(function) == expected for function, expected in fingerprints.items())

@@ -98,7 +98,7 @@ def _transfer(
     writers: list[int],
     group: Any,
 ) -> Transfer:
-    """Send each piece (owner, start in its shard, start in the tensor, length) straight to its place on the writers."""
+    """Send each piece (owner, start in its shard, start in the tensor, length) to its place on the writers."""
     device = device_of(group)
     whole = torch.empty(spec.numel, dtype=local.dtype, device=device) if ranks.rank in writers else None
     operations = []

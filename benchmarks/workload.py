@@ -1,0 +1,50 @@
+"""The benchmarks' model: Llama, width 1024. At scale 1 it has 32 layers and 427M parameters."""
+
+import dataclasses
+
+import torch
+import transformers
+
+from hfsavefix.selftest import training
+
+LAYERS = 32
+
+
+def trained(setup, scale, train_all=False, **overrides):
+    """After one step. Ten times the model fits in 24 GiB, beside stock's copy, only in bf16 and without gradients."""
+    config = transformers.LlamaConfig(
+        vocab_size=8000,
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_hidden_layers=max(round(LAYERS * scale), 1),
+        num_attention_heads=8,
+        use_cache=False,
+        architectures=["LlamaForCausalLM"],
+    )
+    is_zero = setup.backend == "zero3"
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if is_zero or scale > 1 else torch.float32)
+    model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = train_all or name == "model.norm.weight"
+    setup = dataclasses.replace(setup, args={"bf16": is_zero, "max_steps": 1, "per_device_train_batch_size": 1})
+    trainer = training.build(setup, "", model=model, **overrides)
+    trainer.add_callback(Randomise(trainer))
+    trainer.train()
+    return trainer
+
+
+class Randomise(transformers.TrainerCallback):
+    """Zeros would flatter the disk."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_train_begin(self, *args, **kwargs):
+        noise = torch.randn(2**20) / 50
+        for buffer in self.trainer.model.buffers():
+            buffer.fill_(1)
+        for parameter in self.trainer.model.parameters():
+            shard = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
+            for part in shard.data.view(-1).split(len(noise)):
+                part.copy_(noise[: len(part)])

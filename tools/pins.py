@@ -1,0 +1,146 @@
+"""Regenerates hfsavefix/shim/pins.json, and the support table in docs/support.md.
+
+    python tools/pins.py
+
+It fingerprints every release, and lists as known only what a release that passed the sweep has (tools/sweep.json).
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from releases import CACHE, ROOT, UPSTREAMS, key, published, unpack
+
+import patches
+
+sys.path.insert(0, str(ROOT))
+from hfsavefix.shim import pins
+from hfsavefix.shim.fixes import FIXES
+
+OLDEST = {"transformers": "4.37.0", "accelerate": "0.28.0", "optimum-neuron": "0.0.9"}
+SWEEP = ROOT / "tools/sweep.json"
+XLA_LOADER_MENDED = "0.34.0"
+Prints = dict[str, str]
+
+
+def functions_in(distribution: str, fix: str | None = None) -> list[str]:
+    fixes = [FIXES[fix]] if fix else FIXES.values()
+    return sorted({f for each in fixes for f in each.relies_on if f.startswith(UPSTREAMS[distribution][0] + "/")})
+
+
+def fingerprints(root: Path, functions: list[str]) -> Prints:
+    places = [(function, root / function.partition("::")[0]) for function in functions]
+    return {
+        function: pins.fingerprint(
+            path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2]
+        )
+        for function, path in places
+    }
+
+
+def sources(distribution: str, version: str) -> Path:
+    """The release's pinned files, kept so that a second run downloads nothing."""
+    files = {function.partition("::")[0] for function in functions_in(distribution)}
+    kept = CACHE / "sources" / distribution / version
+    if not all((kept / file).exists() for file in files):
+        with tempfile.TemporaryDirectory() as scratch:
+            unpack(distribution, version, Path(scratch))
+            for file in files:
+                (kept / file).parent.mkdir(parents=True, exist_ok=True)
+                (kept / file).write_bytes(Path(scratch, file).read_bytes() if Path(scratch, file).exists() else b"")
+    return kept
+
+
+def scan(distribution: str) -> dict[str, Prints]:
+    versions = published(distribution, OLDEST[distribution])
+    with ThreadPoolExecutor(4) as pool:
+        roots = list(pool.map(lambda version: sources(distribution, version), versions))
+    return {version: fingerprints(root, functions_in(distribution)) for version, root in zip(versions, roots)}
+
+
+def patched_states(series: str) -> list[tuple[set[str], Prints]]:
+    """For every subset of a series, its fix ids and its fingerprints. A maintainer may pick any."""
+    states = []
+    for size in range(len(patches.patches_of(series)) + 1):
+        for subset in itertools.combinations(patches.patches_of(series), size):
+            root = patches.checkout(series, CACHE / "base" / series, subset)
+            states.append(({path.stem[5:] for path in subset}, fingerprints(root, functions_in(series.split("/")[0]))))
+    return states
+
+
+def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
+    known: dict[str, dict[str, str]] = {}
+    fixed: dict[str, dict[str, list[Prints]]] = {}
+
+    def learn(prints: Prints, evidence: str) -> None:
+        for function, fingerprint in prints.items():
+            known.setdefault(function, {}).setdefault(fingerprint, evidence)
+
+    def mended(fix: str, distribution: str, prints: Prints) -> None:
+        state = {function: prints[function] for function in functions_in(distribution, fix)}
+        states = fixed.setdefault(fix, {}).setdefault(distribution, [])
+        if state not in states:
+            states.append(state)
+
+    for run in (run for run in sweep if run["passed"]):
+        for distribution in ["optimum-neuron"] if "optimum-neuron" in run else ["transformers", "accelerate"]:
+            learn(releases[distribution][run[distribution]], run[distribution])
+        if "optimum-neuron" in run and set(run["stock"].values()) == {"right"}:
+            mended("neuron-save", "optimum-neuron", releases["optimum-neuron"][run["optimum-neuron"]])
+    for version, prints in releases["accelerate"].items():
+        if key(version) >= key(XLA_LOADER_MENDED):
+            mended("xla-fsdp", "accelerate", prints)
+    for series in (series for series in patches.all_series() if series.split("/")[0] in OLDEST):
+        for fixes, prints in patched_states(series):
+            learn(prints, f"{series.split('/')[1]} with our diffs")
+            # The diff for safe-write covers stale files only; the shim is still needed against crashes.
+            for fix in sorted(fixes - {"safe-write"}):
+                mended(fix, series.split("/")[0], prints)
+    return {"known": known, "fixed": fixed}
+
+
+def support_table(releases: dict[str, dict[str, Prints]], sweep: list[dict], table: dict) -> str:
+    lines = ["| Package | Releases | Known to hfsavefix | Scenarios ran on |", "|---|---|---|---|"]
+    for distribution, versions in releases.items():
+        runs = [
+            run
+            for run in sweep
+            if distribution in run and (distribution == "optimum-neuron") == ("optimum-neuron" in run)
+        ]
+
+        def row(version: str, distribution: str = distribution) -> tuple[bool, tuple[int, ...]]:
+            prints = releases[distribution][version].items()
+            is_known = all(fingerprint in table["known"].get(function, ()) for function, fingerprint in prints)
+            return is_known, key(version)[:1]
+
+        for (is_known, _), group in itertools.groupby(versions, key=row):
+            group = list(group)
+            ran = {
+                run[distribution] + ("" if run["passed"] else " (failed)")
+                for run in runs
+                if run[distribution] in group
+            }
+            span = group[0] if len(group) == 1 else f"{group[0]} to {group[-1]} ({len(group)} releases)"
+            lines.append(
+                f"| {distribution} | {span} | {'yes' if is_known else 'no'} | {', '.join(sorted(ran, key=key))} |"
+            )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    releases = {distribution: scan(distribution) for distribution in OLDEST}
+    sweep = json.loads(SWEEP.read_text())
+    table = build(releases, sweep)
+    Path(pins.TABLE).write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
+    page, marker = ROOT / "docs/support.md", "<!-- generated by tools/pins.py -->"
+    before, _, after = page.read_text().split(marker)
+    page.write_text(f"{before}{marker}\n{support_table(releases, sweep, table)}\n{marker}{after}")
+
+
+if __name__ == "__main__":
+    main()

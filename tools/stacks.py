@@ -1,0 +1,74 @@
+"""The sets of packages that the tests and the sweep run on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from releases import key
+
+
+class Stack(NamedTuple):
+    torch: str  # names the environment, which the sweep shares between releases
+    packages: list[str]
+    without_dependencies: tuple[str, ...] = ()  # their own pins want a torch that has no torch-xla for the CPU
+    built_in_place: tuple[str, ...] = ()  # their setup.py imports torch
+
+
+_TORCH_2_2 = ["torch==2.2.2", "numpy<2", "setuptools<70"]
+_XLA_2_2 = [*_TORCH_2_2, "torch-xla==2.2.0"]
+_XLA_2_9 = ["torch==2.9.0", "torch-xla==2.9.0"]
+_OLD_DATASETS = ["datasets==2.14.6", "pyarrow<16", "fsspec==2023.10.0"]
+
+# optimum-neuron: transformers, tokenizers, accelerate, optimum, huggingface-hub
+_NEURON_0_0 = {
+    "0.0.9": ("4.31.0", "0.13.3", "0.21.0", "1.11.0", "0.16.4"),
+    "0.0.13": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
+    "0.0.14": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
+    "0.0.15": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
+    "0.0.22": ("4.36.2", "0.15.2", "0.23.0", "1.19.1", "0.23.2"),
+    "0.0.23": ("4.41.1", "0.19.1", "0.29.2", "1.20.0", "0.23.2"),
+}
+NEURON_RELEASES = [*_NEURON_0_0, "0.4.5"]
+
+
+def neuron_stack(release: str) -> Stack:
+    if release not in _NEURON_0_0:
+        packages = [*_XLA_2_9, f"optimum-neuron=={release}", "accelerate==1.8.1", "peft==0.17.0", "datasets"]
+        return Stack("2.9.0-neuron", packages)
+    names = ("transformers", "tokenizers", "accelerate", "optimum", "huggingface-hub")
+    exact = (f"optimum-neuron=={release}", *(f"{name}=={v}" for name, v in zip(names, _NEURON_0_0[release])))
+    return Stack(
+        "2.2.2-neuron", [*_XLA_2_2, "transformers==4.39.2", "accelerate==0.28.0", "coloredlogs", *_OLD_DATASETS], exact
+    )
+
+
+def stack_of(transformers: str, accelerate: str) -> Stack:
+    pair = [f"transformers=={transformers}", f"accelerate=={accelerate}"]
+    if key(transformers) < (4, 45):
+        return Stack("2.2.2", [*_XLA_2_2, *pair])
+    return Stack("2.13.0", ["torch==2.13.0", *pair])
+
+
+STACKS = {
+    "4.39": Stack(
+        "2.2.2", [".[transformers4.39]", "wheel", "trl==0.8.1", "rich", *_OLD_DATASETS], (), ("deepspeed==0.14.1",)
+    ),
+    "4.57": Stack("2.13.0", [".[transformers4.57]", "deepspeed==0.20.3", "setuptools", "trl==0.24.0"]),
+    "5.27": Stack("2.13.0", [".[transformers5.27]", "deepspeed==0.20.3", "setuptools", "trl==1.20.0"]),
+    "xla-4.39": Stack("2.2.2", [".[transformers4.39]", "torch-xla==2.2.0"]),
+    "xla-4.57": Stack("2.9.0", [*_XLA_2_9, "transformers==4.57.6", "accelerate==1.16.0", "peft==0.18.1"]),
+    "xla-5.27": Stack("2.9.0", [*_XLA_2_9, "transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0"]),
+    **{f"neuron-{release}": neuron_stack(release) for release in ("0.0.15", "0.0.22", "0.0.23", "0.4.5")},
+    "newest": Stack("newest", ["--upgrade", "torch", "transformers", "accelerate", "peft", "deepspeed", "setuptools"]),
+}
+
+
+def install_commands(stack: Stack, python: str, extra: tuple[str, ...] = ()) -> list[list[str]]:
+    install = ["uv", "pip", "install", "-q", "--python", python]
+    packages = [part for package in stack.packages for part in (["-e", package] if package[0] == "." else [package])]
+    commands = [[*install, *packages, *([] if "-e" in packages else ["-e", "."]), *extra]]
+    if stack.without_dependencies:
+        commands.append([*install, "--no-deps", *stack.without_dependencies])
+    if stack.built_in_place:
+        commands.append(["env", "DS_ACCELERATOR=cpu", *install, "--no-build-isolation", *stack.built_in_place])
+    return commands
