@@ -86,7 +86,8 @@ def main():
     args = parser.parse_args()
     print(f"import and apply(): {start_up() * 1000:.0f} ms\n")
     print(
-        "| Backend | Ranks | Size | MiB | Ours s | Stock s | Raw s | Ours / stock | Ours / raw | Ours +MiB | Bound | Stock +MiB |"
+        "| Backend | Ranks | Size | MiB | Ours s | Stock s | Raw s | Ours / stock | Ours / raw "
+        "| Ours +MiB | Bound | Stock +MiB |"
     )
     print("|---" * 12 + "|")
     rows = []

@@ -23,7 +23,8 @@ def python(*arguments, **options):
 
 
 def test_import_and_apply_load_neither_torch_nor_transformers():
-    code = "import sys, hfsavefix; s = hfsavefix.apply(); print(s['ddp-unwrap'].state, {'torch', 'transformers'} & set(sys.modules))"
+    code = "import sys, hfsavefix; print(hfsavefix.apply()['ddp-unwrap'].state, end=' '); "
+    code += "print({'torch', 'transformers'} & set(sys.modules))"
     assert python("-c", code).stdout.strip() == "pending import set()"
 
 

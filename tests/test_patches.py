@@ -5,12 +5,14 @@ A series is tested on the stack that has its release. The base releases are fetc
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from releases import CACHE, key
+import transformers
+from releases import CACHE, ROOT, key
 from support import CHECKPOINTS, Lab, stock_symptom, tensors, trained
 
 import patches
@@ -157,3 +159,48 @@ def test_edit_export_and_rebase(tmp_path, monkeypatch):
     assert patches.patches_of(series)[0].read_text() == original
     patches.rebase(series, "1.15.0")
     assert "_with_orig_mod" in patches.patches_of("accelerate/1.15.0")[0].read_text()
+
+
+def run_reproducer(setup, code):
+    """As its text launches it, but on the CPU harness."""
+    if setup.backend in ("ddp", "fsdp2"):
+        transformers.TrainingArguments.__post_init__ = on_the_cpu(transformers.TrainingArguments.__post_init__)
+    names = {"__name__": "reproducer"}
+    exec(code, names)
+    names.get("main", lambda index: None)(0)
+
+
+def on_the_cpu(post_init):
+    def run(args):
+        args.use_cpu, args.ddp_backend = True, "gloo"
+        post_init(args)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("series", "fix", "backend"),
+    [
+        ("transformers/5.27.1", "ddp-unwrap", "ddp"),
+        ("transformers/5.27.1", "fsdp-sharded", "fsdp2"),
+        ("transformers/5.27.1", "zero3-gather", "zero3"),
+        ("transformers/5.27.1", "xla-fsdp", "xla-fsdp"),
+        ("transformers/5.27.1", "safe-write", "single"),
+        ("accelerate/1.16.0", "fsdp-compile", "single"),
+        ("accelerate/0.28.0", "xla-fsdp", "xla"),
+        ("optimum-neuron/0.4.5", "neuron-save", "neuron"),
+        ("deepspeed/0.20.3", "zero1-frozen", "zero1"),
+    ],
+)
+def test_each_pull_requests_reproducer_fails_before_and_passes_after(series, fix, backend, request, tmp_path):
+    setup = Setup(backend, ranks=1 if backend == "single" else 2)
+    if series not in SERIES or setup.unavailable():
+        pytest.skip("another stack's")
+    text = (ROOT / "upstream_prs" / series.split("/")[0] / f"{fix}.md").read_text()
+    code = text.split("```python\n")[1].split("```")[0]
+    before, after = (
+        request.getfixturevalue(name).call("test_patches:run_reproducer", tmp_path / name, setup, code=code)
+        for name in ("unpatched", "patched")
+    )
+    after.checked()
+    assert before.codes[0] == 1 and re.search(r"^(Assertion|Attribute)Error", before.logs[0], re.MULTILINE)

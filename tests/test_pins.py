@@ -60,7 +60,8 @@ def test_fingerprints_are_equal_on_every_python(minor):
     sources = [(pins._source(f.partition("::")[0]), f.partition("::")[2]) for f in functions] + [
         (SOURCE, "save_model")
     ]
-    code = "import json, sys; from hfsavefix.shim import pins; print([pins.fingerprint(*s) for s in json.load(sys.stdin)])"
+    code = "import json, sys; from hfsavefix.shim import pins; "
+    code += "print([pins.fingerprint(*source) for source in json.load(sys.stdin)])"
     theirs = subprocess.run(
         [candidates[0], "-c", code], input=json.dumps(sources), cwd=ROOT, capture_output=True, text=True
     )
@@ -68,9 +69,7 @@ def test_fingerprints_are_equal_on_every_python(minor):
 
 
 def test_the_installed_stack_is_known():
-    assert {fix: pins.verdict(fix)[1] for fix in FIXES if fix != "neuron-save"} == dict.fromkeys(
-        FIXES.keys() - {"neuron-save"}, []
-    )
+    assert [function for fix in FIXES.keys() - {"neuron-save"} for function in pins.verdict(fix)[1]] == []
 
 
 @pytest.mark.parametrize("fix", FIXES)

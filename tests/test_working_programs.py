@@ -9,7 +9,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support import CHECKPOINTS, EVERY_BACKEND, FULL, SHARDED, TRANSFORMERS, named, tensors, trained, warnings_in
+from support import (
+    CHECKPOINTS,
+    EVERY_BACKEND,
+    FULL,
+    SHARDED,
+    SINGLE,
+    TRANSFORMERS,
+    assert_same_tensors,
+    named,
+    refusal,
+    tensors,
+    trained,
+    warnings_in,
+)
 
 import hfsavefix
 from hfsavefix.selftest import models, training
@@ -231,3 +244,36 @@ def test_save_needs_no_monkeypatch(lab, setup):
     lab.run(save_without_patching, setup)
     assert len(list((lab.folder / "saved").glob("model-*.safetensors"))) > 2
     lab.assert_right(setup)
+
+
+def save_a_model_that_cannot_be_listed(setup, base):
+    hfsavefix.apply()
+    model = models.load(base, "full")
+    model.unused = torch.nn.LazyLinear(3)
+    model.state_dict = lambda: {
+        name: tensor for name, tensor in model.named_parameters() if not name.startswith("unused")
+    }
+    trainer = training.build(setup, base, model=model)
+    trainer.save_model("saved")
+
+
+def test_a_model_that_only_upstream_can_save(lab):
+    lab.run(save_a_model_that_cannot_be_listed, SINGLE)
+    assert_same_tensors(lab.folder / "saved", lab.base(SINGLE))
+    assert (lab.folder / "saved/hfsavefix.json").exists()
+
+
+def evaluate_around_a_lonely_save(setup, base):
+    hfsavefix.apply(timeout=0.2)
+    trainer = trained(setup, base, bf16=True)
+    before = trainer.evaluate()["eval_loss"]
+    if trainer.is_world_process_zero():
+        refusal(lambda: trainer.save_model("lonely"))
+    assert trainer.evaluate()["eval_loss"] == before
+    hfsavefix.save(trainer, "saved")
+
+
+@pytest.mark.slow
+def test_fsdp2_stays_in_step_after_one_rank_has_looked_at_it(lab):
+    lab.run(evaluate_around_a_lonely_save, Setup("fsdp2", model="tied"))
+    assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in tensors(lab.folder / "saved").values())

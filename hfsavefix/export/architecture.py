@@ -47,8 +47,8 @@ def build(config_file: Path) -> Any:
     try:
         with layout.quiet(), warnings.catch_warnings(), torch.device("meta"):
             warnings.simplefilter("ignore")
-            model_class = getattr(transformers, name, None)
-            if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+            model_class: Any = getattr(transformers, name, None)
+            if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
                 raise NotBuiltError(f"transformers {transformers.__version__} has no {name}")
             model = model_class(model_class.config_class.from_dict(_inert(values)))
             model.tie_weights()
@@ -61,7 +61,7 @@ def build(config_file: Path) -> Any:
 
 def _inert(values: dict[str, Any]) -> dict[str, Any]:
     """Without the settings that make a constructor download a backbone or a kernel."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in values.items():
         if key == "use_pretrained_backbone":
             result[key] = False
@@ -74,12 +74,19 @@ def state_of(model: Any) -> Tensors:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
 
 
+def aliases(state: Tensors) -> list[list[str]]:
+    """The names of each tensor: more than one where it is tied."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    return list(names.values())
+
+
 @dataclass
 class Comparison:
     missing: list[str] = field(default_factory=list)
     absent_but_optional: list[str] = field(default_factory=list)
     wrong_shape: dict[str, tuple[Spec, Spec]] = field(default_factory=dict)  # found, expected
-    matched: int = 0
 
 
 def compare(model: Any, specs: Mapping[str, Spec]) -> Comparison:
@@ -96,39 +103,31 @@ def compare(model: Any, specs: Mapping[str, Spec]) -> Comparison:
     def find(name: str) -> str | None:
         return name if name in specs else by_plain_name.get(plain(name))
 
-    aliases: dict[int, list[str]] = {}
-    for name, tensor in state.items():
-        aliases.setdefault(id(tensor), []).append(name)
+    def wrong_shapes(form: Mapping[str, Spec]) -> dict[str, tuple[Spec, Spec]]:
+        pairs = {name: (specs[find(name) or name], expected) for name, expected in form.items()}
+        return {name: (found, expected) for name, (found, expected) in pairs.items() if found.shape != expected.shape}
+
     ignored = [
         pattern
         for module in model.modules()
         for pattern in getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
     ]
     # Planned as if untied, to learn the saved name of every alias.
-    saved_as = {
-        name: step.outputs
-        for step in layout.plan(model, {name: tensor.detach() for name, tensor in state.items()})
-        for name in step.inputs
-    }
+    try:
+        steps = layout.plan(model, {name: tensor.detach() for name, tensor in state.items()})
+    except layout.UnplannableError as error:
+        raise NotBuiltError(str(error)) from error
+    saved_as = {name: step.outputs for step in steps for name in step.inputs}
     result = Comparison()
-    for names in aliases.values():
+    for names in aliases(state):
         tensor = state[names[0]]
         forms = [saved_as[name] for name in names if name in saved_as]
         if not forms:  # upstream never saves it
             continue
         forms += [{name: Spec.of(tensor)} for name in names]
-        present = [form for form in forms if all(find(name) for name in form)]
-        wrong = [
-            {
-                found: (specs[found], spec)
-                for name, spec in form.items()
-                if specs[found := find(name) or ""].shape != spec.shape
-            }
-            for form in present
-        ]
-        if present:
-            result.matched += 1
-            result.wrong_shape.update(min(wrong, key=len))
+        mismatches = [wrong_shapes(form) for form in forms if all(find(name) for name in form)]
+        if mismatches:
+            result.wrong_shape.update(mismatches[0] if all(mismatches) else {})
         elif not any(re.search(pattern, names[0]) for pattern in ignored):
             is_learnt = isinstance(tensor, torch.nn.Parameter) or "running_" in names[0]
             absent = [name for name in forms[0] if not find(name)]

@@ -14,7 +14,8 @@ from hfsavefix.formats.tensors import FLOATS, Spec
 
 def cast_policy(model: Any, dtype: str | None) -> Callable[[str, str], str]:
     """A function from a tensor's name and dtype to the dtype in which it is saved."""
-    if dtype is None:
+    # A quantized model's floats are scales and packed integers.
+    if dtype is None or (getattr(model, "hf_quantizer", None) and not getattr(model, "peft_config", None)):
         return lambda name, current: current
     kept = {
         name

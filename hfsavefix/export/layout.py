@@ -14,12 +14,16 @@ from typing import Any
 import torch
 import transformers
 
-from hfsavefix.errors import SaveError, some
+from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.export import configs
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
 
 Tensors = dict[str, torch.Tensor]
+
+
+class UnplannableError(SaveError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,16 @@ def as_named(specs: Mapping[str, Spec]) -> list[Step]:
 
 def plan(model: Any, state: Tensors, scratch: Path | None = None) -> list[Step]:
     """What `model.save_pretrained` writes for `state`, whose values are not read. Tied names share one object."""
-    names = _saved_names(model, state, scratch)
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
-    if revert is None:
-        return [Step((name,), {saved: Spec.of(state[name])}) for name, saved in names.items()]
-    return _converted(partial(revert, model), {name: state[name] for name in names})
+    try:
+        names = _saved_names(model, state, scratch)
+        if revert is None:
+            return [Step((name,), {saved: Spec.of(state[name])}) for name, saved in names.items()]
+        return _converted(partial(revert, model), {name: state[name] for name in names})
+    except Exception as error:
+        if isinstance(error, OSError) or "os error" in str(error):  # the disk's fault, as safetensors words it
+            raise
+        raise UnplannableError(f"its layout cannot be worked out without its values ({describe(error)})") from error
 
 
 def _saved_names(model: Any, state: Tensors, scratch: Path | None) -> dict[str, str]:

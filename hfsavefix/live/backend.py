@@ -7,8 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 import transformers.trainer
+from torch import nn
 
 from hfsavefix.export.ranks import Ranks, StoreRanks
+from hfsavefix.sources import wrappers
+from hfsavefix.sources.live_model import LiveModel
 from hfsavefix.sources.xla import XlaRanks
 
 
@@ -69,6 +72,16 @@ def stock_gathers(trainer: Any) -> bool:
         prefixes, widths = ("stage3_", ""), ("16bit", "fp16")
         return any(zero.get(f"{p}gather_{w}_weights_on_model_save") is True for p in prefixes for w in widths)
     return True
+
+
+def source_of(trainer: Any, dtype: str | None = None) -> LiveModel:
+    try:
+        return LiveModel(trainer.model, dtype, trainer.deepspeed)
+    except Exception:
+        if of(trainer) is not Backend.UNSHARDED or dtype or wrappers.has_wrappers(trainer.model):
+            raise
+        # A sparse or lazy tensor, say. Stock may well save this model, so list nothing and let upstream write it.
+        return LiveModel(nn.Module())
 
 
 def may_write(trainer: Any) -> bool:

@@ -11,7 +11,7 @@ from hfsavefix.errors import SaveError, some
 from hfsavefix.export import disk, manifest, verify
 from hfsavefix.export.ranks import Ranks
 from hfsavefix.export.staging import Stage
-from hfsavefix.live import pipeline, routes
+from hfsavefix.live import backend, pipeline, routes
 from hfsavefix.log import logger
 from hfsavefix.options import Options
 from hfsavefix.sources import wrappers
@@ -23,7 +23,7 @@ def save(
 ) -> None:
     """`exported` is where `save_at_end` has put this step's model, if it has."""
     started = time.perf_counter()
-    source = LiveModel(trainer.model)
+    source = backend.source_of(trainer)
     hollow = _not_weights(source, state_dict)
     if hollow and exported is None:
         raise SaveError(

@@ -80,7 +80,7 @@ def consolidate(trainer: Any, folder: Path, options: Options) -> None:
         with contextlib.ExitStack() as cleanup, ranks.together():
             ranks.exchange()
             stage = cleanup.enter_context(Stage(folder)) if ranks.rank == 0 else None
-            pipeline.finish(stock, stage, stage and _consolidated(trainer, stage), started, ranks)
+            pipeline.finish(stock, stage, _consolidated(trainer, stage) if stage else None, started, ranks)
     except SaveError as error:
         raise SaveError(
             f"{folder} holds shards, but no model yet: {describe(error).rstrip('.')}. The shards are kept. Bring all "

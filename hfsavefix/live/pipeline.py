@@ -35,7 +35,7 @@ def export(
         on_xla = backend.of(trainer) is Backend.XLA
         if on_xla:
             xla.settle()
-        source = LiveModel(trainer.model, options.dtype, trainer.deepspeed)
+        source = backend.source_of(trainer, options.dtype)
         # Under FSDP a node other than the first may hold no weights yet; on XLA upstream's save has a rendezvous.
         collective = (
             source.is_split or (trainer.is_fsdp_enabled and trainer.args.save_on_each_node) or (on_xla and first)

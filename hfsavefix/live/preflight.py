@@ -16,7 +16,6 @@ from hfsavefix.errors import describe, some
 from hfsavefix.live import backend, routes, side_files
 from hfsavefix.log import logger
 from hfsavefix.options import Options
-from hfsavefix.sources.live_model import LiveModel
 
 _ACTIVE_RANKS = "hfsavefix/active"
 
@@ -55,7 +54,7 @@ def _problems(trainer: Any, options: Options) -> Iterator[str]:
             pass
     except OSError as error:
         yield f"{folder} is not writable ({describe(error)}). Change output_dir or its permissions"
-    source = LiveModel(trainer.model, options.dtype)
+    source = backend.source_of(trainer, options.dtype)
     only_trainable = routes.has_adapter(source.hollow)
     sizes = {
         source.weights[n]: s.nbytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from hfsavefix.export.layout import Step, Tensors
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
-from hfsavefix.live import routes
+from hfsavefix.live import backend, routes
 from hfsavefix.log import logger
 from hfsavefix.sources import names as tensor_names
 from hfsavefix.sources import wrappers
@@ -30,8 +31,8 @@ def restore(trainer: Any, folder: Path, prefixes: bool, renames: bool) -> bool:
     entry = folders.entry_point(folder)
     if entry is None or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or torch_zip.is_legacy(entry):
         return False
-    source = LiveModel(trainer.model)
-    if not all(weight.can_store for weight in source.weights.values()):
+    source = backend.source_of(trainer)
+    if not source.weights or not all(weight.can_store for weight in source.weights.values()):
         return False
     stored = folders.read_weights(entry)
     if entry.name in folders.ADAPTER_ENTRIES:
@@ -43,7 +44,8 @@ def restore(trainer: Any, folder: Path, prefixes: bool, renames: bool) -> bool:
     as_saved = layout.as_named({name: Spec.of(tensor) for name, tensor in state.items()})
     converted = as_saved
     if isinstance(source.hollow, transformers.PreTrainedModel) and not routes.has_adapter(source.hollow):
-        converted = layout.plan(source.hollow, state)
+        with contextlib.suppress(layout.UnplannableError):
+            converted = layout.plan(source.hollow, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
     steps = max(converted, as_saved, key=lambda steps: _share_found(steps, clean))

@@ -52,19 +52,25 @@ def choose(trainer: Any, source: LiveModel, stage: Stage, options: Options) -> R
 
 def stock_layout(trainer: Any, source: LiveModel, stage: Stage) -> list[layout.Step] | None:
     """What upstream would write, if nothing but upstream's plain safetensors code takes part."""
-    model = source.hollow
-    plain = (
-        _is_stock(model, "save_pretrained", "transformers.modeling_utils")
-        and has_stock_writer(trainer)
-        and getattr(trainer.args, "save_safetensors", True)
-        and getattr(model, "hf_quantizer", None) is None
-        and not has_adapter(model)
-    )
-    state = source.plain_state() if plain else None
+    is_plain = has_only_stock_code(trainer, source.hollow) and getattr(trainer.args, "save_safetensors", True)
+    state = source.plain_state() if is_plain else None
     if state is None:
         return None
     verify.refuse_placeholders({name: tuple(tensor.shape) for name, tensor in state.items()}, source.really_empty)
-    return layout.plan(model, state, stage.path)
+    try:
+        return layout.plan(source.hollow, state, stage.path)
+    except layout.UnplannableError as error:
+        logger.warning(f"the model is gathered whole, because it cannot be streamed: {error}")
+        return None
+
+
+def has_only_stock_code(trainer: Any, model: Any) -> bool:
+    return (
+        _is_stock(model, "save_pretrained", "transformers.modeling_utils")
+        and has_stock_writer(trainer)
+        and getattr(model, "hf_quantizer", None) is None
+        and not has_adapter(model)
+    )
 
 
 def has_adapter(model: Any) -> bool:
@@ -102,7 +108,8 @@ def write_side_files(trainer: Any, source: LiveModel, stage: Stage) -> None:
 
 
 def _gather(trainer: Any, source: LiveModel, stage: Stage, options: Options) -> Route:
-    unsharded = backend.of(trainer) is Backend.UNSHARDED and not trainer.is_deepspeed_enabled and not source.is_split
+    has_views = trainer.is_deepspeed_enabled and source.weights  # ZeRO-1/2 keep all parameters in one buffer
+    unsharded = backend.of(trainer) is Backend.UNSHARDED and not has_views and not source.is_split
     if unsharded and not options.dtype and not wrappers.has_wrappers(trainer.model) and not _has_bare_ties(source):
         # Upstream's writer can have the live model, offloaded weights and all.
         return Route(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError
+from hfsavefix.export import staging
 from hfsavefix.export.ranks import RanksMissingError, StoreRanks
 from hfsavefix.export.staging import Stage
 from hfsavefix.live import backend, neuron, pipeline, routes, side_files
@@ -16,7 +18,6 @@ from hfsavefix.live.swapping import swapped
 from hfsavefix.log import logger
 from hfsavefix.options import Options
 from hfsavefix.sources import wrappers
-from hfsavefix.sources.live_model import LiveModel
 
 GRACE_SECONDS = 3.0
 
@@ -59,20 +60,20 @@ def checkpoint(trainer: Any, output_dir: str, options: Options, upstream: Upstre
         pipeline.export(trainer, folder, Options(timeout=options.timeout), upstream if upstream_first else None)
         return
     # The weights stay sharded. With the config beside them, `recover` needs nothing else.
-    source = LiveModel(trainer.model)
-    if trainer.args.should_save:
+    source = backend.source_of(trainer)
+    ours = routes.has_only_stock_code(trainer, source.hollow)
+    if ours and trainer.args.should_save:
         with pipeline.reported(folder), Stage(folder) as stage:
             routes.write_side_files(trainer, source, stage)
-            for path in stage.files():
-                (folder / path.relative_to(stage.path)).parent.mkdir(exist_ok=True)
-                path.replace(folder / path.relative_to(stage.path))
-    with swapped(trainer, _save=lambda *args, **kwargs: None), side_files.calling_upstream():
+            shutil.copytree(stage.path, folder, ignore=shutil.ignore_patterns(staging.OWNER), dirs_exist_ok=True)
+    # Under ZeRO upstream would write them again, and raise over one that we have just worked round.
+    with swapped(trainer, **({"_save": lambda *_, **__: None} if ours else {})), side_files.calling_upstream():
         upstream(output_dir)
 
 
 def save_borrowed(trainer: Any, output_dir: str | os.PathLike | None, options: Options) -> bool:
     """W&B and DVCLive save through a second Trainer, from rank 0 alone. Returns False if the model is not sharded."""
-    if not LiveModel(trainer.model).is_split:
+    if not backend.source_of(trainer).is_split:
         return False
     folder = pipeline.target(trainer, output_dir)
     # On a channel of its own, so that this rank is not paired with the others' next real save.

@@ -146,22 +146,23 @@ def _has(package: str, report: Report, purpose: str) -> bool:
 
 
 def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report) -> None:
-    model, purpose = None, "the comparison of names and shapes with the architecture"
+    purpose = "the comparison of names and shapes with the architecture"
+    clean, found = names.without_wrappers(tensors), None
     if config and _has("torch", report, purpose) and _has("transformers", report, purpose):
         from hfsavefix.export import architecture
 
         try:
             model = architecture.build(config)
+            clean = names.without_wrappers(tensors, model.state_dict())
+            found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
         except architecture.NotBuiltError as reason:
             report.notes.append(f"Skipped {purpose}: {reason}.")
-    clean = names.without_wrappers(tensors, model.state_dict() if model is not None else ())
     prefixed = tensors.keys() - clean.keys()
     if prefixed:
         message = f"{len(prefixed)} tensors will not load: they have a wrapper's prefix, as in {min(prefixed)}."
         report.add("wrapper-prefix", message, "the model was wrapped by DDP, torch.compile or FSDP when it was saved.")
-    if model is None:
+    if found is None:
         return
-    found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
     if found.missing:
         message = f"{len(found.missing)} tensors of {type(model).__name__} are missing: {some(found.missing)}."
         report.add(

@@ -100,14 +100,14 @@ def _adapter(tensors: dict[str, Lazy], staged: Path) -> dict[str, Lazy]:
 def _model(tensors: dict[str, Lazy], staged: Path, config_source: Path) -> tuple[Any, dict[str, Lazy]]:
     try:
         model = architecture.build(staged / CONFIG)
+        state = architecture.state_of(model)
+        clean = names.without_wrappers(tensors, state)
+        if _follow_vocabulary(model, state, clean, staged / CONFIG):
+            model = architecture.build(staged / CONFIG)
+        found = architecture.compare(model, {name: tensor.spec for name, tensor in clean.items()})
     except architecture.NotBuiltError as reason:
         logger.warning(f"the tensors keep their names and were not compared with the architecture: {reason}")
         return None, names.without_wrappers(tensors)
-    state = architecture.state_of(model)
-    tensors = names.without_wrappers(tensors, state)
-    if _follow_vocabulary(model, state, tensors, staged / CONFIG):
-        model = architecture.build(staged / CONFIG)
-    found = architecture.compare(model, {name: tensor.spec for name, tensor in tensors.items()})
     if found.missing or found.wrong_shape:
         problem = (
             f"lacks {some(found.missing)}" if found.missing else f"has another shape for {some(found.wrong_shape)}"
@@ -116,7 +116,7 @@ def _model(tensors: dict[str, Lazy], staged: Path, config_source: Path) -> tuple
             f"Compared with the {type(model).__name__} in {config_source}, the checkpoint {problem}. Nothing was "
             "written. If that is the wrong config, pass --base with a folder that holds the right one."
         )
-    return model, tensors
+    return model, clean
 
 
 def _follow_vocabulary(model: Any, state: Tensors, tensors: dict[str, Lazy], config_file: Path) -> bool:
@@ -138,12 +138,9 @@ def _follow_vocabulary(model: Any, state: Tensors, tensors: dict[str, Lazy], con
 def _steps(model: Any, tensors: dict[str, Lazy], specs: dict[str, Spec], scratch: Path) -> list[Step]:
     """The layout of `save_pretrained`, if the checkpoint has the names that the model has in memory."""
     state = architecture.state_of(model) if model is not None else {}
-    aliases: dict[int, list[str]] = {}
-    for name, tensor in state.items():
-        aliases.setdefault(id(tensor), []).append(name)
     stand_ins: Tensors = {}
     stored_as = {}
-    for group in aliases.values():
+    for group in architecture.aliases(state):
         stored = [name for name in group if name in tensors and tensors[name].spec.shape == state[name].shape]
         if not stored:
             return layout.as_named(specs)

@@ -39,8 +39,8 @@ def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:
 
 def load_best_and_save(setup: Setup, base: str) -> dict[str, Any]:
     """The highest loss, the first step's, counts as best, so the saved model must answer as the model did then."""
-    each_step = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    each_step: dict[str, Any] = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    best: dict[str, Any] = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = training.build(setup, base, **each_step, **best, learning_rate=1.0)
     trainer.add_callback(AtStep(1, lambda: training.record_logits(trainer, setup)))
     trainer.train()

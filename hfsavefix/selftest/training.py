@@ -53,13 +53,17 @@ def backend_settings(setup: Setup, block: str | None = None) -> dict[str, Any]:
     if setup.backend.startswith("zero"):  # use_cpu would turn DeepSpeed off
         return {"deepspeed": _deepspeed_config(setup)}
     if setup.backend in ("xla-fsdp", "xla-spmd"):
-        config = {"xla": True, "xla_fsdp_v2": setup.backend == "xla-spmd", "xla_fsdp_settings": dict(setup.fsdp)}
-        return {"fsdp": "full_shard", "fsdp_config": {**config, "transformer_layer_cls_to_wrap": [block]}}
+        xla = {"xla": True, "xla_fsdp_v2": setup.backend == "xla-spmd", "xla_fsdp_settings": dict(setup.fsdp)}
+        return {"fsdp": "full_shard", "fsdp_config": {**xla, "transformer_layer_cls_to_wrap": [block]}}
     settings: dict[str, Any] = {}
     if not harness.on_gpus and not setup.on_xla:
         settings = {"use_cpu": True} if setup.backend == "single" else {"use_cpu": True, "ddp_backend": "gloo"}
     if setup.backend.startswith("fsdp"):
-        config = {"state_dict_type": "SHARDED_STATE_DICT", "transformer_layer_cls_to_wrap": [block], **setup.fsdp}
+        config: dict[str, Any] = {
+            "state_dict_type": "SHARDED_STATE_DICT",
+            "transformer_layer_cls_to_wrap": [block],
+            **setup.fsdp,
+        }
         strategy = config.pop("strategy", "full_shard")
         if setup.backend == "fsdp1":
             config = {"sync_module_states": "false", "cpu_ram_efficient_loading": "false", **config}

@@ -19,17 +19,32 @@ from hfsavefix.sources.weights import Claims, Gathered, Split, Transfer, Weight
 
 def claim(model: nn.Module) -> Claims:
     claims: Claims = {}
-    if any(wrappers.is_a(module, "torch", "FSDPModule") for module in model.modules()):
-        model.state_dict()  # its hook puts the shards back where evaluation left full tensors; nothing is sent
+    held = {(id(module), name): tensor for module in model.modules() for name, tensor in module._parameters.items()}
     for module in model.modules():
         if wrappers.is_a(module, "torch", "FullyShardedDataParallel"):
             claims = {**_buffers(module), **claims, **_flat_parameters(module._handle)}
+        elif wrappers.is_a(module, "torch", "FSDPModule"):
+            held.update(_shards_behind_gathered_parameters(module._get_fsdp_state()))
     dtensors: dict[int, Weight] = {}
-    for module in model.modules():
-        for name, tensor in module._parameters.items():
-            if wrappers.is_a(tensor, "torch", "DTensor"):
-                claims[id(module), name] = dtensors.setdefault(id(tensor), _dtensor(tensor))
+    for place, tensor in held.items():
+        if wrappers.is_a(tensor, "torch", "DTensor"):
+            claims[place] = dtensors.setdefault(id(tensor), _dtensor(tensor))
     return claims
+
+
+def _shards_behind_gathered_parameters(state: Any) -> dict[tuple[int, str], Any]:
+    """After a forward pass, FSDP2 may leave low-precision copies in the modules.
+
+    Resharding them would be simpler, but done on one rank alone it puts the ranks' next all-gathers out of step.
+    """
+    shards = {}
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
+        if parameter.sharded_state.name != "SHARDED":
+            info = parameter._module_info
+            for module, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]):
+                shards[id(module), name] = parameter.sharded_param
+    return shards
 
 
 def _flat_parameters(handle: Any) -> Claims:

@@ -115,7 +115,7 @@ class LiveModel:
         def fill(module: nn.Module, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
             claimed = self._claimed.get(id(module), {})
             parameters: dict[str, Any] = {name: None for name, held in module._parameters.items() if held is None}
-            buffers = {}
+            buffers: dict[str, Any] = {}
             for name, held in {**dict(module._parameters.items()), **module._buffers, **claimed}.items():
                 if held is None or name == "_flat_param" or name in module._non_persistent_buffers_set:
                     continue

@@ -29,7 +29,8 @@ def build(model: nn.Module, fill: Fill) -> Any:
             return module
         if id(module) in twins:
             return twins[id(module)]
-        twin = twins[id(module)] = object.__new__(_class_before_fsdp2(module))
+        twin: Any = object.__new__(_class_before_fsdp2(module))
+        twins[id(module)] = twin
         parameters, buffers = fill(module, path)
         attributes = vars(twin)
         for name, value in vars(module).items():
