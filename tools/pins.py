@@ -90,8 +90,14 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
     for run in (run for run in sweep if run["passed"]):
         for distribution in ["optimum-neuron"] if "optimum-neuron" in run else ["transformers", "accelerate"]:
             learn(releases[distribution][run[distribution]], run[distribution])
-        if "optimum-neuron" in run and set(run["stock"].values()) == {"right"}:
-            mended("neuron-save", "optimum-neuron", releases["optimum-neuron"][run["optimum-neuron"]])
+    on_neuron = [
+        (releases["optimum-neuron"][run["optimum-neuron"]], set(run["stock"].values()) == {"right"})
+        for run in sweep
+        if run["passed"] and "optimum-neuron" in run
+    ]
+    for prints, _ in on_neuron:
+        if (prints, False) not in on_neuron:  # the same code can be right with one transformers and not another
+            mended("neuron-save", "optimum-neuron", prints)
     for version, prints in releases["accelerate"].items():
         if key(version) >= key(XLA_LOADER_MENDED):
             mended("xla-fsdp", "accelerate", prints)

@@ -20,23 +20,38 @@ _XLA_2_9 = ["torch==2.9.0", "torch-xla==2.9.0"]
 _OLD_DATASETS = ["datasets==2.14.6", "pyarrow<16", "fsspec==2023.10.0"]
 
 # optimum-neuron: transformers, tokenizers, accelerate, optimum, huggingface-hub
-_NEURON_0_0 = {
+_OLDER_NEURON = {
     "0.0.9": ("4.31.0", "0.13.3", "0.21.0", "1.11.0", "0.16.4"),
-    "0.0.13": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
+    "0.0.13": ("4.33.3", "0.13.3", "0.23.0", "1.13.2", "0.17.3"),
     "0.0.14": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
     "0.0.15": ("4.35.0", "0.14.1", "0.23.0", "1.14.1", "0.17.3"),
+    "0.0.17": ("4.36.2", "0.15.2", "0.23.0", "1.17.1", "0.23.2"),
+    "0.0.18": ("4.36.2", "0.15.2", "0.23.0", "1.17.1", "0.23.2"),
+    "0.0.19": ("4.36.2", "0.15.2", "0.23.0", "1.17.1", "0.23.2"),
+    "0.0.20": ("4.36.2", "0.15.2", "0.23.0", "1.17.1", "0.23.2"),
+    "0.0.21": ("4.36.2", "0.15.2", "0.23.0", "1.18.1", "0.23.2"),
     "0.0.22": ("4.36.2", "0.15.2", "0.23.0", "1.19.1", "0.23.2"),
     "0.0.23": ("4.41.1", "0.19.1", "0.29.2", "1.20.0", "0.23.2"),
+    "0.0.24": ("4.41.1", "0.19.1", "0.29.2", "1.20.0", "0.23.2"),
 }
-NEURON_RELEASES = [*_NEURON_0_0, "0.4.5"]
+# optimum-neuron: accelerate, peft
+_NEWER_NEURON = {
+    "0.2.0": ("0.29.2", "0.14.0"),
+    "0.2.2": ("0.29.2", "0.14.0"),
+    "0.3.0": ("1.8.1", "0.16.0"),
+    "0.4.3": ("1.8.1", "0.17.0"),
+    "0.4.5": ("1.8.1", "0.17.0"),
+}
+NEURON_RELEASES = [*_OLDER_NEURON, *_NEWER_NEURON]
 
 
 def neuron_stack(release: str) -> Stack:
-    if release not in _NEURON_0_0:
-        packages = [*_XLA_2_9, f"optimum-neuron=={release}", "accelerate==1.8.1", "peft==0.17.0", "datasets"]
-        return Stack("2.9.0-neuron", packages)
+    if release in _NEWER_NEURON:
+        accelerate, peft = _NEWER_NEURON[release]
+        training = [f"accelerate=={accelerate}", f"peft=={peft}", "datasets<4", "pyarrow<20"]
+        return Stack("2.9.0-neuron", [*_XLA_2_9, f"optimum-neuron=={release}", *training])
     names = ("transformers", "tokenizers", "accelerate", "optimum", "huggingface-hub")
-    exact = (f"optimum-neuron=={release}", *(f"{name}=={v}" for name, v in zip(names, _NEURON_0_0[release])))
+    exact = (f"optimum-neuron=={release}", *(f"{name}=={v}" for name, v in zip(names, _OLDER_NEURON[release])))
     return Stack(
         "2.2.2-neuron", [*_XLA_2_2, "transformers==4.39.2", "accelerate==0.28.0", "coloredlogs", *_OLD_DATASETS], exact
     )

@@ -51,7 +51,7 @@ def export(trainer: Any, folder: Path, options: Options, first: Upstream | None)
 
 
 def _as_stock_trainer(trainer: Any) -> Any:
-    """From 0.3 NeuronTrainer is no Trainer. The side files still come from Trainer's `_save`."""
+    """From 0.4 NeuronTrainer is no Trainer. The side files still come from Trainer's `_save`."""
     stock = object.__new__(transformers.Trainer)
     vars(stock).update(vars(trainer), is_fsdp_enabled=False, is_deepspeed_enabled=False, deepspeed=None)
     if not hasattr(trainer.args, "save_safetensors"):

@@ -36,6 +36,7 @@ _LIBRARIES = (
     "transformers.models.llama.modeling_llama",
     "peft",
 )
+_DEEPSPEED = ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")  # the second takes seconds, at each start
 
 
 class RunFailedError(RuntimeError):
@@ -123,7 +124,7 @@ class Launcher:
             env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", "")])
             libraries = [sysconfig.get_config_var("LIBDIR"), env.get("LD_LIBRARY_PATH")]  # torch-xla links libpython
             env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
-            preload = [*_LIBRARIES, *(() if xla else ("deepspeed",)), *self.preload]
+            preload = [*_LIBRARIES, *(() if xla else _DEEPSPEED), *self.preload]
             if self.gpus and not xla:
                 preload = []  # CUDA does not survive a fork
             else:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.live import backend, direct, pipeline, preflight, routes, saving, side_files
+from hfsavefix.live import backend, direct, neuron, pipeline, preflight, routes, saving, side_files
 from hfsavefix.live.backend import Backend
 from hfsavefix.shim import pins, registry
 from hfsavefix.sources import wrappers
@@ -19,7 +19,7 @@ _saved_at_end: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary(
 
 def _verdict(trainer: Any) -> str | None:
     """What is known of upstream's save for this Trainer; None if it is to be left alone."""
-    if side_files.is_calling_upstream():
+    if side_files.is_calling_upstream() or neuron.is_neuron(trainer):  # Neuron's trainers have their own wrapper
         return None
     kind = backend.of(trainer)
     if kind is Backend.UNSUPPORTED:
