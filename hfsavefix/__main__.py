@@ -1,6 +1,6 @@
 import sys
 
-from hfsavefix.cli import main
+from hfsavefix.cli import entry_point
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(entry_point())

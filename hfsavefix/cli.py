@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import runpy
@@ -50,6 +52,17 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
     return parser
+
+
+def entry_point() -> int:
+    """`main`, with short cuts that only a process of our own can take."""
+    if sys.argv[1:2] in (["check"], ["recover"]):
+        # transformers would import these if it found them: seconds, and DeepSpeed prints to stdout.
+        sys.modules.update(dict.fromkeys(("deepspeed", "torch_xla")))  # type: ignore[arg-type]
+        # Importing torch makes millions of objects and no garbage; tensors are freed by reference counting.
+        gc.disable()
+        atexit.register(gc.freeze)
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -167,3 +169,10 @@ def test_no_false_alarm_on_public_models(name):
         huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
     )
     assert report.ok and not any("Skipped" in note for note in report.notes), report
+
+
+@pytest.mark.slow
+def test_the_command_prints_nothing_but_json(folder):
+    command = [sys.executable, "-m", "hfsavefix", "check", str(folder), "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=300).stdout)
+    assert (report["ok"], report["tensors"], report["notes"]) == (True, len(tensors(folder)), [])

@@ -1,6 +1,5 @@
 """`safe-write` on live Trainers: kills, full disks, bad side files, stale files and the manifest."""
 
-import hashlib
 import os
 import random
 import resource
@@ -8,6 +7,7 @@ import shutil
 import signal
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -165,7 +165,7 @@ def test_the_umask_the_manifest_and_the_log_line(lab, setup):
     assert set(manifest["files"]) == set(os.listdir(folder)) - {"hfsavefix.json"}
     for name, entry in manifest["files"].items():
         content = (folder / name).read_bytes()
-        assert (entry["size"], entry["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
+        assert (entry["size"], entry["crc32"]) == (len(content), f"{zlib.crc32(content):08x}")
     size = sum(entry["size"] for entry in manifest["files"].values())
     assert log.count(f"saved {folder}: {len(tensors(folder))} tensors, {size} bytes, ") == 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,25 @@ MANIFEST = "hfsavefix.json"
 FORMAT_VERSION = 1
 
 
+class Digest:
+    """CRC-32. It guards against accidents only, but SHA-256 is slower than a fast disk and would set the pace."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.value = zlib.crc32(data)
+
+    def update(self, data: bytes | memoryview) -> None:
+        self.value = zlib.crc32(data, self.value)
+
+    def __str__(self) -> str:
+        return f"{self.value:08x}"
+
+
 def digest(path: Path) -> str:
-    sha256 = hashlib.sha256()
+    result = Digest()
     with open(path, "rb") as file:
         while block := file.read(2**20):
-            sha256.update(block)
-    return sha256.hexdigest()
+            result.update(block)
+    return str(result)
 
 
 def outline(path: Path) -> dict[str, Any]:
@@ -31,14 +44,12 @@ def outline(path: Path) -> dict[str, Any]:
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = file.read(min(length, result["size"], safetensors.MAX_HEADER_BYTES))
-        result["header_sha256"] = hashlib.sha256(header).hexdigest()
+        result["header_crc32"] = str(Digest(header))
     return result
 
 
 def write(folder: Path, digests: Mapping[Path, str], step: int | None) -> None:
-    files = {
-        path.relative_to(folder).as_posix(): {**outline(path), "sha256": sha256} for path, sha256 in digests.items()
-    }
+    files = {path.relative_to(folder).as_posix(): {**outline(path), "crc32": crc32} for path, crc32 in digests.items()}
     content = {"format_version": FORMAT_VERSION, "step": step, "files": files}
     disk.write_synced(folder / MANIFEST, folders.json_bytes(content))
 
@@ -51,7 +62,7 @@ def read(folder: Path) -> dict[Path, dict[str, Any]]:
         raise SaveError(f"{path} has format_version {content.get('format_version')!r}; this release reads 1.")
     files = content.get("files")
     if not isinstance(files, dict) or not all(
-        isinstance(entry, dict) and entry.keys() >= {"size", "sha256"} for entry in files.values()
+        isinstance(entry, dict) and entry.keys() >= {"size", "crc32"} for entry in files.values()
     ):
         raise SaveError(f"{path} has no valid list of files.")
     return {folders.inside(folder, name, path): entry for name, entry in files.items()}

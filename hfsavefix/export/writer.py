@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,7 @@ from typing import IO, TypeVar
 
 from tqdm.auto import tqdm
 
-from hfsavefix.export import disk, verify
+from hfsavefix.export import disk, manifest, verify
 from hfsavefix.export.layout import Step, Tensors, specs_of
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import safetensors
@@ -53,7 +52,7 @@ class Writer:
         self.non_finite: list[str] = []
         self._file_of = {name: path for path, names in self.files.items() for name in names}
         self._headers = {names[0]: safetensors.header({name: self.specs[name] for name in names}) for names in shards}
-        self._hashes = {path: hashlib.sha256() for path in self.files}
+        self._digests = {path: manifest.Digest() for path in self.files}
         self._open: IO[bytes] | None = None
 
     def write(self, fetch: Callable[[Sequence[str]], Tensors], progress: bool) -> dict[Path, str]:
@@ -81,7 +80,7 @@ class Writer:
             files = {name: path.name for name, path in self._file_of.items()}
             index = {"metadata": {"total_size": total}, "weight_map": files}
             disk.write_synced(self.folder / folders.INDEX, folders.json_bytes(index))
-        return {path: sha256.hexdigest() for path, sha256 in self._hashes.items()}
+        return {path: str(digest) for path, digest in self._digests.items()}
 
     def _append(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
@@ -97,9 +96,9 @@ class Writer:
 
     def _inspect(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
-            sha256 = self._hashes[self._file_of[name]]
-            sha256.update(self._headers.get(name, b""))
-            sha256.update(raw_bytes(tensor))
+            digest = self._digests[self._file_of[name]]
+            digest.update(self._headers.get(name, b""))
+            digest.update(raw_bytes(tensor))
             if not verify.is_finite(tensor):
                 self.non_finite.append(name)
 

@@ -196,7 +196,7 @@ def _check_manifest(folder: Path, report: Report, deep: bool) -> None:
     for path, entry in listed.items():
         if not path.is_file() or manifest.outline(path) != {key: entry.get(key) for key in manifest.outline(path)}:
             outdated.append(path.name)
-        elif deep and manifest.digest(path) != entry["sha256"]:
+        elif deep and manifest.digest(path) != entry["crc32"]:
             # Another tool's save rewrites the config too; damage does not.
             if folders.is_weight_file(path) and not (resaved and path.stat().st_mtime > written):
                 report.add(

@@ -19,6 +19,7 @@ TABLE = os.path.join(os.path.dirname(__file__), "pins.json")
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
 
 
+@functools.cache
 def locate(relative: str) -> str | None:
     """The installed file or folder, found without importing its package."""
     package, _, rest = relative.partition("/")

@@ -9,8 +9,6 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import wrapt
-
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.log import logger
 from hfsavefix.options import Options
@@ -23,6 +21,7 @@ NOT_NEEDED = "not needed"
 NOT_INSTALLED = "not installed"
 UNKNOWN_CODE = "unknown code"
 NOT_APPLIED = "not applied"
+_PACKAGES = {wrap.module.partition(".")[0] for wrap in WRAPS}
 
 
 class Status(NamedTuple):
@@ -64,6 +63,24 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
     options, _is_applied = new_options, True
     _chosen.clear()
     _chosen.update(chosen)
+    if _PACKAGES & sys.modules.keys():
+        _hook_all()
+    elif _FirstImport not in sys.meta_path:
+        sys.meta_path.insert(0, _FirstImport)
+
+
+class _FirstImport:
+    """Puts off importing wrapt, which loads asyncio, until one of the packages that it wraps is imported."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name in _PACKAGES and not _hooked:
+            _hook_all()
+
+
+def _hook_all() -> None:
+    import wrapt
+
     for module in dict.fromkeys(wrap.module for wrap in WRAPS):
         if module not in _hooked:
             _hooked.add(module)
@@ -94,6 +111,8 @@ def _install(name: str, module: ModuleType) -> None:
 
 
 def _wrap(module: ModuleType, wrap: Wrap) -> None:
+    import wrapt
+
     class_name, _, name = wrap.attribute.rpartition(".")
     owner = vars(module).get(class_name) if class_name else module
     original = vars(owner).get(name) if owner else None
