@@ -21,13 +21,13 @@ SCENARIOS = ["tests/test_scenarios.py", "tests/test_patches.py"]
 def install(session, stack):
     session.env["PYTHONDONTWRITEBYTECODE"] = None  # every rank would compile torch anew
     for command in install_commands(
-        STACKS[stack], session.bin + "/python", ("pytest", "pytest-timeout", "hypothesis")
+        STACKS[stack], session.bin + "/python", ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
     ):
         session.run_install(*command, external=True)
 
 
 def pytest(session, *arguments):
-    session.run("pytest", "-q", "-m", "", *(session.posargs or arguments))
+    session.run("pytest", "-q", "-m", "", "-n", "2", "--dist", "loadgroup", *(session.posargs or arguments))
 
 
 @nox.session(python=PYTHON)

@@ -7,7 +7,6 @@ Linux only. It writes below the current folder, so run it on the disk that you c
 
 import argparse
 import contextlib
-import ctypes
 import gc
 import json
 import os
@@ -53,7 +52,7 @@ def measure(setup, scale, repeats):
         for mode, results in samples.items():
             hfsavefix.apply() if mode == "ours" else hfsavefix.revert()
             gc.collect()
-            ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide the growth
+            workload.release_freed_memory()  # or memory that was freed earlier would hide the growth
             os.sync()
             Path("/proc/self/clear_refs").write_text("5")
             before = memory("VmRSS")

@@ -1,5 +1,6 @@
 """The benchmarks' model: Llama, width 1024. At scale 1 it has 32 layers and 427M parameters."""
 
+import ctypes
 import dataclasses
 
 import torch
@@ -8,6 +9,10 @@ import transformers
 from hfsavefix.selftest import training
 
 LAYERS = 32
+
+
+def release_freed_memory():
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def trained(setup, scale, train_all=False, **overrides):
@@ -25,6 +30,8 @@ def trained(setup, scale, train_all=False, **overrides):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if is_zero or scale > 1 else torch.float32)
     model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
+    for layer in model.model.layers:  # or the heap keeps what each all-gather freed, and 24 GiB run out
+        layer.register_forward_hook(lambda *_: release_freed_memory())
     for name, parameter in model.named_parameters():
         parameter.requires_grad = train_all or name == "model.norm.weight"
     setup = dataclasses.replace(setup, args={"bf16": is_zero, "max_steps": 1, "per_device_train_batch_size": 1})

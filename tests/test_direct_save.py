@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import SINGLE, read_json, refusal, snapshot, tensors, trained
+from support import SINGLE, TRANSFORMERS, read_json, refusal, snapshot, tensors, trained
 
 import hfsavefix
 from hfsavefix.selftest import training
@@ -45,6 +45,7 @@ def test_save_at_end_rescues_the_unedited_script(lab, where):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif((4, 40) <= TRANSFORMERS < (5,), reason="compiles for minutes, and 5.27 has the same DeepSpeed")
 def test_the_reporters_config(lab):
     """bf16, both offloads and DeepSpeed's own AdamW, which is compiled at its first use."""
     offload = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}

@@ -9,6 +9,7 @@ import torch
 from support import FULL, GATHER, TRANSFORMERS, named, read_json, tensors, trained
 
 import hfsavefix
+from hfsavefix.export import writer
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
@@ -56,6 +57,7 @@ QUICK = ("fsdp1-three-ranks", "fsdp1-flat", "fsdp2-mixtral", "fsdp1-llava", "zer
 
 def save(setup, base):
     hfsavefix.apply(max_shard_size="20KB")
+    writer.BATCH_BYTES = 3000  # many batches, as a real model has
     trainer = trained(setup, base, tokenizer=models.tokenizer())
     sharded = training.is_sharded(trainer, base)
     if setup.backend == "fsdp1":

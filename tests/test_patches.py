@@ -21,7 +21,7 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 from hfsavefix.selftest.setups import Setup, version
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("patches")]
 ON_NEURON = bool(version("optimum-neuron"))
 
 

@@ -124,6 +124,7 @@ UNKNOWN = {
 }
 
 
+@pytest.mark.xdist_group("unknown")
 @pytest.mark.parametrize("case", named({}, UNKNOWN))
 def test_unknown_code_gives_one_warning_and_a_complete_model(edited_transformers, workspace, tmp_path, case):
     setup, whose_files = case

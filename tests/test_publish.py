@@ -186,3 +186,13 @@ def test_a_running_saves_stage_is_not_swept(tmp_path):
     with Stage(tmp_path) as running:
         save(tmp_path, lambda stage: write(stage, "single", 1))
         assert running.path.exists()
+
+
+def test_another_hosts_stage_is_swept_only_once_it_has_gone_quiet(tmp_path):
+    theirs = tmp_path / f"{staging.PREFIX}otherhost-0"
+    theirs.mkdir()
+    save(tmp_path, lambda stage: write(stage, "single", 1))
+    assert theirs.exists()
+    os.utime(theirs, (1, 1))
+    save(tmp_path, lambda stage: write(stage, "single", 2))
+    assert not theirs.exists()

@@ -13,7 +13,7 @@ import hfsavefix
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("push")]
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

@@ -17,8 +17,8 @@ FSDP = Setup("fsdp1")
 
 
 def save_without_rank_2(setup, base):
-    hfsavefix.apply(timeout=1.5)
-    ranks.REPORT_AFTER_SECONDS = 0.5
+    hfsavefix.apply(timeout=4)
+    ranks.REPORT_AFTER_SECONDS = 2.5
     trainer = trained(setup, base)
     message = refusal(lambda: trainer.save_model("early")) if dist.get_rank() < 2 else None
     dist.barrier()
@@ -31,7 +31,7 @@ def test_missing_ranks_are_named_and_the_next_save_works(lab):
     setup = Setup("fsdp1", ranks=3)
     run = lab.run(save_without_rank_2, setup)
     for rank in range(2):
-        assert "rank 2 of 3 did not join within 1.5 s" in run.results[rank]
+        assert "rank 2 of 3 did not join within 4 s" in run.results[rank]
         (warning,) = warnings_in(run.logs[rank])
         assert "waiting for rank 2" in warning
     assert not (lab.folder / "early").exists()
@@ -39,11 +39,11 @@ def test_missing_ranks_are_named_and_the_next_save_works(lab):
 
 
 def save_with_delays(setup, base):
-    hfsavefix.apply(timeout=2)
+    hfsavefix.apply(timeout=4)
     trainer = trained(setup, base)
     if dist.get_rank() == 1:
         time.sleep(0.7)
-    delays, fsync = [3.0], os.fsync
+    delays, fsync = [5.0], os.fsync
     os.fsync = lambda descriptor: (time.sleep(delays.pop() if delays else 0), fsync(descriptor))
     trainer.save_model("saved")
     training.record_logits(trainer, setup)

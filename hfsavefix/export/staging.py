@@ -7,13 +7,16 @@ import fcntl
 import os
 import secrets
 import shutil
+import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix.export.manifest import MANIFEST
+from hfsavefix.export.manifest import MANIFEST, Digest
 
 PREFIX = "_stage-hfsavefix-"  # Hub pushes skip names that start with an underscore
 OWNER = ".owner"  # locked for as long as the saving process lives
+FOREIGN_STAGE_SECONDS = 3600
 
 
 @contextlib.contextmanager
@@ -39,8 +42,18 @@ def sweep(folder: Path, committed: bool) -> None:
             shutil.rmtree(stage, ignore_errors=True)
 
 
+def _host() -> str:
+    return str(Digest(socket.gethostname().encode()))
+
+
 def _in_use(stage: Path) -> bool:
+    host, _, _ = stage.name.removeprefix(PREFIX).rpartition("-")
     try:
+        # Locks may not reach across hosts, as on Lustre without `flock`.
+        if host not in ("", _host()):
+            changed = max(path.stat().st_mtime for path in (stage, *stage.rglob("*")))
+            if time.time() - changed < FOREIGN_STAGE_SECONDS:
+                return True
         with open(stage / OWNER, "r+b") as owner:
             fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -51,7 +64,7 @@ def _in_use(stage: Path) -> bool:
 class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.path = folder / (PREFIX + secrets.token_hex(4))
+        self.path = folder / f"{PREFIX}{_host()}-{secrets.token_hex(4)}"
         self.keep = False
         self._made_folder = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)

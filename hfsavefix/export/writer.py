@@ -36,7 +36,10 @@ def runs(items: Iterable[T], size: Callable[[T], int], max_size: int, max_items:
 
 
 class Writer:
-    """Call `write` once, with a function that fetches each of `requests`, in order."""
+    """Call `write` once, with a function that fetches each of `requests`, in order.
+
+    A batch is finished with before the one after the next is fetched, so its memory may then be used again.
+    """
 
     def __init__(self, folder: Path, steps: list[Step], max_shard_bytes: int, file_name: str = folders.SINGLE_FILE):
         steps = _widest_first(steps)

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.export import publish, staging, verify
-from hfsavefix.export.layout import specs_of
+from hfsavefix.export import publish, verify
 from hfsavefix.export.ranks import AgreedError, Ranks, RanksMissingError
 from hfsavefix.export.staging import Stage
-from hfsavefix.live import backend, rescue, routes, side_files
+from hfsavefix.live import backend, rescue, routes, side_files, upstream_first
 from hfsavefix.live.backend import Backend
 from hfsavefix.live.routes import Written
 from hfsavefix.log import logger
 from hfsavefix.options import Options
-from hfsavefix.sources import wrappers, xla
+from hfsavefix.sources import xla
 from hfsavefix.sources.live_model import LiveModel
 
 Upstream = Callable[[str], object]  # upstream's save_model into the given folder, without a push
@@ -48,9 +46,8 @@ def export(
         except AgreedError as error:
             if not source.is_split:
                 raise
-            raise SaveError(
-                f"{str(error).rstrip('.')}. {rescue.native_checkpoint(trainer, source, folder, ranks)}"
-            ) from error
+            fallback = rescue.native_checkpoint(trainer, source, folder, ranks)
+            raise SaveError(f"{str(error).rstrip('.')}. {fallback}") from error
 
 
 @contextlib.contextmanager
@@ -87,7 +84,7 @@ def _export(
         written = None
         with ranks.together():
             if first and not options.dtype:
-                written = _let_upstream_try(trainer, source, stage, folder / first_stage, first, ranks)
+                written = upstream_first.attempt(trainer, source, stage, folder / first_stage, first, ranks)
             ours_to_write = any(ranks.exchange(True if stage and not written else None).values())
         if ours_to_write:
             with source.reading(ranks), ranks.together():
@@ -120,28 +117,7 @@ def _write(
     route = routes.choose(trainer, source, stage, options)
     if ranks.from_first_writer(route.requests) != route.requests:
         raise SaveError("the writers disagree about what to save; install the same packages on every node")
-    return route.write(lambda names: source.fetch(names, ranks))
-
-
-def _let_upstream_try(
-    trainer: Any, source: LiveModel, stage: Stage | None, first_stage: Path, first: Upstream, ranks: Ranks
-) -> Written | None:
-    with contextlib.suppress(Exception), side_files.calling_upstream():  # our own export reports a lasting cause
-        first(str(stage.path if stage else first_stage))
-    ranks.exchange()
-    if stage is None:
-        if not (first_stage / staging.OWNER).exists():  # on another disk than the writer's
-            shutil.rmtree(first_stage, ignore_errors=True)
-        return None
-    with contextlib.suppress(SaveError):
-        steps = routes.stock_layout(trainer, source, stage)
-        if steps is not None:
-            verify.matches(stage.path, specs_of(steps))
-        tensors = verify.written_by_upstream(stage.path, source.really_empty)
-        leaked = any(part in wrappers.PATH_PARTS for path in tensors for part in path.name.split("."))
-        if tensors and (stage.path / "training_args.bin").exists() and (steps is not None or not leaked):
-            return routes.check_written(source, stage, Options())
-    return None
+    return route.write(lambda names, allocate: source.fetch(names, ranks, allocate))
 
 
 def finish(trainer: Any, stage: Stage | None, written: Written | None, started: float, ranks: Ranks) -> None:
@@ -158,7 +134,7 @@ def finish(trainer: Any, stage: Stage | None, written: Written | None, started: 
 
 def target(trainer: Any, output_dir: str | os.PathLike | None) -> Path:
     given = os.fspath(trainer.args.output_dir if output_dir is None else output_dir)
-    folder = Path(os.path.abspath(given) if ".." not in Path(given).parts else Path.cwd() / given)
+    folder = Path(given).absolute()
     if trainer.args.should_save and (given.startswith("~") or "://" in given):
         logger.warning(f"{given!r} is taken literally, as transformers takes it: the model goes to the local {folder}")
     return folder

@@ -24,10 +24,10 @@ from hfsavefix.live.backend import Backend
 from hfsavefix.live.swapping import swapped
 from hfsavefix.log import logger
 from hfsavefix.options import Options
-from hfsavefix.sources import wrappers
+from hfsavefix.sources import arena, wrappers
 from hfsavefix.sources.live_model import LiveModel
 
-Fetch = Callable[[Sequence[str]], Tensors]
+Fetch = Callable[[Sequence[str], arena.Allocate], Tensors]
 
 
 @dataclass
@@ -92,7 +92,8 @@ def _stream(trainer: Any, source: LiveModel, stage: Stage, options: Options, ste
 
     def write(fetch: Fetch) -> Written:
         write_side_files(trainer, source, stage)
-        digests = writer.write(fetch, progress=not trainer.args.disable_tqdm)
+        memory = arena.Arena()
+        digests = writer.write(lambda names: fetch(names, memory.next_batch()), progress=not trainer.args.disable_tqdm)
         verify.matches(stage.path, writer.specs)
         dtypes.align_config(stage.path, writer.specs.values(), options.dtype)
         return Written(len(writer.specs), writer.non_finite, digests)
@@ -120,7 +121,9 @@ def _gather(trainer: Any, source: LiveModel, stage: Stage, options: Options) -> 
     requests = runs(names, lambda name: source.specs[name].nbytes, BATCH_BYTES)
 
     def write(fetch: Fetch) -> Written:
-        twin = source.filled({name: tensor for request in requests for name, tensor in fetch(request).items()})
+        twin = source.filled(
+            {name: tensor for request in requests for name, tensor in fetch(request, arena.fresh).items()}
+        )
 
         def save() -> None:
             state = {name: value for name, value in twin.state_dict().items() if not getattr(value, "is_meta", False)}

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
+from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG, read_json
 
 _MODEL = (CONFIG, "generation_config.json", "modeling_*.py", "configuration_*.py")
 _TOKENIZER = (
@@ -26,7 +26,7 @@ _TOKENIZER = (
 )
 
 
-def base_folder(base: str | os.PathLike) -> Path:
+def _base_folder(base: str | os.PathLike) -> Path:
     if os.path.isdir(base):
         return Path(base)
     import huggingface_hub
@@ -37,6 +37,19 @@ def base_folder(base: str | os.PathLike) -> Path:
     except Exception as error:
         reason = describe(error).strip().splitlines()[0]
         raise SaveError(f"--base {base} is neither a folder nor a model that the Hub serves ({reason}).") from error
+
+
+def required(homes: list[Path], base: str | os.PathLike | None, is_adapter: bool) -> dict[str, Path]:
+    """As `collect`, but with `base` as the last resort, and with a config that can be read."""
+    config = ADAPTER_CONFIG if is_adapter else CONFIG
+    files = collect(homes, is_adapter)
+    if base and not {config, "tokenizer_config.json"} <= files.keys():
+        files = collect([*homes, _base_folder(base)], is_adapter)
+    if config not in files:
+        remedy = "a folder that holds it" if is_adapter else "the model you fine-tuned"
+        raise SaveError(f"{homes[0]} has no {config}. Pass --base with {remedy}.")
+    read_json(files[config])
+    return files
 
 
 def collect(homes: list[Path], is_adapter: bool) -> dict[str, Path]:

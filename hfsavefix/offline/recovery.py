@@ -36,21 +36,12 @@ def recover(source: Path, target: Path, base: str | os.PathLike | None, options:
     logger.info(f"recovering from {found.place} ({found.kind})")
 
     is_adapter = discovery.is_adapter(found)
-    required = ADAPTER_CONFIG if is_adapter else CONFIG
-    files = companions.collect(found.homes + ([companions.base_folder(base)] if base else []), is_adapter)
-    if required not in files:
-        remedy = (
-            "a folder with that file, as LoraConfig.save_pretrained writes it"
-            if is_adapter
-            else "the model you fine-tuned"
-        )
-        raise SaveError(f"{found.homes[0]} has no {required}. Pass --base with {remedy}.")
+    files = companions.required(found.homes, base, is_adapter)
 
     try:
         with Stage(target.absolute()) as stage:
             for name, path in files.items():
                 (stage.path / name).write_bytes(path.read_bytes())
-            folders.read_json(files[required])
             if is_adapter:
                 tensors = _adapter(found.tensors, stage.path)
                 model = None
@@ -114,7 +105,7 @@ def _model(tensors: dict[str, Lazy], staged: Path, config_source: Path) -> tuple
         )
         raise SaveError(
             f"Compared with the {type(model).__name__} in {config_source}, the checkpoint {problem}. Nothing was "
-            "written. If that is the wrong config, pass --base with a folder that holds the right one."
+            "written. If that is the wrong config, put the right one in its place."
         )
     return model, clean
 

@@ -14,6 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.export.ranks import Ranks
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.sources import wrappers
+from hfsavefix.sources.arena import Allocate
 from hfsavefix.sources.weights import Claims, Gathered, Split, Transfer, Weight
 
 
@@ -84,8 +85,8 @@ class _Strided(Weight):
         super().__init__(flat.tensor, flat.spec)
         self.flat, self.stride, self.is_split, self.group = flat, stride, flat.is_split, flat.group
 
-    def start(self, ranks: Ranks) -> Transfer:
-        transfer = self.flat.start(ranks)
+    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
+        transfer = self.flat.start(ranks, allocate)
 
         def result() -> torch.Tensor | None:
             tensor = transfer.result()

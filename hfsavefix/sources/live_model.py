@@ -15,7 +15,7 @@ from hfsavefix.export import dtypes
 from hfsavefix.export.layout import Tensors
 from hfsavefix.export.ranks import Ranks, StoreRanks
 from hfsavefix.formats.tensors import DTYPES, Spec
-from hfsavefix.sources import fsdp, twin, weights, wrappers, xla, zero
+from hfsavefix.sources import arena, fsdp, twin, weights, wrappers, xla, zero
 from hfsavefix.sources.weights import Weight
 
 
@@ -71,14 +71,20 @@ class LiveModel:
         with zero.checkpoint_event(self.engine if self.is_split else None):
             yield
 
-    def fetch(self, names: Sequence[str], ranks: Ranks) -> Tensors:
+    def fetch(self, names: Sequence[str], ranks: Ranks, allocate: arena.Allocate = arena.fresh) -> Tensors:
         """Collective. On a writer, these tensors, whole, cast and on the CPU; elsewhere, nothing."""
+
+        def on_host(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+            tensor = tensor.detach().cpu() if tensor.device.type == "xla" else tensor.detach()
+            is_ready = tensor.device.type == "cpu" and Spec.of(tensor) == spec
+            return tensor if is_ready else allocate(spec).copy_(tensor)
+
         with torch.no_grad():
-            transfers = [self.weights[name].start(ranks) for name in names]
+            transfers = [self.weights[name].start(ranks, allocate) for name in names]
             ranks.exchange()  # so no rank sits in a collective while another has failed or waits for its disk
             tensors = weights.run(transfers)
             return {
-                name: tensor.detach().cpu().to(getattr(torch, self.specs[name].dtype))
+                name: on_host(tensor, self.specs[name])
                 for name, tensor in zip(names, tensors)
                 if ranks.writes and tensor is not None
             }

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from hfsavefix.export.ranks import Ranks, StoreRanks
 from hfsavefix.formats.tensors import Spec
+from hfsavefix.sources.arena import Allocate
 
 # A backend's answer to "what did you take from this model?": by (id of the owning module, attribute name).
 Claims = dict[tuple[int, str], "Weight"]
@@ -32,11 +33,13 @@ class Weight:
         self.tensor = tensor
         self.spec = spec or Spec.of(tensor)
 
-    def start(self, ranks: Ranks) -> Transfer:
+    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
         """Do all that can fail on one rank alone, such as allocating. Nothing is sent yet."""
         if isinstance(ranks, StoreRanks) and ranks.writers != [0]:
             # Other nodes may hold other buffer values or, before FSDP has run, no values at all.
-            return _transfer(self.tensor, self.spec, [(0, 0, 0, self.spec.numel)], ranks, ranks.writers, None)
+            return _transfer(
+                self.tensor, self.spec, [(0, 0, 0, self.spec.numel)], ranks, ranks.writers, None, allocate
+            )
         return Transfer(lambda: self.tensor)
 
     @property
@@ -57,7 +60,7 @@ class Split(Weight):
         super().__init__(tensor, spec)
         self.local, self.group, self.chunk, self.offset = local, group or dist.group.WORLD, chunk, offset
 
-    def start(self, ranks: Ranks) -> Transfer:
+    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
         members = dist.get_process_group_ranks(self.group)  # global ranks, which under HSDP are not group ranks
         pieces = []
         for position, owner in enumerate(members):
@@ -65,7 +68,7 @@ class Split(Weight):
             end = min(self.offset + self.spec.numel, (position + 1) * self.chunk)
             pieces.append((owner, begin - position * self.chunk, begin - self.offset, end - begin))
         writers = [writer for writer in ranks.writers if writer in members]
-        return _transfer(self.local, self.spec, pieces, ranks, writers, self.group)
+        return _transfer(self.local, self.spec, pieces, ranks, writers, self.group, allocate)
 
 
 class Gathered(Weight):
@@ -77,7 +80,7 @@ class Gathered(Weight):
         super().__init__(tensor, spec)
         self.gather = gather
 
-    def start(self, ranks: Ranks) -> Transfer:
+    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
         return Transfer(self.gather)
 
 
@@ -97,10 +100,15 @@ def _transfer(
     ranks: Ranks,
     writers: list[int],
     group: Any,
+    allocate: Allocate,
 ) -> Transfer:
     """Send each piece (owner, start in its shard, start in the tensor, length) to its place on the writers."""
     device = device_of(group)
-    whole = torch.empty(spec.numel, dtype=local.dtype, device=device) if ranks.rank in writers else None
+    whole = None
+    if ranks.rank in writers and device.type == "cpu":
+        whole = allocate(Spec((spec.numel,), Spec.of(local).dtype))
+    elif ranks.rank in writers:
+        whole = torch.empty(spec.numel, dtype=local.dtype, device=device)
     operations = []
     for owner, start_in_shard, start, length in pieces:
         if length <= 0 or not writers:

@@ -12,6 +12,7 @@ from torch import nn
 from hfsavefix.export.ranks import Ranks
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.sources import wrappers
+from hfsavefix.sources.arena import Allocate
 from hfsavefix.sources.weights import Claims, Transfer, Weight
 
 
@@ -73,7 +74,7 @@ class _Sharded(Weight):
         super().__init__(shard, Spec(tuple(shape), Spec.of(shard).dtype))
         self.offset, self.unit, self.gatherer = offset, unit, gatherer
 
-    def start(self, ranks: Ranks) -> Transfer:
+    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
         return Transfer(partial(self.gatherer.read, ranks, self))
 
     def store(self, value: torch.Tensor) -> None:
