@@ -23,7 +23,8 @@ def backend_arguments(backend):
         return {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
     if backend == "zero3":
         zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_gather_16bit_weights_on_model_save": False}
-        return {"deepspeed": {"train_batch_size": "auto", "fp16": {"enabled": False}, "zero_optimization": zero}}
+        batches = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+        return {"deepspeed": {**batches, "fp16": {"enabled": False}, "zero_optimization": zero}}
     return {}
 
 

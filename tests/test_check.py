@@ -32,6 +32,13 @@ def rewrite(change):
     return spoil
 
 
+def edit_config(**changes):
+    def spoil(folder):
+        (folder / "config.json").write_text(json.dumps({**read_json(folder / "config.json"), **changes}))
+
+    return spoil
+
+
 def truncate(folder):
     os.truncate(folder / "model.safetensors", 9000)
 
@@ -74,6 +81,8 @@ FAULTS = {
     "missing": (rewrite(lambda state: {n: t for n, t in state.items() if "layers" in n}), "missing-tensors", False),
     "no config": (lambda folder: (folder / "config.json").unlink(), "no-config", True),
     "bad config": (lambda folder: (folder / "config.json").write_text("{,}"), "bad-config", False),
+    "number as text": (edit_config(hidden_size="16"), "bad-config", False),
+    "misspelt type": (edit_config(model_type="LLaMA"), "bad-config", False),
     "config only": (lambda folder: (folder / "model.safetensors").unlink(), "no-weights", False),
     "no folder": (shutil.rmtree, "no-weights", False),
     "truncated": (truncate, "damaged-file", False),
@@ -129,8 +138,7 @@ def test_a_manifest_outdated_by_another_tool_is_a_note(folder):
 
 
 def test_remote_code_is_never_run(folder):
-    config = {**read_json(folder / "config.json"), "auto_map": {"AutoConfig": "code.Config"}}
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(auto_map={"AutoConfig": "code.Config"})(folder)
     (folder / "code.py").write_text("raise SystemExit('it ran')")
     report = hfsavefix.check(folder)
     assert report.ok and "Skipped" in report.notes[0] and "remote code" in report.notes[0]

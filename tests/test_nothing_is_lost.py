@@ -13,7 +13,18 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import CHECKPOINTS, EVERY_BACKEND, SINGLE, read_json, refusal, snapshot, tensors, trained, warnings_in
+from support import (
+    CHECKPOINTS,
+    EVERY_BACKEND,
+    SINGLE,
+    read_json,
+    refusal,
+    slow,
+    snapshot,
+    tensors,
+    trained,
+    warnings_in,
+)
 
 import hfsavefix
 from hfsavefix.selftest import models, training
@@ -176,7 +187,7 @@ def test_non_finite_weights_are_saved_with_a_warning(lab):
     assert tensors(lab.folder / "saved")["lm_head.weight"].isnan().sum() == 1
 
 
-@pytest.mark.parametrize("backend", ["single", "fsdp1", "zero3"])
+@pytest.mark.parametrize("backend", ["single", slow("fsdp1"), slow("zero3")])
 @pytest.mark.parametrize("model", ["t5", "resnet"])
 def test_dtype_casts_floats_but_not_integers_or_fp32_modules(lab, backend, model):
     setup = Setup(backend, ranks=1 if backend == "single" else 2, model=model)

@@ -62,6 +62,9 @@ def test_losses_equal_stocks_and_checkpoints_resume_on_stock(lab, setup):
     (lab.folder / "run").rename(lab.folder / "stock")
     assert lab.run(train, setup, fixed=True).results[0] == stock
     assert {tensor.dtype for tensor in tensors(lab.folder / "middle").values()} == {torch.bfloat16}
+    if setup.backend == "fsdp1":
+        for path in lab.folder.glob("*/checkpoint-1/optimizer.bin"):  # torch 2.2 cannot load SGD's empty state
+            path.unlink()
     resumed = lab.run(train, setup, fixed=False, resume="run/checkpoint-1").results[0]
     assert resumed == lab.run(train, setup, fixed=False, resume="stock/checkpoint-1").results[0]
     if setup.tuning == "full":

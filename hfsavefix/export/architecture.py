@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from hfsavefix.errors import describe
+from hfsavefix.errors import SaveError, describe
 from hfsavefix.export import layout
 from hfsavefix.export.layout import Tensors
 from hfsavefix.formats import folder as folders
@@ -33,6 +33,10 @@ class NotBuiltError(Exception):
     """Says why the architecture cannot be built here."""
 
 
+class BadConfigError(SaveError):
+    """`from_pretrained` would fail on this config too."""
+
+
 def build(config_file: Path) -> Any:
     """Only from classes that transformers itself exports: a model's remote code is never run."""
     values = folders.read_json(config_file)
@@ -50,12 +54,20 @@ def build(config_file: Path) -> Any:
             model_class: Any = getattr(transformers, name, None)
             if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
                 raise NotBuiltError(f"transformers {transformers.__version__} has no {name}")
+            if values.get("model_type") not in (
+                *transformers.CONFIG_MAPPING.keys(),
+                model_class.config_class.model_type,
+            ):
+                raise ValueError(f"there is no model_type {values.get('model_type')!r}")
             model = model_class(model_class.config_class.from_dict(_inert(values)))
             model.tie_weights()
     except NotBuiltError:
         raise
     except Exception as error:
-        raise NotBuiltError(f"{name} could not be built ({' '.join(describe(error).split())[:200]})") from error
+        problem = f"{name} could not be built ({' '.join(describe(error).split())[:200]})"
+        if isinstance(error, (ImportError, OSError, RuntimeError)):  # a missing package, or the meta device
+            raise NotBuiltError(problem) from error
+        raise BadConfigError(f"{config_file.name} is refused: {problem}. Correct the file.") from error
     return model
 
 

@@ -157,6 +157,8 @@ def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report
             found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
         except architecture.NotBuiltError as reason:
             report.notes.append(f"Skipped {purpose}: {reason}.")
+        except architecture.BadConfigError as error:
+            report.add("bad-config", str(error), "it was edited by hand, or written by a newer transformers.")
     prefixed = tensors.keys() - clean.keys()
     if prefixed:
         message = f"{len(prefixed)} tensors will not load: they have a wrapper's prefix, as in {min(prefixed)}."

@@ -37,9 +37,10 @@ class Report:
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.path} loads as a complete model." if self.ok else f"{self.path} is NOT a sound, complete model."
-        ]
+        verdict = "loads as a complete model" if self.ok else "is NOT a sound, complete model"
+        if self.ok and any(note.startswith("Skipped") for note in self.notes):
+            verdict += ", as far as could be checked"
+        lines = [f"{self.path} {verdict}."]
         for problem in self.problems:
             lines += ["", f"Problem: {problem.message}", f"Likely cause: {problem.cause}"]
         if self.remedy:
