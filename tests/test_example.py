@@ -23,8 +23,9 @@ def run_the_example(setup, base):
     trainer = example["main"](backend, "saved", base, **on_cpu)
     sharded = training.is_sharded(trainer, base)
     inputs = {"input_ids": torch.tensor([trainer.train_dataset[0]["input_ids"]])}
+    trainer.model_wrapped.eval()
     with torch.no_grad():
-        logits = trainer.model_wrapped.eval()(**inputs).logits
+        logits = trainer.model_wrapped(**inputs).logits
     if trainer.is_world_process_zero():
         torch.save({"inputs": inputs, "logits": logits}, "live.pt")
     return sharded

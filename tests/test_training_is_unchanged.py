@@ -33,8 +33,8 @@ def observe(trainer):
 
 def train(setup, base, fixed, resume=None):
     trainer_saves = fixed and hfsavefix.apply(dtype="bfloat16")
-    # On a CPU, stock does not restore FSDP1's optimizer state exactly.
-    trainer = training.build(setup, base, **({} if setup.backend == "fsdp1" else ADAM), **CHECKPOINTS)
+    # On a CPU, stock does not restore FSDP's optimizer state exactly.
+    trainer = training.build(setup, base, **({} if setup.backend.startswith("fsdp") else ADAM), **CHECKPOINTS)
 
     def save():
         before = observe(trainer)
@@ -62,9 +62,8 @@ def test_losses_equal_stocks_and_checkpoints_resume_on_stock(lab, setup):
     (lab.folder / "run").rename(lab.folder / "stock")
     assert lab.run(train, setup, fixed=True).results[0] == stock
     assert {tensor.dtype for tensor in tensors(lab.folder / "middle").values()} == {torch.bfloat16}
-    if setup.backend == "fsdp1":
-        for path in lab.folder.glob("*/checkpoint-1/optimizer.bin"):  # torch 2.2 cannot load SGD's empty state
-            path.unlink()
+    for path in lab.folder.glob("*/checkpoint-1/optimizer.bin"):  # FSDP cannot load SGD's empty state
+        path.unlink()
     resumed = lab.run(train, setup, fixed=False, resume="run/checkpoint-1").results[0]
     assert resumed == lab.run(train, setup, fixed=False, resume="stock/checkpoint-1").results[0]
     if setup.tuning == "full":

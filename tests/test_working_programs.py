@@ -58,6 +58,8 @@ def train_with_trl(setup, base):
     else:
         args = training.arguments(setup, **CHECKPOINTS)
         trainer = trl.SFTTrainer(args=args, tokenizer=models.tokenizer(), dataset_text_field="text", **options)
+    if setup.tuning != "full":
+        training.fill_both_parameter_groups(trainer)
     trainer.train()
     trainer.save_model("saved")
     training.record_logits(trainer, setup)

@@ -65,6 +65,14 @@ def run(job: dict) -> list[int | None]:
     return list(codes.values())
 
 
+def fill_caches() -> None:
+    """Each of these takes up to a second at its first use, which every rank would pay again."""
+    with contextlib.suppress(Exception):
+        sys.modules["deepspeed.ops"].__compatible_ops__.keys()
+    with contextlib.suppress(Exception):
+        sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
+
+
 def main() -> None:
     del sys.path[0]  # this folder's modules must not shadow any
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -72,10 +80,13 @@ def main() -> None:
     os.dup2(2, 1)  # libraries print while they are imported
     if os.environ["USE_TORCH_XLA"] == "0":  # which transformers heeds only from 4.39
         sys.modules["torch_xla"] = None  # type: ignore[assignment]
+    gc.disable()  # imports make many objects and no garbage
     for module in sys.argv[1:]:
         with contextlib.suppress(Exception):  # a job that needs it reports the error
             importlib.import_module(module)
+    fill_caches()
     gc.freeze()
+    gc.enable()
     for line in sys.stdin:
         print(json.dumps(run(json.loads(line))), file=replies, flush=True)
 

@@ -42,6 +42,8 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
     )
     if on_gpus:
         torch.cuda.set_device(rank)
+    else:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # torch.load refuses accelerate's own "cpu:0"
     store = _loopback_store(rank, setup.ranks, scratch / "port")
     dist.init_process_group(
         "nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=setup.ranks, timeout=TIMEOUT
@@ -104,6 +106,4 @@ def _allow_deepspeed() -> None:
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     if hasattr(accelerate.PartialState, "_prepare_backend"):  # without a GPU it finds none
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
-    else:
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     deepspeed.init_distributed("gloo")

@@ -124,9 +124,13 @@ def build(
         **{tokenizer_argument(): tokenizer},
     )
     if setup.tuning.startswith("lora"):
-        # DeepSpeed drops an empty parameter group, and torch's scheduler then fails. Weight decay is zero anyway.
-        trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters() if "lora_A" in n]
+        fill_both_parameter_groups(trainer)
     return trainer
+
+
+def fill_both_parameter_groups(trainer: Any) -> None:
+    """DeepSpeed drops LoRA's empty group, and torch's scheduler then fails. Weight decay is zero anyway."""
+    trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters() if "lora_A" in n]
 
 
 def tokenizer_argument() -> str:

@@ -74,8 +74,23 @@ def unwrap_model(wrapped: Callable, model: Any, *args: Any, **kwargs: Any) -> An
 def extract_model(wrapped: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     """accelerate unwraps a compiled model by reassigning its `_orig_mod`. Let it do that to a copy."""
     inner = {**vars(model), **vars(model).get("_modules", {})}.get("_orig_mod")
-    if inner is None or wrappers.bare(inner) is inner:
+    if inner is None:
+        return _extract_around_compiled_parts(wrapped, model, *args, **kwargs)
+    if wrappers.bare(inner) is inner:
         return wrapped(model, *args, **kwargs)
     copy = object.__new__(type(model))
     vars(copy).update(vars(model), _modules=dict(model._modules))
     return wrapped(copy, *args, **kwargs)
+
+
+def _extract_around_compiled_parts(wrapped: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """accelerate 1.12 expects an `_orig_mod` on any model with a compiled part, as in DDP(compile(model))."""
+    try:
+        return wrapped(model, *args, **kwargs)
+    except KeyError as error:
+        if error.args != ("_orig_mod",):
+            raise
+    holder = nn.ModuleList([model])
+    vars(holder)["_orig_mod"] = model
+    extracted = wrapped(holder, *args, **kwargs)
+    return vars(holder)["_orig_mod"] if extracted is holder else extracted
