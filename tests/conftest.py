@@ -1,12 +1,14 @@
 import contextlib
+import os
 
 import pytest
 
+from hfsavefix.selftest.launcher import NO_CLOUD, Launcher
+
+os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
 from support import Lab  # noqa: E402
-
-from hfsavefix.selftest.launcher import Launcher  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ from typing import Any
 from hfsavefix.selftest.setups import Setup
 
 _HERE = Path(__file__).parent
+# torch-xla and AWS's tools would otherwise ask a cloud metadata server where they are.
+NO_CLOUD = {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "PJRT_DEVICE": "CPU"}
 _ALWAYS = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -23,10 +25,7 @@ _ALWAYS = {
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "0",  # v5 would look for kernels on the Hub, and has none for XLA
     "TOKENIZERS_PARALLELISM": "false",
-    # torch-xla and AWS's tools would otherwise ask a cloud metadata server where they are.
-    "TPU_SKIP_MDS_QUERY": "1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "PJRT_DEVICE": "CPU",
+    **NO_CLOUD,
 }
 _LIBRARIES = (
     "torch._dynamo",

@@ -15,10 +15,19 @@ import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from hfsavefix.selftest.setups import Setup
+from hfsavefix.selftest.setups import Setup, version
+
+
+def _compile_quickly() -> None:
+    """Optimising takes far longer than running a tiny model."""
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if version("torch-xla")[:2] == (2, 9):  # an unknown flag is fatal
+        flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 
 def start(setup: Setup, rank: int, scratch: Path) -> None:
+    _compile_quickly()
     if setup.backend == "xla-spmd":
         os.environ["CPU_NUM_DEVICES"] = "2"
         xr.use_spmd()
