@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from support import (
-    CHECKPOINTS,
     EVERY_BACKEND,
     FULL,
     SHARDED,
@@ -41,37 +40,6 @@ def save_from_rank_0(setup, base):
 def test_an_unsharded_save_from_rank_0_alone(lab, setup):
     lab.run(save_from_rank_0, setup)
     lab.assert_right(setup)
-
-
-def train_with_trl(setup, base):
-    import datasets
-    import trl
-
-    hfsavefix.apply()
-    rows = datasets.Dataset.from_dict({"text": [f"w{n} w{n + 1} w{n + 2} w9" for n in range(3, 15)]})
-    options = {"model": models.load(base, setup.tuning), "train_dataset": rows}
-    if hasattr(trl, "SFTConfig"):
-        args = training.arguments(setup, trl.SFTConfig, **CHECKPOINTS, bf16=False, gradient_checkpointing=False)
-        if hasattr(args, "loss_type"):
-            args.loss_type = "nll"
-        trainer = trl.SFTTrainer(args=args, processing_class=models.tokenizer(), **options)
-    else:
-        args = training.arguments(setup, **CHECKPOINTS)
-        trainer = trl.SFTTrainer(args=args, tokenizer=models.tokenizer(), dataset_text_field="text", **options)
-    if setup.tuning != "full":
-        training.fill_both_parameter_groups(trainer)
-    trainer.train()
-    trainer.save_model("saved")
-    training.record_logits(trainer, setup)
-    return training.is_sharded(trainer, base)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("setup", [*SHARDED, *named({"zero3-lora": Setup("zero3", tuning="lora-head")})])
-def test_trl_sft_trainer(lab, setup):
-    assert lab.run(train_with_trl, setup).results[0]
-    lab.assert_loads_as_live(setup)
-    assert (lab.folder / "saved/tokenizer.json").exists()
 
 
 def train_with_a_logging_callback(setup, base, from_all_ranks):

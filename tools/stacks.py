@@ -17,6 +17,7 @@ class Stack(NamedTuple):
 _TORCH_2_2 = ["torch==2.2.2", "numpy<2", "setuptools<70"]
 _XLA_2_2 = [*_TORCH_2_2, "torch-xla==2.2.0"]
 _XLA_2_9 = ["torch==2.9.0", "torch-xla==2.9.0"]
+_BACKENDS = ["deepspeed==0.20.3", "setuptools", "bitsandbytes==0.50.2"]
 _OLD_DATASETS = ["datasets==2.14.6", "pyarrow<16", "fsspec==2023.10.0"]
 
 # optimum-neuron: transformers, tokenizers, accelerate, optimum, huggingface-hub
@@ -68,8 +69,8 @@ STACKS = {
     "4.39": Stack(
         "2.2.2", [".[transformers4.39]", "wheel", "trl==0.8.1", "rich", *_OLD_DATASETS], (), ("deepspeed==0.14.1",)
     ),
-    "4.57": Stack("2.13.0", [".[transformers4.57]", "deepspeed==0.20.3", "setuptools", "trl==0.24.0"]),
-    "5.27": Stack("2.13.0", [".[transformers5.27]", "deepspeed==0.20.3", "setuptools", "trl==1.20.0"]),
+    "4.57": Stack("2.13.0", [".[transformers4.57]", *_BACKENDS, "trl==0.24.0", "sentence-transformers==5.7.0"]),
+    "5.27": Stack("2.13.0", [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0"]),
     "xla-4.39": Stack("2.2.2", [".[transformers4.39]", "torch-xla==2.2.0"]),
     "xla-4.57": Stack("2.9.0", [*_XLA_2_9, "transformers==4.57.6", "accelerate==1.16.0", "peft==0.18.1"]),
     "xla-5.27": Stack("2.9.0", [*_XLA_2_9, "transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0"]),

@@ -5,6 +5,7 @@ Upstream's writers are handed the twin, so they see an ordinary model and cannot
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import types
 from collections.abc import Callable
@@ -51,7 +52,25 @@ def build(model: nn.Module, fill: Fill) -> Any:
         }
         return twin
 
-    return twin_of(model, "")
+    root = twin_of(model, "")
+    for twin in twins.values():
+        _redirect_helpers(twin, twins)
+    return root
+
+
+def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
+    """A helper may point back at its model. sentence-transformers' model card runs it, on the writing rank alone."""
+    for name, helper in vars(twin).items():
+        held = getattr(helper, "__dict__", None)
+        if not isinstance(held, dict) or callable(helper):
+            continue
+        redirected = {key: twins[id(value)] for key, value in held.items() if id(value) in twins}
+        if redirected:
+            with contextlib.suppress(Exception):  # one that cannot be copied must not cost the weights
+                copied = copy.copy(helper)
+                if copied is not helper:
+                    vars(copied).update(redirected)
+                    vars(twin)[name] = copied
 
 
 def _class_before_fsdp2(module: nn.Module) -> type:
