@@ -51,7 +51,7 @@ def test_one_rank_writes_the_complete_model(lab, setup):
     assert (lab.folder / "saved/rank5-of-8-pytorch_model.bin").exists()
 
 
-def train(setup, base, resume=None, own_disk=False, fixed=True):
+def train(setup, base, resume=None, own_disk=False, fixed=True, decayed=None):
     if fixed:
         hfsavefix.apply()
     if own_disk:
@@ -60,6 +60,8 @@ def train(setup, base, resume=None, own_disk=False, fixed=True):
     # Three batches an epoch, so that a resume has to skip some, in the first epoch and in the second.
     settings = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 5, "lr_scheduler_type": "linear"}
     trainer = training.build(setup, base, rows=36, **CHECKPOINTS, **settings, save_on_each_node=own_disk)
+    if decayed:
+        trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters() if decayed in n]
     trainer.train(resume)
     trainer.save_model("resumed" if resume else "saved")
 
@@ -80,6 +82,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one(lab, setup):
 def test_our_checkpoints_resume_on_stock(lab):
     lab.run(train, V1)
     lab.run(train, V1, resume="run/checkpoint-1", fixed=False)
+    assert_same_tensors(lab.folder / "resumed", lab.folder / "saved")
+
+
+@pytest.mark.skipif(TRANSFORMERS >= (4, 45), reason="upstream writes the optimizer shards")
+def test_a_checkpoint_resumes_where_parameters_are_grouped_differently(lab):
+    """As after an upgrade. Weight decay is zero, so the groups change no result."""
+    lab.run(train, V1)
+    lab.run(train, V1, resume="run/checkpoint-1", decayed="proj")
     assert_same_tensors(lab.folder / "resumed", lab.folder / "saved")
 
 
