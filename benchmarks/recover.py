@@ -1,8 +1,9 @@
 """`hfsavefix recover` beside `zero_to_fp32.py` and `accelerate merge-weights`, as whole commands, in one run.
 
-    python benchmarks/recover.py [--scales 1 10]
+    python benchmarks/recover.py [--scales 1 3 10]
 
-All write float32 at scale 1 and below, and are followed by a sync. Linux only; it writes below the current folder.
+Each is followed by a sync. Up to scale 3 all write float32; above it, ours keeps bf16.
+Linux only; it writes below the current folder.
 """
 
 import argparse
@@ -16,6 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import workload
+
+import hfsavefix
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 
@@ -23,12 +27,8 @@ ONE_LAYER = 1 / 32  # a command's memory on this model is its imports
 
 
 def write_checkpoint(setup, scale):
-    import workload
-
-    import hfsavefix
-
     hfsavefix.apply()
-    workload.trained(setup, scale, train_all=scale <= 1, save_strategy="steps", save_steps=1)
+    workload.trained(setup, scale, train_all=scale <= workload.FLOAT32_UP_TO, save_strategy="steps", save_steps=1)
 
 
 def timed(command, folder):
@@ -48,7 +48,7 @@ def timed(command, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--scales", nargs="+", type=float, default=[1, 10])
+    parser.add_argument("--scales", nargs="+", type=float, default=[1, 3, 10])
     scales = parser.parse_args().scales
     checkpoint = "run/checkpoint-1"
     merge = [sys.executable, "-m", "accelerate.commands.merge", f"{checkpoint}/pytorch_model_fsdp_0", "out"]
@@ -59,12 +59,13 @@ def main():
             imports = []
             for scale in (ONE_LAYER, *scales):
                 ours = [sys.executable, "-m", "hfsavefix", "recover", checkpoint, "out"]
-                ours += ["--dtype", "float32"] if scale <= 1 else []
+                ours += ["--dtype", "float32"] if scale <= workload.FLOAT32_UP_TO else []
                 with tempfile.TemporaryDirectory(dir=".") as temporary:
                     folder = Path(temporary).absolute()
                     launcher.call("recover:write_checkpoint", folder, Setup(backend), 1800, scale=scale).checked()
                     runs = [
-                        [timed(command, folder) for command in (ours, theirs)] for _ in range(3 if scale == 1 else 1)
+                        [timed(command, folder) for command in (ours, theirs)]
+                        for _ in range(3 if 1 <= scale <= workload.FLOAT32_UP_TO else 1)
                     ]
                 seconds = [statistics.median(run[side][0] for run in runs) for side in (0, 1)]
                 peaks = [max(run[side][1] for run in runs) for side in (0, 1)]

@@ -9,6 +9,7 @@ import transformers
 from hfsavefix.selftest import training
 
 LAYERS = 32
+FLOAT32_UP_TO = 3  # in scale
 
 
 def release_freed_memory():
@@ -28,7 +29,9 @@ def trained(setup, scale, train_all=False, **overrides):
     )
     is_zero = setup.backend == "zero3"
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if is_zero or scale > 1 else torch.float32)
+        model = transformers.LlamaForCausalLM(config).to(
+            torch.bfloat16 if is_zero or scale > FLOAT32_UP_TO else torch.float32
+        )
     model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
     for layer in model.model.layers:  # or the heap keeps what each all-gather freed, and 24 GiB run out
         layer.register_forward_hook(lambda *_: release_freed_memory())

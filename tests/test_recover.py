@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import safetensors.torch
 import torch
 from support import (
     CHECKPOINTS,
@@ -193,6 +194,20 @@ def test_the_adapter_of_a_wrapped_model(lab):
         assert [problem.code for problem in report.problems] == ["wrapper-prefix"]
         hfsavefix.recover(lab.folder / "bad", lab.folder / "saved")
         assert_same_tensors(lab.folder / "saved", lab.folder / "live")
+
+
+@pytest.mark.parametrize("stores_both_names", [False, True])
+def test_a_tie_is_written_once(lab, stores_both_names):
+    base = lab.base(dataclasses.replace(SINGLE, model="tied"))
+    source, stored = shutil.copytree(base, lab.folder / "source"), tensors(base)
+    if stores_both_names:
+        stored["lm_head.weight"] = stored["model.embed_tokens.weight"].clone()
+    safetensors.torch.save_file(stored, source / "model.safetensors")
+    saved = lab.folder / "saved"
+    hfsavefix.recover(source, saved, max_shard_size=1)
+    assert_same_tensors(saved, base)
+    files = read_json(saved / "model.safetensors.index.json")["weight_map"].values()
+    assert sorted(files) == sorted(path.name for path in saved.glob("*.safetensors"))
 
 
 def test_the_newer_of_two_saves_in_one_folder_is_recovered(lab):

@@ -15,7 +15,8 @@ _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 
 def header(specs: Mapping[str, Spec]) -> bytes:
     """The bytes that precede these tensors' data, which must follow in this order."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    # With "writer", another tool's save of the same tensors has another header, and is not mistaken for damage.
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", "writer": "hfsavefix"}}
     offset = 0
     for name, spec in specs.items():
         end = offset + spec.nbytes

@@ -62,7 +62,9 @@ def load_optimizer(wrapped: Callable, trainer: Any, checkpoint: str | None) -> N
         return wrapped(checkpoint)
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
     with optimizer.register_load_state_dict_pre_hook(lambda _, state: _regrouped(trainer, state)):
-        return _load_shard(trainer, checkpoint) if _needs_us(trainer) else wrapped(checkpoint)
+        if _needs_us(trainer):
+            return _load_shard(trainer, checkpoint)
+        return wrapped(checkpoint)
 
 
 def _load_shard(trainer: Any, checkpoint: str) -> None:
