@@ -46,6 +46,8 @@ def tests(session, stack):
         pytest(session, "tests/test_xla.py", "tests/test_recover.py", *SCENARIOS, "-k", "xla")
     elif stack.startswith("neuron"):
         pytest(session, "tests/test_neuron.py", *SCENARIOS, "-k", "neuron or applies_alone")
+    elif stack == "4.57":  # these take minutes, and run on the stacks either side of it
+        pytest(session, "-m", "not hub", "-k", "not reporters_config")
     else:
         pytest(session)
 

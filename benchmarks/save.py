@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def measure(setup, scale, repeats):
 
     import hfsavefix
 
-    trainer = workload.trained(setup, scale)
+    trainer, largest = workload.trained(setup, scale)
     is_writer = trainer.is_world_process_zero()
     barrier = dist.barrier if dist.is_initialized() else lambda: None
     block, sizes = os.urandom(16 * MIB), {}
@@ -66,7 +67,6 @@ def measure(setup, scale, repeats):
             if is_writer:
                 sizes[mode] = sum(path.stat().st_size for path in Path("out").iterdir())
                 shutil.rmtree("out")
-    largest = 8000 * 1024 * next(trainer.model.parameters()).element_size()
     return {"samples": samples, "sizes": sizes, "largest": largest}
 
 
@@ -81,6 +81,7 @@ def main():
     parser.add_argument("--scales", nargs="+", type=float, default=[1, 10])
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--backends", nargs="+", default=["fsdp1", "fsdp2", "zero3", "single"])
+    parser.add_argument("--model", choices=["llama", "mixtral"], default="llama")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     print(f"import and apply(): {start_up() * 1000:.0f} ms\n")
@@ -98,10 +99,16 @@ def main():
         for scale, backend in ((scale, backend) for scale in args.scales for backend in args.backends):
             for ranks in [1] if backend == "single" else args.ranks:
                 with tempfile.TemporaryDirectory(dir=".") as folder:
-                    setup, repeats = Setup(backend, ranks=ranks, **stock_works), 3 if scale <= 1 else 1
+                    setup, repeats = (
+                        Setup(backend, ranks=ranks, model=args.model, **stock_works),
+                        3 if scale <= 1 else 1,
+                    )
                     run = launcher.call(
                         "save:measure", Path(folder).absolute(), setup, 1800, scale=scale, repeats=repeats
                     )
+                if -signal.SIGKILL in run.codes:
+                    print(f"| {backend} | {ranks} | {scale:g}x | a rank was killed: out of memory? |", flush=True)
+                    continue
                 results = run.checked().results
                 samples = results[0]["samples"]
                 seconds = {mode: statistics.median(time for time, _ in samples[mode]) for mode in samples}

@@ -17,22 +17,30 @@ def release_freed_memory():
 
 
 def trained(setup, scale, train_all=False, **overrides):
-    """After one step. Ten times the model fits in 24 GiB, beside stock's copy, only in bf16 and without gradients."""
-    config = transformers.LlamaConfig(
+    """The Trainer after one step, and the bytes of the largest tensor.
+
+    Ten times the model fits in 24 GiB, beside stock's copy, only in bf16 and without gradients.
+    """
+    family, experts = ("Mixtral", 8) if setup.model == "mixtral" else ("Llama", 1)
+    config = getattr(transformers, f"{family}Config")(
         vocab_size=8000,
         hidden_size=1024,
         intermediate_size=2816,
-        num_hidden_layers=max(round(LAYERS * scale), 1),
+        num_hidden_layers=max(round(LAYERS * scale / experts), 1),
         num_attention_heads=8,
         use_cache=False,
-        architectures=["LlamaForCausalLM"],
+        architectures=[f"{family}ForCausalLM"],
     )
     is_zero = setup.backend == "zero3"
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config).to(
-            torch.bfloat16 if is_zero or scale > FLOAT32_UP_TO else torch.float32
-        )
+        model = getattr(transformers, f"{family}ForCausalLM")(config)
+    model.to(torch.bfloat16 if is_zero or scale > FLOAT32_UP_TO else torch.float32)
+    largest = max(parameter.nbytes for parameter in model.parameters())
     model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
+    if is_zero:  # DeepSpeed broadcasts the whole model before it shards it; let that touch one tensor's pages
+        shared = torch.zeros(largest // 2, dtype=torch.bfloat16)
+        for parameter in model.parameters():
+            parameter.data = shared[: parameter.numel()].view(parameter.shape)
     for layer in model.model.layers:  # or the heap keeps what each all-gather freed, and 24 GiB run out
         layer.register_forward_hook(lambda *_: release_freed_memory())
     for name, parameter in model.named_parameters():
@@ -41,7 +49,7 @@ def trained(setup, scale, train_all=False, **overrides):
     trainer = training.build(setup, "", model=model, **overrides)
     trainer.add_callback(Randomise(trainer))
     trainer.train()
-    return trainer
+    return trainer, largest
 
 
 class Randomise(transformers.TrainerCallback):
