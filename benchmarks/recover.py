@@ -2,7 +2,7 @@
 
     python benchmarks/recover.py [--scales 1 3 10]
 
-Each is followed by a sync. Up to scale 3 all write float32; above it, ours keeps bf16.
+Each is followed by a sync. Up to scale 3 all write float32; above it, bf16.
 Linux only; it writes below the current folder.
 """
 
