@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers.training_args
 
-from hfsavefix.selftest.setups import Setup
+from hfsavefix.selftest.setups import Setup, version
 
 TIMEOUT = datetime.timedelta(seconds=300)
 on_gpus = False
@@ -106,4 +106,19 @@ def _allow_deepspeed() -> None:
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     if hasattr(accelerate.PartialState, "_prepare_backend"):  # without a GPU it finds none
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
+    if version("deepspeed") < (0, 20):
+        for name in ("all_gather", "all_gather_into_tensor"):
+            setattr(deepspeed.comm, name, _finished_at_once(getattr(deepspeed.comm, name)))
     deepspeed.init_distributed("gloo")
+
+
+def _finished_at_once(collective: Any) -> Any:
+    """DeepSpeed 0.14 waits only for the last of several gathers. NCCL finishes them in order; gloo does not."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        handle = collective(*args, **kwargs)
+        if handle is not None:
+            handle.wait()
+        return handle
+
+    return run
