@@ -94,6 +94,8 @@ def all_ranks(trainer: Any, timeout: float | None, channel: str = "save") -> Ran
     accelerator = trainer.accelerator  # Neuron's args count data-parallel ranks only
     if accelerator.num_processes == 1:
         return Ranks()
-    if of(trainer) is Backend.XLA or not dist.is_initialized():
-        return XlaRanks(accelerator.process_index, accelerator.num_processes)
-    return StoreRanks(timeout or trainer.args.ddp_timeout, channel)
+    timeout = timeout or getattr(trainer.args, "ddp_timeout", 1800)  # Neuron 0.4's args have none
+    store = StoreRanks(timeout, channel) if dist.is_initialized() else None
+    if store is None or of(trainer) is Backend.XLA:
+        return XlaRanks(accelerator.process_index, accelerator.num_processes, store)
+    return store

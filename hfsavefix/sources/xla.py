@@ -1,25 +1,47 @@
-"""XLA FSDP v1, and agreement between XLA ranks, which have no c10d store. FSDP v2 needs only its wrappers removed."""
+"""XLA FSDP v1, and agreement between XLA ranks. FSDP v2 needs only its wrappers removed."""
 
 from __future__ import annotations
 
 import json
+import threading
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from hfsavefix.export import ranks as agreement
 from hfsavefix.export.ranks import Ranks
 from hfsavefix.formats.tensors import Spec
+from hfsavefix.log import logger
 from hfsavefix.sources import wrappers
 from hfsavefix.sources.arena import Allocate
 from hfsavefix.sources.weights import Claims, Transfer, Weight
 
 
 class XlaRanks(Ranks):
-    """A rendezvous cannot time out, so a missing rank blocks the others, as it does on stock."""
+    """A rendezvous cannot time out, nor say who is missing. So the roll call goes through a c10d store, if any."""
+
+    def __init__(self, rank: int, size: int, roll_call: Ranks | None) -> None:
+        super().__init__(rank, size)
+        self._roll_call, self._have_met = roll_call, False
 
     def _all_to_all(self, message: Any) -> dict[int, Any]:
+        if self._have_met:
+            return self._rendezvous(message)
+        if self._roll_call:
+            self._roll_call.exchange()
+        self._have_met = True
+        waiting = f"rank {self.rank} is waiting for the other ranks to call save_model(), and XLA cannot time out"
+        report = threading.Timer(agreement.REPORT_AFTER_SECONDS, logger.warning, [waiting])
+        report.start()
+        try:
+            return self._rendezvous(message)
+        finally:
+            report.cancel()
+
+    @staticmethod
+    def _rendezvous(message: Any) -> dict[int, Any]:
         import torch_xla.core.xla_model as xm
 
         text = b"" if message is None else json.dumps(message).encode()
