@@ -99,10 +99,8 @@ def main():
         for scale, backend in ((scale, backend) for scale in args.scales for backend in args.backends):
             for ranks in [1] if backend == "single" else args.ranks:
                 with tempfile.TemporaryDirectory(dir=".") as folder:
-                    setup, repeats = (
-                        Setup(backend, ranks=ranks, model=args.model, **stock_works),
-                        3 if scale <= 1 else 1,
-                    )
+                    setup = Setup(backend, ranks=ranks, model=args.model, **stock_works)
+                    repeats = 3 if scale <= 1 else 1
                     run = launcher.call(
                         "save:measure", Path(folder).absolute(), setup, 1800, scale=scale, repeats=repeats
                     )

@@ -49,7 +49,8 @@ CASES = named(
         "zero2-lora": Setup("zero2", tuning="lora"),
         "zero3-bf16": Setup("zero3", args={"bf16": True}),
         "zero3-buffers": Setup("zero3", model="resnet"),
-        "zero3-lora": Setup("zero3", tuning="lora"),
+        # Stock 4.57 crashes when it checkpoints modules_to_save under ZeRO-3.
+        "zero3-lora": Setup("zero3", tuning="lora" if TRANSFORMERS[:2] == (4, 57) else "lora-head"),
         "zero3-experts": Setup("zero3", model="mixtral", zero={"sub_group_size": 1000}),
     },
 )

@@ -16,6 +16,8 @@ from hfsavefix.selftest import scripts, training
 from hfsavefix.selftest.setups import Setup
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 3}
+# On a CPU, stock does not restore these backends' optimizer state exactly.
+WITH_SGD = ("fsdp1",) if TRANSFORMERS >= (5,) else ("fsdp1", "fsdp2")
 
 
 def observe(trainer):
@@ -33,8 +35,7 @@ def observe(trainer):
 
 def train(setup, base, fixed, resume=None):
     trainer_saves = fixed and hfsavefix.apply(dtype="bfloat16")
-    # On a CPU, stock does not restore FSDP's optimizer state exactly.
-    trainer = training.build(setup, base, **({} if setup.backend.startswith("fsdp") else ADAM), **CHECKPOINTS)
+    trainer = training.build(setup, base, **({} if setup.backend in WITH_SGD else ADAM), **CHECKPOINTS)
 
     def save():
         before = observe(trainer)
@@ -62,8 +63,9 @@ def test_losses_equal_stocks_and_checkpoints_resume_on_stock(lab, setup):
     (lab.folder / "run").rename(lab.folder / "stock")
     assert lab.run(train, setup, fixed=True).results[0] == stock
     assert {tensor.dtype for tensor in tensors(lab.folder / "middle").values()} == {torch.bfloat16}
-    for path in lab.folder.glob("*/checkpoint-1/optimizer.bin"):  # FSDP cannot load SGD's empty state
-        path.unlink()
+    if setup.backend in WITH_SGD:
+        for path in lab.folder.glob("*/checkpoint-1/optimizer.bin"):  # FSDP cannot load SGD's empty state
+            path.unlink()
     resumed = lab.run(train, setup, fixed=False, resume="run/checkpoint-1").results[0]
     assert resumed == lab.run(train, setup, fixed=False, resume="stock/checkpoint-1").results[0]
     if setup.tuning == "full":

@@ -103,21 +103,23 @@ def test_no_shared_disk(lab):
     assert len(list((lab.folder / "node1/run/checkpoint-4").glob("rank*"))) == 1
 
 
-def train_with_sgd(setup, base, saves):
-    if saves:
-        hfsavefix.apply()
-    trainer = trained(setup, base, **(CHECKPOINTS if saves else {}))
-    if saves:
-        trainer.save_model("saved")
+def train_with_saves(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base, **CHECKPOINTS)
+    trainer.save_model("saved")
     training.record_logits(trainer, setup)
 
 
+def train_on_stock_without_saves(setup, base):
+    training.record_logits(trained(setup, base), setup)
+
+
 def test_saving_at_every_step_changes_no_training_result(lab):
-    lab.run(train_with_sgd, V1, saves=True)
+    lab.run(train_with_saves, V1)
     if TRANSFORMERS >= (5,):  # stock cannot train
         lab.assert_right(V1)
     else:  # stock itself differs from plain SGD: its optimizer averages the gradients of different shards
-        lab.run(train_with_sgd, V1, saves=False)
+        lab.run(train_on_stock_without_saves, V1)
         lab.assert_loads_as_live(V1)
 
 
