@@ -76,8 +76,8 @@ def test_the_wandb_pattern(lab, setup):
         assert not list((lab.folder / "artifact").iterdir())
 
 
-def test_a_second_trainer_on_all_ranks_saves_the_model(lab):
-    setup = Setup("fsdp1", fsdp=FULL)
+@pytest.mark.parametrize("setup", named({"fsdp1": Setup("fsdp1", fsdp=FULL)}, {"one-rank": Setup("zero3", ranks=1)}))
+def test_a_second_trainer_on_all_ranks_saves_the_model(lab, setup):
     lab.run(train_with_a_logging_callback, setup, from_all_ranks=True)
     lab.assert_right(setup, "artifact")
 

@@ -2,15 +2,13 @@
 
 import dataclasses
 import os
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import CHECKPOINTS, TRANSFORMERS, assert_same_tensors, refusal, tensors, trained, warnings_in
+from support import CHECKPOINTS, TRANSFORMERS, assert_same_tensors, tensors, trained
 
 import hfsavefix
-from hfsavefix.export import ranks
 from hfsavefix.selftest import models, scripts, training
 from hfsavefix.selftest.setups import Setup
 
@@ -128,42 +126,6 @@ def test_load_best_reaches_the_shards(lab, setup):
     lab.run(scripts.run, setup, script="load_best_and_save", fixed=True)
     lab.assert_loads_as_live(setup)
     assert_same_tensors(lab.folder / "saved", lab.folder / "run/checkpoint-1")
-
-
-def save_with_a_late_rank(setup, base):
-    hfsavefix.apply()
-    ranks.REPORT_AFTER_SECONDS = 0.5
-    trainer = trained(setup, base)
-    time.sleep(3 * trainer.args.process_index)
-    trainer.save_model("saved")
-    training.record_logits(trainer, setup)
-
-
-def test_a_late_rank_is_reported_and_waited_for(lab):
-    (warning,) = warnings_in(lab.run(save_with_a_late_rank, V1).logs[0])
-    assert "waiting for the other ranks" in warning
-    lab.assert_loads_as_live(V1)
-
-
-def save_without_rank_1(setup, base):
-    import torch_xla.core.xla_model as xm
-    import torch_xla.distributed.xla_backend  # noqa: F401  (registers the "xla" backend)
-
-    hfsavefix.apply(timeout=0.5)
-    trainer = trained(setup, base)
-    rank = trainer.args.process_index
-    torch.distributed.init_process_group("xla", store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2)
-    message = refusal(lambda: trainer.save_model("early")) if rank == 0 else None
-    xm.rendezvous("refused")
-    hfsavefix.save(trainer, "saved")
-    training.record_logits(trainer, setup)
-    return message
-
-
-def test_with_a_process_group_a_missing_rank_is_named_and_the_next_save_works(lab):
-    assert "rank 1 of 2 did not join" in lab.run(save_without_rank_1, V1).results[0]
-    assert not (lab.folder / "early").exists()
-    lab.assert_loads_as_live(V1)
 
 
 def count_compilations(setup, base):

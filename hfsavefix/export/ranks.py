@@ -23,6 +23,39 @@ class RanksMissingError(SaveError):
     """Some ranks never came, so no collective may follow."""
 
 
+def did_not_join(missing: set[int], size: int, timeout: float) -> RanksMissingError:
+    return RanksMissingError(
+        f"rank {some(missing, 16)} of {size} did not join within {timeout:g} s. "
+        "The model is sharded, so every rank must call save_model(): remove any `if rank == 0` around it"
+    )
+
+
+def report_waiting(rank: int, missing: set[int]) -> None:
+    logger.warning(f"rank {rank} is waiting for rank {some(missing, 16)} to call save_model()")
+
+
+def default_store() -> Any:
+    """The process group's store, if there is one."""
+    import torch.distributed as dist
+
+    if not dist.is_available() or not dist.is_initialized():
+        return None
+    store = inner = dist.distributed_c10d._get_default_store()
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    return None if type(inner).__name__ == "DummyStore" else store  # torch-xla's, under XLA_USE_DUMMY_STORE
+
+
+def sign_in(store: Any, rank: int | None, name: str = "active") -> set[int]:
+    """Add `rank` to a list in the store, and return the list."""
+    key = f"hfsavefix/{name}"
+    listed = {int(entry) for entry in store.compare_set(key, "", " ").split()}  # get() would wait for the key
+    if rank is None or rank in listed:
+        return listed
+    store.append(key, f"{rank} ")
+    return {int(entry) for entry in store.get(key).split()}
+
+
 class Ranks:
     """A save that involves no other process. Subclasses supply `_all_to_all`."""
 
@@ -40,6 +73,11 @@ class Ranks:
     def exchange(self, value: Any = None) -> dict[int, Any]:
         """Wait for all ranks. Returns the values that are not None, by rank, or raises if a rank has failed."""
         return self._values(self._all_to_all(None if value is None else {"value": value}))
+
+    def roll_call(self) -> bool:
+        """Wait for all ranks, outside any collective, and raise if some do not come. False if that cannot be done."""
+        self.exchange()
+        return True
 
     def from_first_writer(self, value: Any) -> Any:
         return self.exchange(value if self.rank == self.writers[0] else None).get(self.writers[0])
@@ -70,11 +108,13 @@ class StoreRanks(Ranks):
     order of the lines settles for everybody whether a late rank was in time.
     """
 
-    def __init__(self, timeout: float, channel: str = "save") -> None:
+    def __init__(self, timeout: float, channel: str = "save", member: tuple[Any, int, int] | None = None) -> None:
+        """`member` is a store, a rank and the number of ranks. By default, the process group's."""
         import torch.distributed as dist
 
-        super().__init__(dist.get_rank(), dist.get_world_size())
-        self.store = dist.PrefixStore(f"hfsavefix/{channel}", dist.distributed_c10d._get_default_store())
+        store, rank, size = member or (default_store(), dist.get_rank(), dist.get_world_size())
+        super().__init__(rank, size)
+        self.store = dist.PrefixStore(f"hfsavefix/{channel}", store)
         self.timeout = timeout
         self.finished_key: str | None = None
 
@@ -86,10 +126,7 @@ class StoreRanks(Ranks):
             if self.rank in arrived:  # otherwise the others had given this one up: meet them at the next
                 break
         if len(arrived) < self.size:
-            raise RanksMissingError(
-                f"rank {some(self._missing(arrived), 16)} of {self.size} did not join within {self.timeout:g} s. "
-                "The model is sharded, so every rank must call save_model(): remove any `if rank == 0` around it"
-            )
+            raise did_not_join(self._missing(arrived), self.size, self.timeout)
         if self.rank == 0 and self.finished_key:
             self.store.delete_key(self.finished_key)
         self.finished_key = key
@@ -113,7 +150,7 @@ class StoreRanks(Ranks):
                 self.store.append(key, _CLOSED + "\n")
             elif overdue and waited > REPORT_AFTER_SECONDS and not reported:
                 reported = True
-                logger.warning(f"rank {self.rank} is waiting for rank {some(overdue, 16)} to call save_model()")
+                report_waiting(self.rank, overdue)
             time.sleep(min(0.0002 + waited / 10, 0.2))
 
     def _missing(self, arrived: dict[int, Any]) -> set[int]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-import torch.distributed as dist
 import transformers.trainer
 from torch import nn
 
-from hfsavefix.export.ranks import Ranks, StoreRanks
+from hfsavefix.export.ranks import Ranks, StoreRanks, default_store
+from hfsavefix.live import meeting_point
 from hfsavefix.sources import wrappers
 from hfsavefix.sources.live_model import LiveModel
 from hfsavefix.sources.xla import XlaRanks
@@ -95,7 +95,9 @@ def all_ranks(trainer: Any, timeout: float | None, channel: str = "save") -> Ran
     if accelerator.num_processes == 1:
         return Ranks()
     timeout = timeout or getattr(trainer.args, "ddp_timeout", 1800)  # Neuron 0.4's args have none
-    store = StoreRanks(timeout, channel) if dist.is_initialized() else None
-    if store is None or of(trainer) is Backend.XLA:
-        return XlaRanks(accelerator.process_index, accelerator.num_processes, store)
-    return store
+    rank, size = accelerator.process_index, accelerator.num_processes
+    if default_store() is not None:
+        ranks = StoreRanks(timeout, channel)
+        return XlaRanks(rank, size, ranks) if of(trainer) is Backend.XLA else ranks
+    point = meeting_point.of(rank, size)
+    return XlaRanks(rank, size, meeting_point.RollCall(point, timeout, channel) if point else None)

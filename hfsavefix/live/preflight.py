@@ -9,26 +9,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-import transformers
-
-from hfsavefix.errors import describe, some
+from hfsavefix.errors import describe
 from hfsavefix.live import backend, routes, side_files
+from hfsavefix.live.attendance import Attendance
 from hfsavefix.log import logger
 from hfsavefix.options import Options
-
-_ACTIVE_RANKS = "hfsavefix/active"
 
 
 @contextlib.contextmanager
 def checks(trainer: Any, options: Options, enabled: bool) -> Iterator[None]:
     """Surrounds `train()`."""
-    roll_call = _RollCall(trainer)
+    attendance = Attendance(trainer, warns=enabled)
     try:
-        if dist.is_available() and dist.is_initialized():
-            _store().append(_ACTIVE_RANKS, f"{dist.get_rank()} ")
-            if enabled:
-                trainer.callback_handler.callbacks.append(roll_call)
+        attendance.start()
         for problem in _problems(trainer, options) if enabled else ():
             logger.warning(f"before training: {problem}")
     except Exception as error:
@@ -36,7 +29,7 @@ def checks(trainer: Any, options: Options, enabled: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        roll_call.withdraw()
+        attendance.withdraw()
 
 
 def _problems(trainer: Any, options: Options) -> Iterator[str]:
@@ -66,28 +59,3 @@ def _problems(trainer: Any, options: Options) -> Iterator[str]:
         yield f"too little free space in {folder}: the model needs {needed:,} bytes and {free:,} are free"
     for obstacle in side_files.obstacles(trainer, None):
         yield f"{obstacle.problem}. At each save: {obstacle.consequence}"
-
-
-class _RollCall(transformers.TrainerCallback):
-    """Once a step has ended, every rank is inside `train()`. One that has not announced itself has no hfsavefix."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.handler = trainer.callback_handler
-
-    def withdraw(self) -> None:
-        if self in self.handler.callbacks:  # a new list: the handler may be looping over the old one
-            self.handler.callbacks = [callback for callback in self.handler.callbacks if callback is not self]
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.withdraw()
-        active = {int(rank) for rank in _store().get(_ACTIVE_RANKS).split()}
-        inactive = set(range(dist.get_world_size())) - active
-        if inactive and dist.get_rank() == min(active):
-            logger.warning(
-                f"hfsavefix is not active on rank {some(inactive, 16)}, so a sharded save would wait in vain. "
-                "Call hfsavefix.apply() on every rank"
-            )
-
-
-def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()

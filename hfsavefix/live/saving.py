@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 
 from hfsavefix.errors import SaveError
 from hfsavefix.export import staging
-from hfsavefix.export.ranks import RanksMissingError, StoreRanks
+from hfsavefix.export.ranks import RanksMissingError
 from hfsavefix.export.staging import Stage
 from hfsavefix.live import backend, neuron, pipeline, routes, side_files
 from hfsavefix.live.pipeline import Upstream
@@ -76,16 +77,11 @@ def save_borrowed(trainer: Any, output_dir: str | os.PathLike | None, options: O
     if not backend.source_of(trainer).is_split:
         return False
     folder = pipeline.target(trainer, output_dir)
-    # On a channel of its own, so that this rank is not paired with the others' next real save.
-    ranks = backend.all_ranks(trainer, GRACE_SECONDS, channel="borrowed")
-    try:
-        if isinstance(ranks, StoreRanks):
-            ranks.exchange()
-            ranks.timeout = options.timeout or trainer.args.ddp_timeout
-            pipeline.export(trainer, folder, options, ranks=ranks)
+    with contextlib.suppress(RanksMissingError):
+        # On a channel of its own, so that this rank is not paired with the others' next real save.
+        if backend.all_ranks(trainer, GRACE_SECONDS, channel="borrowed").roll_call():
+            pipeline.export(trainer, folder, options)
             return True
-    except RanksMissingError:
-        pass
     folder.mkdir(parents=True, exist_ok=True)
     logger.warning(
         f"no weights were written to {folder}: another Trainer sharded this model, and one rank cannot gather it. "

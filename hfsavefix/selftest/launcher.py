@@ -116,6 +116,8 @@ class Launcher:
                 "LOCAL_RANK",
                 "WORLD_SIZE",
                 "XLA_",
+                "TPU_",
+                "CLOUD_TPU_",
             )
             leaked += ("PYTHONDONTWRITEBYTECODE",)  # or every rank would compile what it imports
             env = {name: value for name, value in os.environ.items() if not name.startswith(leaked)}

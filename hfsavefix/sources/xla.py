@@ -26,12 +26,14 @@ class XlaRanks(Ranks):
         super().__init__(rank, size)
         self._roll_call, self._have_met = roll_call, False
 
+    def roll_call(self) -> bool:
+        return self._roll_call is not None and self._roll_call.roll_call()
+
     def _all_to_all(self, message: Any) -> dict[int, Any]:
-        if self._have_met:
-            return self._rendezvous(message)
-        if self._roll_call:
-            self._roll_call.exchange()
+        all_are_here = self._have_met or self.roll_call()
         self._have_met = True
+        if all_are_here:
+            return self._rendezvous(message)
         waiting = f"rank {self.rank} is waiting for the other ranks to call save_model(), and XLA cannot time out"
         report = threading.Timer(agreement.REPORT_AFTER_SECONDS, logger.warning, [waiting])
         report.start()
@@ -55,6 +57,13 @@ def settle() -> None:
     import torch_xla.core.xla_model as xm
 
     xm.mark_step()
+
+
+def wait_for_device() -> None:
+    """Let the graphs that have been started finish. Starts none."""
+    import torch_xla.core.xla_model as xm
+
+    xm.wait_device_ops()
 
 
 class _Gatherer:
