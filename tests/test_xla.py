@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support import CHECKPOINTS, TRANSFORMERS, assert_same_tensors, tensors, trained
 
 import hfsavefix
@@ -119,6 +120,24 @@ def test_saving_at_every_step_changes_no_training_result(lab):
     else:  # stock itself differs from plain SGD: its optimizer averages the gradients of different shards
         lab.run(train_on_stock_without_saves, V1)
         lab.assert_loads_as_live(V1)
+
+
+def train_without_accelerates_averaging(setup, base):
+    class GradientsAreSynced(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            trainer.accelerator.gradient_state.is_xla_gradients_synced = True
+
+    trainer = training.build(setup, base)
+    trainer.add_callback(GradientsAreSynced())
+    trainer.train()
+    hfsavefix.save(trainer, "saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.skipif(TRANSFORMERS >= (5,), reason="the optimizer is not accelerate's")
+def test_without_accelerates_averaging_the_saved_model_is_that_of_plain_sgd(lab):
+    lab.run(train_without_accelerates_averaging, V1)
+    lab.assert_right(V1)
 
 
 @pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT)], ids=["v1", "flat"])
