@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,11 @@ from hfsavefix.export import disk
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import safetensors
 
+try:
+    from zlib_ng.zlib_ng import crc32  # the same values, with the processor's own instructions
+except ImportError:
+    from zlib import crc32
+
 MANIFEST = "hfsavefix.json"
 FORMAT_VERSION = 1
 
@@ -20,10 +24,10 @@ class Digest:
     """CRC-32. It guards against accidents only, but SHA-256 is slower than a fast disk and would set the pace."""
 
     def __init__(self, data: bytes = b"") -> None:
-        self.value = zlib.crc32(data)
+        self.value = crc32(data)
 
     def update(self, data: bytes | memoryview) -> None:
-        self.value = zlib.crc32(data, self.value)
+        self.value = crc32(data, self.value)
 
     def __str__(self) -> str:
         return f"{self.value:08x}"

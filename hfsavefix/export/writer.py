@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
@@ -56,7 +55,7 @@ class Writer:
         self._file_of = {name: path for path, names in self.files.items() for name in names}
         self._headers = {names[0]: safetensors.header({name: self.specs[name] for name in names}) for names in shards}
         self._digests = {path: manifest.Digest() for path in self.files}
-        self._open: IO[bytes] | None = None
+        self._open: disk.StreamedFile | None = None
 
     def write(self, fetch: Callable[[Sequence[str]], Tensors], progress: bool) -> dict[Path, str]:
         """Returns each file's digest."""
@@ -64,18 +63,18 @@ class Writer:
         bar = tqdm(total=total, desc="Saving model", unit="B", unit_scale=True, delay=1, disable=not progress)
         pending: list[Future] = []
         try:
-            with bar, ThreadPoolExecutor(2) as pool:
+            with bar, ThreadPoolExecutor(1) as appender, ThreadPoolExecutor(1) as inspector:
                 for batch, request in zip(self.batches, self.requests):
                     fetched = fetch(request)
-                    # Convert only once the last batch is released: at most three copies are ever alive.
-                    for job in pending:
-                        job.result()
+                    if any(step.convert for step in batch):
+                        _finish(pending)  # release the last batch first: at most three copies are ever alive
                     tensors = {n: t.contiguous() for step in batch for n, t in step.apply(fetched).items()}
-                    pending = [pool.submit(self._append, tensors), pool.submit(self._inspect, tensors)]
+                    queued = [appender.submit(self._append, tensors), inspector.submit(self._inspect, tensors)]
                     bar.update(sum(self.specs[name].nbytes for name in tensors))
                     del fetched, tensors
-                for job in pending:
-                    job.result()
+                    _finish(pending)  # only now, so that the threads never wait for us
+                    pending = queued
+                _finish(pending)
         finally:
             if self._open:
                 self._open.close()
@@ -90,12 +89,10 @@ class Writer:
             if name in self._headers:
                 if self._open:
                     self._open.close()
-                self._open = open(self._file_of[name], "wb")  # noqa: SIM115
+                self._open = disk.StreamedFile(self._file_of[name])
                 self._open.write(self._headers[name])
             assert self._open
             self._open.write(raw_bytes(tensor))
-            if self.specs[name].nbytes > 2**20:
-                _start_writeback(self._open)
 
     def _inspect(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
@@ -106,10 +103,9 @@ class Writer:
                 self.non_finite.append(name)
 
 
-def _start_writeback(file: IO[bytes]) -> None:
-    """Keep the disk busy from the start, so that the final sync has little left to do."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _finish(jobs: list[Future]) -> None:
+    for job in jobs:
+        job.result()
 
 
 def _widest_first(steps: list[Step]) -> list[Step]:
