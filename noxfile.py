@@ -43,9 +43,8 @@ def lint(session):
 def tests(session, stack):
     install(session, stack)
     if stack.startswith("xla"):
-        pytest(
-            session, "tests/test_xla.py", "tests/test_xla_ranks.py", "tests/test_recover.py", *SCENARIOS, "-k", "xla"
-        )
+        ranks = [] if stack == "xla-4.57" else ["tests/test_xla_ranks.py"]  # 5.27 has the same torch-xla
+        pytest(session, "tests/test_xla.py", *ranks, "tests/test_recover.py", *SCENARIOS, "-k", "xla")
     elif stack.startswith("neuron"):
         pytest(session, "tests/test_neuron.py", *SCENARIOS, "-k", "neuron or applies_alone")
     elif stack == "4.57":  # these take minutes, and run on the stacks either side of it
