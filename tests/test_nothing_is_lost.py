@@ -1,5 +1,6 @@
 """`safe-write` on live Trainers: kills, full disks, bad side files, stale files and the manifest."""
 
+import gc
 import os
 import random
 import resource
@@ -147,6 +148,20 @@ def save(setup, base, where="saved", poison=False, **options):
     if poison:
         trainer.model.lm_head.weight.data[3, 3] = float("nan")
     trainer.save_model(where)
+
+
+def save_with_and_without_the_collector(setup, base):
+    trainer = trained(setup, base)
+    states = []
+    for switch in (gc.disable, gc.enable):
+        switch()
+        hfsavefix.save(trainer, "saved")
+        states.append(gc.isenabled())
+    return states
+
+
+def test_a_save_leaves_the_garbage_collector_as_it_was(lab):
+    assert lab.run(save_with_and_without_the_collector, SINGLE).results[0] == [False, True]
 
 
 def test_a_full_model_replaces_an_adapter_but_an_adapter_keeps_its_base(lab):

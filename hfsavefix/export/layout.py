@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -70,25 +71,26 @@ def plan(model: Any, state: Tensors, scratch: Path | None = None) -> list[Step]:
 def _saved_names(model: Any, state: Tensors, scratch: Path | None) -> dict[str, str]:
     """Have upstream save one number per tensor, and see which survive its tie removal, under which names."""
     stand_in = copy.copy(model)
-    vars(stand_in).update(_weight_conversions=[], should_save_on_this_rank=lambda *_: True, _auto_class=None)
+    vars(stand_in).update(should_save_on_this_rank=lambda *_: True, _auto_class=None)
     for attribute in configs.FILES:
         if vars(model).get(attribute) is not None:
             vars(stand_in)[attribute] = configs.lenient(vars(model)[attribute], folders.CONFIG)
     names = list(state)
     numbered = {name: torch.tensor([number]) for number, name in enumerate(names)}
     first_name = {id(state[name]): name for name in reversed(names)}
+    save = partial(stand_in.save_pretrained, save_original_format=False)  # v5's conversions are planned apart
     with tempfile.TemporaryDirectory(dir=scratch) as folder, quiet():
         try:
-            stand_in.save_pretrained(folder, state_dict={n: numbered[first_name[id(state[n])]] for n in names})
+            save(folder, state_dict={n: numbered[first_name[id(state[n])]] for n in names})
         except RuntimeError:  # a tie that the model does not declare: both names are saved
-            stand_in.save_pretrained(folder, state_dict=numbered)
-        saved = folders.read_weights(Path(folder, folders.SINGLE_FILE))
-        found = {}
-        for saved_name, stored in saved.items():
-            # Either name of a tie has the same values, but only the surviving one is converted rightly.
-            found[saved_name if saved_name in state else names[int(stored.read())]] = saved_name
-            if saved_name in state and state[saved_name] is not state[names[int(stored.read())]]:
-                raise SaveError(f"transformers saves another tensor under the name {saved_name}")
+            save(folder, state_dict=numbered)
+        saved = safetensors.torch.load(Path(folder, folders.SINGLE_FILE).read_bytes())
+    found = {}
+    for saved_name, number in saved.items():
+        # Either name of a tie has the same values, but only the surviving one is converted rightly.
+        found[saved_name if saved_name in state else names[int(number)]] = saved_name
+        if saved_name in state and state[saved_name] is not state[names[int(number)]]:
+            raise SaveError(f"transformers saves another tensor under the name {saved_name}")
     return {name: found[name] for name in names if name in found}
 
 
@@ -140,11 +142,11 @@ def _converted(revert: Callable[[Tensors], Tensors], state: Tensors) -> list[Ste
     made: dict[frozenset[str], Tensors] = {}
     for name, tensor in outputs.items():
         made.setdefault(groups[min(tensor.origins)], {})[name] = tensor
-    return [
-        Step(
-            tuple(sorted(group)),
-            {name: Spec.of(tensor) for name, tensor in tensors.items()},
-            None if len(tensors) == 1 and id(next(iter(tensors.values()))) in untouched else revert,
-        )
-        for group, tensors in made.items()
-    ]
+
+    def step(group: frozenset[str], tensors: Tensors) -> Step:
+        (saved_name, first), *others = tensors.items()
+        if not others and id(first) in untouched:
+            return Step(tuple(group), {saved_name: Spec.of(state[untouched[id(first)]])})
+        return Step(tuple(sorted(group)), {name: Spec.of(tensor) for name, tensor in tensors.items()}, revert)
+
+    return [step(group, tensors) for group, tensors in made.items()]

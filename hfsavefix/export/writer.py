@@ -58,7 +58,7 @@ class Writer:
         self._open: disk.StreamedFile | None = None
 
     def write(self, fetch: Callable[[Sequence[str]], Tensors], progress: bool) -> dict[Path, str]:
-        """Returns each file's digest."""
+        """Returns each file's digest. The files are synced when they are sealed."""
         total = sum(spec.nbytes for spec in self.specs.values())
         bar = tqdm(total=total, desc="Saving model", unit="B", unit_scale=True, delay=1, disable=not progress)
         pending: list[Future] = []
@@ -81,7 +81,7 @@ class Writer:
         if len(self.files) > 1:
             files = {name: path.name for name, path in self._file_of.items()}
             index = {"metadata": {"total_size": total}, "weight_map": files}
-            disk.write_synced(self.folder / folders.INDEX, folders.json_bytes(index))
+            (self.folder / folders.INDEX).write_bytes(folders.json_bytes(index))
         return {path: str(digest) for path, digest in self._digests.items()}
 
     def _append(self, tensors: Tensors) -> None:

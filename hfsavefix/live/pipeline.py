@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +34,8 @@ def export(
         on_xla = backend.of(trainer) is Backend.XLA
         if on_xla:
             xla.settle()
-        source = backend.source_of(trainer, options.dtype)
+        with _collector_paused():
+            source = backend.source_of(trainer, options.dtype)
         # Under FSDP a node other than the first may hold no weights yet; on XLA upstream's save has a rendezvous.
         collective = (
             source.is_split or (trainer.is_fsdp_enabled and trainer.args.save_on_each_node) or (on_xla and first)
@@ -59,6 +61,18 @@ def reported(folder: Path) -> Iterator[None]:
         raise SaveError(
             f"Could not save to {folder}: {describe(error).rstrip('.')}. The model in memory is intact.{retry}"
         ) from error
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many small objects and frees none. They would set off a full collection while the disk idles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _export(
@@ -114,7 +128,8 @@ def _write(
         routes.stand_by(trainer, source, folder)
         return None
     stage.clear()
-    route = routes.choose(trainer, source, stage, options)
+    with _collector_paused():
+        route = routes.choose(trainer, source, stage, options)
     if ranks.from_first_writer(route.requests) != route.requests:
         raise SaveError("the writers disagree about what to save; install the same packages on every node")
     return route.write(lambda names, allocate: source.fetch(names, ranks, allocate))
