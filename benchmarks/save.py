@@ -35,18 +35,29 @@ def measure(setup, scale, repeats):
     import workload
 
     import hfsavefix
+    from hfsavefix.live import backend
 
     trainer, largest = workload.trained(setup, scale)
+    model_bytes = sum(spec.nbytes for spec in backend.source_of(trainer).specs.values())
     is_writer = trainer.is_world_process_zero()
     barrier = dist.barrier if dist.is_initialized() else lambda: None
     block, sizes = os.urandom(16 * MIB), {}
 
+    def write(path, size):
+        with open(path, "wb") as file:
+            for start in range(0, size, len(block)):
+                file.write(memoryview(block)[: size - start])
+
     def raw():
         if is_writer:
             os.mkdir("out")
-            with open("out/raw", "wb") as file:
-                for start in range(0, sizes["ours"], len(block)):
-                    file.write(memoryview(block)[: sizes["ours"] - start])
+            write("out/raw", sizes["ours"])
+
+    def warm_free_memory():
+        """A virtual machine gives idle memory back to its host. Taking it again would slow stock most of all."""
+        if is_writer:
+            write("warm", int(1.25 * model_bytes * (2 if setup.ranks > 1 else 1)))  # stock's copy, and its file
+            os.unlink("warm")
 
     samples = {"ours": [], "stock": [], "raw": []}
     for _ in range(repeats):
@@ -54,6 +65,7 @@ def measure(setup, scale, repeats):
             hfsavefix.apply() if mode == "ours" else hfsavefix.revert()
             gc.collect()
             workload.release_freed_memory()  # or memory that was freed earlier would hide the growth
+            warm_free_memory()
             os.sync()
             Path("/proc/self/clear_refs").write_text("5")
             before = memory("VmRSS")
@@ -100,7 +112,7 @@ def main():
             for ranks in [1] if backend == "single" else args.ranks:
                 with tempfile.TemporaryDirectory(dir=".") as folder:
                     setup = Setup(backend, ranks=ranks, model=args.model, **stock_works)
-                    repeats = 3 if scale <= 1 else 1
+                    repeats = 5 if scale <= 1 or ranks == 1 else 1
                     run = launcher.call(
                         "save:measure", Path(folder).absolute(), setup, 1800, scale=scale, repeats=repeats
                     )
@@ -115,7 +127,7 @@ def main():
                 rows.append(
                     {"backend": backend, "ranks": ranks, "scale": scale, "seconds": seconds, "extra_mib": extra}
                 )
-                cells = [backend, ranks, f"{scale:g}x", size, *(f"{value:.1f}" for value in seconds.values())]
+                cells = [backend, ranks, f"{scale:g}x", size, *(f"{value:.2f}" for value in seconds.values())]
                 cells += [f"{seconds['ours'] / seconds[other]:.2f}" for other in ("stock", "raw")]
                 print("| " + " | ".join(map(str, [*cells, extra["ours"], bound, extra["stock"]])) + " |", flush=True)
     if args.json:
