@@ -35,7 +35,7 @@ def locate(relative: str) -> str | None:
 
 def fingerprint(source: str, name: str) -> str:
     """Of the first function of that name. Parsing it alone keeps `apply()` quick: the files are long."""
-    start = re.search(rf"\n( *)def {name}\(", source)
+    start = _definitions(source).get(name)
     if start is None:
         return ABSENT
     begin, indent = start.start() + 1, len(start[1])
@@ -49,18 +49,31 @@ def fingerprint(source: str, name: str) -> str:
     return "unparsable"
 
 
+@functools.lru_cache(maxsize=4)
+def _definitions(source: str) -> dict[str, re.Match[str]]:
+    return {match[2]: match for match in reversed(list(re.finditer(r"\n( *)def (\w+)\(", source)))}
+
+
+@functools.cache
+def _counted(fields: tuple[str, ...]) -> list[str]:
+    return sorted(set(fields) - _IGNORED_FIELDS)
+
+
 def _canonical(node: Any) -> str:
     """Unlike `ast.dump`, the same on every Python. Docstrings and annotations do not count."""
     if isinstance(node, list):
-        return "[" + ",".join(_canonical(item) for item in node if not _is_docstring(item)) + "]"
+        return "[" + ",".join([_canonical(item) for item in node if not _is_docstring(item)]) + "]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
     if isinstance(node, ast.JoinedStr):  # 3.12 puts empty strings between the parts
         return "f" + _canonical([part for part in node.values if getattr(part, "value", None) != ""])
     if isinstance(node, ast.AnnAssign) and node.value:
         node = ast.Assign(targets=[node.target], value=node.value)
-    if not isinstance(node, ast.AST):
-        return ascii(node)
-    fields = sorted((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
-    shown = (f"{name}={_canonical(value)}" for name, value in fields if value is not None and value != [])
+    shown = []
+    for name in _counted(node._fields):
+        value = getattr(node, name, None)
+        if value is not None and value != []:
+            shown.append(f"{name}={_canonical(value)}")
     return f"{type(node).__name__}({','.join(shown)})"
 
 
