@@ -82,8 +82,8 @@ def measure(setup, scale, repeats):
     return {"samples": samples, "sizes": sizes, "largest": largest}
 
 
-def start_up():
-    code = "import time; t = time.perf_counter(); import hfsavefix; hfsavefix.apply(); print(time.perf_counter() - t)"
+def start_up(first):
+    code = f"{first}; import time; t = time.time(); import hfsavefix; hfsavefix.apply(); print(time.time() - t)"
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(9))
 
@@ -94,9 +94,14 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--backends", nargs="+", default=["fsdp1", "fsdp2", "zero3", "single"])
     parser.add_argument("--model", choices=["llama", "mixtral"], default="llama")
+    parser.add_argument("--repeats", type=int, help="default: five, or one for a sharded model above 1x")
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--start-up", action="store_true", help="time `import hfsavefix; hfsavefix.apply()` instead")
     args = parser.parse_args()
-    print(f"import and apply(): {start_up() * 1000:.0f} ms\n")
+    if args.start_up:
+        print(f"import and apply() in a bare interpreter: {start_up('pass') * 1000:.0f} ms")
+        print(f"after importing Trainer: {start_up('from transformers import Trainer') * 1000:.0f} ms")
+        return
     print(
         "| Backend | Ranks | Size | MiB | Ours s | Stock s | Raw s | Ours / stock | Ours / raw "
         "| Ours +MiB | Bound | Stock +MiB |"
@@ -112,7 +117,7 @@ def main():
             for ranks in [1] if backend == "single" else args.ranks:
                 with tempfile.TemporaryDirectory(dir=".") as folder:
                     setup = Setup(backend, ranks=ranks, model=args.model, **stock_works)
-                    repeats = 5 if scale <= 1 or ranks == 1 else 1
+                    repeats = args.repeats or (5 if scale <= 1 or ranks == 1 else 1)
                     run = launcher.call(
                         "save:measure", Path(folder).absolute(), setup, 1800, scale=scale, repeats=repeats
                     )
@@ -124,9 +129,8 @@ def main():
                 seconds = {mode: statistics.median(time for time, _ in samples[mode]) for mode in samples}
                 extra = {mode: max(grew for r in results for _, grew in r["samples"][mode]) // MIB for mode in samples}
                 size, bound = results[0]["sizes"]["ours"] // MIB, 128 + 3 * results[0]["largest"] // MIB
-                rows.append(
-                    {"backend": backend, "ranks": ranks, "scale": scale, "seconds": seconds, "extra_mib": extra}
-                )
+                row = {"backend": backend, "ranks": ranks, "scale": scale}
+                rows.append({**row, "seconds": seconds, "extra_mib": extra, "samples": samples})
                 cells = [backend, ranks, f"{scale:g}x", size, *(f"{value:.2f}" for value in seconds.values())]
                 cells += [f"{seconds['ours'] / seconds[other]:.2f}" for other in ("stock", "raw")]
                 print("| " + " | ".join(map(str, [*cells, extra["ours"], bound, extra["stock"]])) + " |", flush=True)
