@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+import weakref
 import zlib
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from support import (
 )
 
 import hfsavefix
+from hfsavefix.export import verify
+from hfsavefix.formats.tensors import FLOATS
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
@@ -164,6 +167,20 @@ def test_a_save_leaves_the_garbage_collector_as_it_was(lab):
     assert lab.run(save_with_and_without_the_collector, SINGLE).results[0] == [False, True]
 
 
+def save_and_drop_a_parametrized_layer(setup, base):
+    trainer = trained(setup, base)
+    trainer.model.extra = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    layer = weakref.ref(trainer.model.extra)
+    hfsavefix.save(trainer, "saved")
+    del trainer.model.extra
+    gc.collect()
+    return layer() is None
+
+
+def test_a_save_keeps_no_layer_alive(lab):
+    assert lab.run(save_and_drop_a_parametrized_layer, SINGLE).results[0]
+
+
 def test_a_full_model_replaces_an_adapter_but_an_adapter_keeps_its_base(lab):
     lora = Setup("single", ranks=1, tuning="lora")
     lab.run(save, lora)
@@ -200,6 +217,16 @@ def test_non_finite_weights_are_saved_with_a_warning(lab):
     (warning,) = warnings_in(lab.run(save, SINGLE, poison=True).logs[0])
     assert "lm_head.weight" in warning
     assert tensors(lab.folder / "saved")["lm_head.weight"].isnan().sum() == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_kind_of_non_finite_value_is_noticed(dtype):
+    tensor = torch.zeros(1000, dtype=getattr(torch, dtype))
+    tensor[:2] = torch.finfo(tensor.dtype).max
+    assert verify.is_finite(tensor)
+    for value in ("nan", "inf", "-inf"):
+        tensor[617] = float(value)
+        assert not verify.is_finite(tensor)
 
 
 @pytest.mark.parametrize("backend", ["single", slow("fsdp1"), slow("zero3")])

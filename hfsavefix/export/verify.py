@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,7 +54,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.numel() == 0 or Spec.of(tensor).dtype not in FLOATS:
         return True
     # One pass and no copy, unlike isfinite(); NaN propagates to both ends.
-    return all(bool(end.isfinite()) for end in tensor.detach().aminmax())
+    return all(math.isfinite(end.item()) for end in tensor.detach().aminmax())
 
 
 def warn_non_finite(names: Collection[str], folder: Path) -> None:

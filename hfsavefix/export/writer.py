@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ from hfsavefix.export import disk, manifest, verify
 from hfsavefix.export.layout import Step, Tensors, specs_of
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import safetensors
-from hfsavefix.formats.tensors import Spec, raw_bytes
+from hfsavefix.formats.tensors import raw_bytes
 
 BATCH_BYTES = 16 * 2**20
 BATCH_ITEMS = 64  # bounds the number of transfers that one batch starts
@@ -110,13 +109,9 @@ def _finish(jobs: list[Future]) -> None:
 
 def _widest_first(steps: list[Step]) -> list[Step]:
     """Readers map tensors in place, so each must start at a multiple of its element size."""
-
-    def part(step: Step, itemsize: int) -> dict[str, Spec]:
-        return {name: spec for name, spec in step.outputs.items() if spec.itemsize == itemsize}
-
-    return [
-        dataclasses.replace(step, outputs=part(step, itemsize))
-        for itemsize in (8, 4, 2, 1)
-        for step in steps
-        if part(step, itemsize)
-    ]
+    parts: dict[int, list[Step]] = {8: [], 4: [], 2: [], 1: []}
+    for step in steps:
+        for itemsize in {spec.itemsize for spec in step.outputs.values()}:
+            outputs = {name: spec for name, spec in step.outputs.items() if spec.itemsize == itemsize}
+            parts[itemsize].append(Step(step.inputs, outputs, step.convert))
+    return [step for part in parts.values() for step in part]

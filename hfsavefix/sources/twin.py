@@ -18,6 +18,7 @@ from hfsavefix.sources import wrappers
 
 # Given a module and its dotted path, the parameters and the persistent buffers that its twin gets.
 Fill = Callable[[nn.Module, str], "tuple[dict[str, Any], dict[str, Any]]"]
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 def build(model: nn.Module, fill: Fill) -> Any:
@@ -37,12 +38,12 @@ def build(model: nn.Module, fill: Fill) -> Any:
         for name, value in vars(module).items():
             if name in parameters:  # FSDP leaves a view under the name of each parameter it took
                 continue
-            if isinstance(value, types.MethodType) and value.__self__ is module:
+            if isinstance(value, dict) and name.endswith("_hooks"):
+                value = _state_dict_hooks(value) if value and "state_dict" in name else type(value)()
+            elif isinstance(value, types.MethodType) and value.__self__ is module:
                 value = types.MethodType(value.__func__, twin)
             elif name in ("config", "generation_config") and hasattr(value, "save_pretrained"):
                 value = _copy_config(value, copied_configs)
-            elif name.endswith("_hooks") and isinstance(value, dict):
-                value = _state_dict_hooks(value) if "state_dict" in name else type(value)()
             attributes[name] = value
         attributes["_parameters"] = parameters
         attributes["_buffers"] = {**module._buffers, **buffers}
@@ -60,7 +61,8 @@ def build(model: nn.Module, fill: Fill) -> Any:
 
 def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
     """A helper may point back at its model. sentence-transformers' model card runs it, on the writing rank alone."""
-    for name, helper in vars(twin).items():
+    for name in vars(twin).keys() - _TORCHS_OWN:
+        helper = vars(twin)[name]
         held = getattr(helper, "__dict__", None)
         if not isinstance(held, dict) or callable(helper):
             continue

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from weakref import WeakKeyDictionary
+
 from torch import nn
 
 # (top-level package, class name): the child that holds the wrapped module. By name, so that nothing is imported.
@@ -21,10 +23,15 @@ _AROUND_THE_MODEL = {
     **_ANYWHERE,
 }
 PATH_PARTS = frozenset(_AROUND_THE_MODEL.values())
+# Weak, because torch makes a class for each parametrized module, and that class holds the module.
+_ANCESTRY: WeakKeyDictionary[type, list[tuple[str, str]]] = WeakKeyDictionary()
 
 
 def _classes(value: object) -> list[tuple[str, str]]:
-    return [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(value).__mro__]
+    kind = type(value)
+    if kind not in _ANCESTRY:
+        _ANCESTRY[kind] = [(cls.__module__.partition(".")[0], cls.__name__) for cls in kind.__mro__]
+    return _ANCESTRY[kind]
 
 
 def is_a(value: object, package: str, class_name: str) -> bool:
