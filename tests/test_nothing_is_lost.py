@@ -27,6 +27,7 @@ from support import (
     trained,
     warnings_in,
 )
+from tqdm.auto import tqdm
 
 import hfsavefix
 from hfsavefix.export import verify
@@ -36,6 +37,7 @@ from hfsavefix.selftest.setups import Setup
 
 
 def kill_while_saving(setup, base, kills):
+    tqdm.set_lock(threading.RLock())  # its own lock is shared across a fork, and a killed child would never release it
     hfsavefix.apply(max_shard_size="15KB")
     trainer = training.build(setup, base)
 
