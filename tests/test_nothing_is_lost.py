@@ -51,14 +51,20 @@ def kill_while_saving(setup, base, kills):
     save(0)
     duration, chance, seen = time.perf_counter() - started, random.Random(0), []
     for attempt in range(kills):
+        heard, told = os.pipe()
         pid = os.fork()
         if pid == 0:
             for value in range(1, 1000):
                 save(1000 * attempt + value)
+                os.write(told, b".")
             os._exit(0)
+        os.close(told)
+        if attempt % 2:  # on a busy machine, every kill might otherwise come before the first save is published
+            os.read(heard, 1)
         time.sleep(chance.uniform(0, 3 * duration))
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+        os.close(heard)
         model, report = transformers.LlamaForCausalLM.from_pretrained("saved", output_loading_info=True)
         assert not report["missing_keys"]
         seen.append(torch.cat([parameter.flatten() for parameter in model.parameters()]).unique().tolist())
@@ -70,7 +76,7 @@ def kill_while_saving(setup, base, kills):
 def test_real_sigkills(lab, kills):
     seen = lab.run(kill_while_saving, SINGLE, kills=kills).results[0]
     assert all(len(values) == 1 for values in seen)
-    assert len({values[0] for values in seen}) > 1
+    assert all(seen[attempt][0] > 1000 * attempt for attempt in range(1, kills, 2))  # a finished save is kept
     assert not list(lab.folder.glob("saved/_*"))
 
 
