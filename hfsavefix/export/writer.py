@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from hfsavefix.export import disk, manifest, verify
+from hfsavefix.export import appending, manifest, verify
 from hfsavefix.export.layout import Step, Tensors, specs_of
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import safetensors
@@ -54,7 +54,7 @@ class Writer:
         self._file_of = {name: path for path, names in self.files.items() for name in names}
         self._headers = {names[0]: safetensors.header({name: self.specs[name] for name in names}) for names in shards}
         self._digests = {path: manifest.Digest() for path in self.files}
-        self._open: disk.StreamedFile | None = None
+        self._open: appending.CachedFile | appending.DirectFile | None = None
 
     def write(self, fetch: Callable[[Sequence[str]], Tensors], progress: bool) -> dict[Path, str]:
         """Returns each file's digest. The files are synced when they are sealed."""
@@ -75,8 +75,7 @@ class Writer:
                     pending = queued
                 _finish(pending)
         finally:
-            if self._open:
-                self._open.close()
+            self._close()
         if len(self.files) > 1:
             files = {name: path.name for name, path in self._file_of.items()}
             index = {"metadata": {"total_size": total}, "weight_map": files}
@@ -86,12 +85,16 @@ class Writer:
     def _append(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
             if name in self._headers:
-                if self._open:
-                    self._open.close()
-                self._open = disk.StreamedFile(self._file_of[name])
+                self._close()
+                self._open = appending.create(self._file_of[name])
                 self._open.write(self._headers[name])
             assert self._open
             self._open.write(raw_bytes(tensor))
+
+    def _close(self) -> None:
+        file, self._open = self._open, None  # never twice, even if it raises
+        if file:
+            file.close()
 
     def _inspect(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
