@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support import EVERY_BACKEND, trained
 
+import hfsavefix
 from hfsavefix.export import appending
+from hfsavefix.selftest import training
 
 BLOCK = 2 * mmap.PAGESIZE
 pytestmark = pytest.mark.skipif(not appending.HUGE_PAGES.exists(), reason="needs Linux with huge pages")
@@ -123,3 +126,32 @@ def test_a_mount_without_a_disk_goes_through_the_page_cache():
         file = appending.create(Path(folder, "file"))
         file.close()
     assert isinstance(file, appending.CachedFile)
+
+
+def save_in_small_blocks(setup, base):
+    direct, put = [], appending.DirectFile._put
+
+    def watched(file, block):
+        put(file, block)
+        direct.append(bool(fcntl.fcntl(file._descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+        return block
+
+    appending.BLOCK_BYTES, appending.DirectFile._put = mmap.PAGESIZE, watched
+    hfsavefix.apply(max_shard_size="30KB")
+    trainer = trained(setup, base)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return sum(direct)
+
+
+@pytest.mark.parametrize("setup", EVERY_BACKEND)
+def test_a_model_of_many_direct_blocks_is_saved_right(lab, path, setup):
+    file = appending.create(path)
+    file.close()
+    if not isinstance(file, appending.DirectFile):
+        pytest.skip("the temporary folder is written through the page cache")
+    direct_blocks = lab.run(save_in_small_blocks, setup).results[0]
+    shards = list(lab.folder.glob("saved/*.safetensors"))
+    assert len(shards) > 1
+    assert direct_blocks == sum(shard.stat().st_size // mmap.PAGESIZE for shard in shards) > appending.BLOCKS
+    lab.assert_right(setup)
