@@ -30,13 +30,16 @@ def memory(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(setup, scale, repeats):
+def measure(setup, scale, repeats, page_cache):
     import torch.distributed as dist
     import workload
 
     import hfsavefix
+    from hfsavefix.export import appending
     from hfsavefix.live import backend
 
+    if page_cache:
+        appending.create = appending.CachedFile
     trainer, largest = workload.trained(setup, scale)
     model_bytes = sum(spec.nbytes for spec in backend.source_of(trainer).specs.values())
     is_writer = trainer.is_world_process_zero()
@@ -95,6 +98,7 @@ def main():
     parser.add_argument("--backends", nargs="+", default=["fsdp1", "fsdp2", "zero3", "single"])
     parser.add_argument("--model", choices=["llama", "mixtral"], default="llama")
     parser.add_argument("--repeats", type=int, help="default: five, or one for a sharded model above 1x")
+    parser.add_argument("--page-cache", action="store_true", help="write ours as on a network mount, not directly")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--start-up", action="store_true", help="time `import hfsavefix; hfsavefix.apply()` instead")
     args = parser.parse_args()
@@ -118,9 +122,8 @@ def main():
                 with tempfile.TemporaryDirectory(dir=".") as folder:
                     setup = Setup(backend, ranks=ranks, model=args.model, **stock_works)
                     repeats = args.repeats or (5 if scale <= 1 or ranks == 1 else 1)
-                    run = launcher.call(
-                        "save:measure", Path(folder).absolute(), setup, 1800, scale=scale, repeats=repeats
-                    )
+                    job = {"scale": scale, "repeats": repeats, "page_cache": args.page_cache}
+                    run = launcher.call("save:measure", Path(folder).absolute(), setup, 1800, **job)
                 if -signal.SIGKILL in run.codes:
                     print(f"| {backend} | {ranks} | {scale:g}x | a rank was killed: out of memory? |", flush=True)
                     continue
