@@ -48,6 +48,16 @@ def write(file, pieces):
         file.close()
 
 
+def kind_chosen_for(path):
+    file = appending.create(path)
+    file.close()
+    return type(file)
+
+
+def is_still_direct(file):
+    return bool(fcntl.fcntl(file._descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+
+
 @pytest.mark.parametrize("kind", [appending.CachedFile, appending.DirectFile])
 def test_the_file_holds_exactly_what_was_written(path, kind):
     @settings(max_examples=40, derandomize=True, deadline=None)
@@ -67,7 +77,7 @@ def test_the_callers_memory_may_be_reused_at_once(path):
     for value in range(50):
         memory[:] = bytes([value]) * BLOCK
         file.write(memoryview(memory))
-    assert fcntl.fcntl(file._descriptor, fcntl.F_GETFL) & os.O_DIRECT
+    assert is_still_direct(file)
     file.close()
     assert path.read_bytes() == b"".join(bytes([value]) * BLOCK for value in range(50))
 
@@ -116,16 +126,12 @@ def test_a_local_disk_is_written_directly_if_there_are_huge_pages(path, monkeypa
         pytest.skip("the temporary folder is not on a local disk")
     monkeypatch.setattr(appending, "HUGE_PAGES", path.with_name("setting"))
     appending.HUGE_PAGES.write_text(setting)
-    file = appending.create(path)
-    file.close()
-    assert isinstance(file, kind)
+    assert kind_chosen_for(path) is kind
 
 
 def test_a_mount_without_a_disk_goes_through_the_page_cache():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        file = appending.create(Path(folder, "file"))
-        file.close()
-    assert isinstance(file, appending.CachedFile)
+        assert kind_chosen_for(Path(folder, "file")) is appending.CachedFile
 
 
 def save_in_small_blocks(setup, base):
@@ -133,7 +139,7 @@ def save_in_small_blocks(setup, base):
 
     def watched(file, block):
         put(file, block)
-        direct.append(bool(fcntl.fcntl(file._descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+        direct.append(is_still_direct(file))
         return block
 
     appending.BLOCK_BYTES, appending.DirectFile._put = mmap.PAGESIZE, watched
@@ -146,9 +152,7 @@ def save_in_small_blocks(setup, base):
 
 @pytest.mark.parametrize("setup", EVERY_BACKEND)
 def test_a_model_of_many_direct_blocks_is_saved_right(lab, path, setup):
-    file = appending.create(path)
-    file.close()
-    if not isinstance(file, appending.DirectFile):
+    if kind_chosen_for(path) is not appending.DirectFile:
         pytest.skip("the temporary folder is written through the page cache")
     direct_blocks = lab.run(save_in_small_blocks, setup).results[0]
     shards = list(lab.folder.glob("saved/*.safetensors"))
