@@ -35,8 +35,8 @@ def measure(setup, scale, repeats, page_cache):
     import workload
 
     import hfsavefix
-    from hfsavefix.export import appending
-    from hfsavefix.live import backend
+    from hfsavefix.frontends import backend
+    from hfsavefix.storage import appending
 
     if page_cache:
         appending.create = appending.CachedFile

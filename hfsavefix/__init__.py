@@ -70,7 +70,7 @@ def save(
     timeout: float | None = None,
 ) -> None:
     """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank."""
-    from hfsavefix.live import saving
+    from hfsavefix.frontends import saving
 
     saving.save(trainer, path, _options.parse(dtype, max_shard_size, timeout))
 

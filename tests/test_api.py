@@ -58,7 +58,7 @@ def test_status_answers_without_torch(tmp_path):
 
 @pytest.mark.parametrize("first", ["", "import sys; sys.modules['zlib_ng'] = None"], ids=["zlib-ng", "without"])
 def test_the_digest_is_the_standard_crc_32(first):
-    code = "from hfsavefix.export.manifest import Digest; d = Digest(b'1234'); d.update(b'56789'); print(d)"
+    code = "from hfsavefix.storage.manifest import Digest; d = Digest(b'1234'); d.update(b'56789'); print(d)"
     assert python("-c", f"{first}\n{code}").stdout.strip() == "cbf43926"
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from support import EVERY_BACKEND, trained
 
 import hfsavefix
-from hfsavefix.export import appending
 from hfsavefix.selftest import training
+from hfsavefix.storage import appending
 
 BLOCK = 2 * mmap.PAGESIZE
 pytestmark = pytest.mark.skipif(not appending.HUGE_PAGES.exists(), reason="needs Linux with huge pages")

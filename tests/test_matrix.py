@@ -9,9 +9,9 @@ import torch
 from support import FULL, GATHER, TRANSFORMERS, named, read_json, tensors, trained
 
 import hfsavefix
-from hfsavefix.export import writer
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
+from hfsavefix.storage import writer
 
 BACKENDS = {
     "ddp": Setup("ddp", wrap=("prepare",)),

@@ -30,10 +30,10 @@ from support import (
 from tqdm.auto import tqdm
 
 import hfsavefix
-from hfsavefix.export import verify
 from hfsavefix.formats.tensors import FLOATS
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
+from hfsavefix.storage import verify
 
 
 def kill_while_saving(setup, base, kills):
@@ -254,7 +254,7 @@ def test_dtype_casts_floats_but_not_integers_or_fp32_modules(lab, backend, model
 
 
 def save_with_a_corrupting_writer(setup, base):
-    from hfsavefix.export import writer
+    from hfsavefix.storage import writer
 
     hfsavefix.apply()
     raw_bytes = writer.raw_bytes
@@ -269,7 +269,7 @@ def test_files_that_do_not_match_the_model_are_never_published(lab):
 
 
 def save_slowly(setup, base, disable_tqdm):
-    from hfsavefix.export import writer
+    from hfsavefix.storage import writer
 
     hfsavefix.apply()
     trainer = training.build(setup, base, disable_tqdm=disable_tqdm)

@@ -13,8 +13,8 @@ import torch
 from support import SINGLE, snapshot
 
 from hfsavefix.errors import SaveError
-from hfsavefix.export import publish, staging
-from hfsavefix.export.staging import Stage
+from hfsavefix.storage import publish, staging
+from hfsavefix.storage.staging import Stage
 
 NAMES = [f"layer{number}.weight" for number in range(6)]
 LAYOUTS = ("single", "2 shards", "3 shards", "bin", "2 bin shards", "adapter")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import SHARDED, assert_same_tensors, refusal, trained, warnings_in
 
 import hfsavefix
-from hfsavefix.export import ranks
+from hfsavefix.ranks import ranks
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup
 
@@ -56,7 +56,7 @@ def test_neither_a_late_rank_nor_a_slow_disk_is_an_error(lab):
 
 
 def fail_on_rank_1(setup, base):
-    from hfsavefix.sources import weights
+    from hfsavefix.model import weights
 
     hfsavefix.apply()
     trainer = trained(setup, base)

@@ -17,13 +17,13 @@ from support import CHECKPOINTS, SINGLE, trained
 
 import hfsavefix
 from hfsavefix import SaveError
-from hfsavefix.export import layout
-from hfsavefix.export.writer import Writer
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.offline import discovery
+from hfsavefix.plan import layout
 from hfsavefix.selftest.setups import Setup
+from hfsavefix.storage.writer import Writer
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 

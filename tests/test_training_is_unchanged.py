@@ -157,7 +157,7 @@ def test_resume_with_renamed_tensors(lab, model):
 def count_calls_in_a_step(setup, base):
     hfsavefix.apply()
     trainer, calls = training.build(setup, base, max_steps=3), []
-    ours = tuple(str(Path(hfsavefix.__file__).with_name(part)) for part in ("shim", "live", "export", "sources"))
+    ours = tuple(str(path) for path in Path(hfsavefix.__file__).parent.iterdir() if path.name != "selftest")
 
     def watch(frame, event, _):
         if event == "call":

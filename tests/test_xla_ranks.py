@@ -12,8 +12,8 @@ from support import TRANSFORMERS, refusal, trained, warnings_in
 from test_working_programs import train_with_a_logging_callback
 
 import hfsavefix
-from hfsavefix.export import ranks
-from hfsavefix.live import meeting_point
+from hfsavefix.frontends import meeting_point
+from hfsavefix.ranks import ranks
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup, version
 

@@ -7,14 +7,14 @@ import shlex
 from pathlib import Path
 
 from hfsavefix.errors import SaveError, describe, some
-from hfsavefix.export import manifest, staging, verify
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
 from hfsavefix.formats.tensors import Stored
+from hfsavefix.model import names
 from hfsavefix.offline import companions, discovery
 from hfsavefix.offline.report import Report
-from hfsavefix.sources import names
+from hfsavefix.storage import manifest, staging, verify
 
 _NOT_GATHERED = "a sharded model was written without gathering it, as by _save(state_dict=model.state_dict())."
 _CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
@@ -149,7 +149,7 @@ def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report
     purpose = "the comparison of names and shapes with the architecture"
     clean, found = names.without_wrappers(tensors), None
     if config and _has("torch", report, purpose) and _has("transformers", report, purpose):
-        from hfsavefix.export import architecture
+        from hfsavefix.plan import architecture
 
         try:
             model = architecture.build(config)

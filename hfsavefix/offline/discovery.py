@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from hfsavefix.backends import dcp_files, xla_files, zero_files
 from hfsavefix.errors import SaveError, some
-from hfsavefix.export import staging, verify
-from hfsavefix.export.manifest import MANIFEST
 from hfsavefix.formats import folder as folders
-from hfsavefix.sources import dcp_files, names, pieces, xla_files, zero_files
-from hfsavefix.sources.pieces import Lazy
+from hfsavefix.model import names, pieces
+from hfsavefix.model.pieces import Lazy
+from hfsavefix.storage import staging, verify
+from hfsavefix.storage.manifest import MANIFEST
 
 
 @dataclass

@@ -13,18 +13,19 @@ from typing import Any
 import torch
 
 from hfsavefix.errors import SaveError, describe, some
-from hfsavefix.export import architecture, dtypes, layout, publish, verify
-from hfsavefix.export.layout import Step, Tensors
-from hfsavefix.export.staging import Stage
-from hfsavefix.export.writer import Writer
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.log import logger
+from hfsavefix.model import names
+from hfsavefix.model.pieces import Lazy
 from hfsavefix.offline import companions, discovery
 from hfsavefix.options import Options
-from hfsavefix.sources import names
-from hfsavefix.sources.pieces import Lazy
+from hfsavefix.plan import architecture, dtypes, layout
+from hfsavefix.plan.layout import Step, Tensors
+from hfsavefix.storage import publish, verify
+from hfsavefix.storage.staging import Stage
+from hfsavefix.storage.writer import Writer
 
 
 def recover(source: Path, target: Path, base: str | os.PathLike | None, options: Options, overwrite: bool) -> Path:

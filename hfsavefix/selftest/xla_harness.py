@@ -17,7 +17,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla._internal import tpu
 
-from hfsavefix.live.meeting_point import PORT_OFFSET
+from hfsavefix.frontends.meeting_point import PORT_OFFSET
 from hfsavefix.selftest.setups import Setup, version
 
 _reserved = socket.socket()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.live import backend, restore
+from hfsavefix.frontends import backend, restore
 from hfsavefix.shim import registry
 
 

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from hfsavefix.live import neuron, pipeline, saving, side_files
+from hfsavefix.frontends import neuron, pipeline, saving, side_files
 from hfsavefix.options import Options
 from hfsavefix.shim import pins, registry
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.live import backend, direct, neuron, pipeline, preflight, routes, saving, side_files
-from hfsavefix.live.backend import Backend
+from hfsavefix.frontends import backend, direct, neuron, pipeline, preflight, routes, saving, side_files
+from hfsavefix.frontends.backend import Backend
+from hfsavefix.model import wrappers
 from hfsavefix.shim import pins, registry
-from hfsavefix.sources import wrappers
 
 _FIX_OF = {Backend.FSDP: "fsdp-sharded", Backend.ZERO3: "zero3-gather", Backend.XLA: "xla-fsdp"}
 _in_train: list[Any] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from hfsavefix.sources import wrappers
+from hfsavefix.model import wrappers
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hfsavefix.errors import SaveError
-from hfsavefix.sources import wrappers
+from hfsavefix.model import wrappers
 
 
 def _is_v1(trainer: Any) -> bool:

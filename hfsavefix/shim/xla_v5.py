@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hfsavefix.live.swapping import swapped
+from hfsavefix.frontends.swapping import swapped
 
 
 def prepare_for_training(wrapped: Callable, trainer: Any, *args: Any, **kwargs: Any) -> Any:

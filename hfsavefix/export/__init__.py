@@ -1,1 +1,0 @@
-"""Layout, write, verify, publish. Nothing here knows a backend."""

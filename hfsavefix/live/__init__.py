@@ -1,1 +1,0 @@
-"""Saving and reloading for a live Trainer. Nothing here patches anything."""

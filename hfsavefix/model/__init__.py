@@ -1,0 +1,1 @@
+"""A model's tensors and their chunks, its wrappers, and its twin."""

@@ -1,0 +1,1 @@
+"""What goes to disk: names, conversions, dtypes and files. No data moves here."""

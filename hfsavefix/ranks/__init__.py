@@ -1,0 +1,1 @@
+"""How the ranks of one save agree, and how tensors travel between them."""

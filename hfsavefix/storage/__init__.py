@@ -1,0 +1,1 @@
+"""Staging, writing, verifying and publishing files."""
