@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hfsavefix import options as _options
 from hfsavefix.errors import SaveError
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    import torch
+    from transformers import Trainer
 
     from hfsavefix.offline.report import Report
     from hfsavefix.shim.registry import Status
@@ -26,7 +29,7 @@ def apply(
     *,
     skip: Iterable[str] = (),
     strict: bool = False,
-    dtype: Any = None,
+    dtype: str | torch.dtype | None = None,
     max_shard_size: int | str = "5GB",
     timeout: float | None = None,
     save_at_end: bool = False,
@@ -62,17 +65,22 @@ def revert() -> None:
 
 
 def save(
-    trainer: Any,
+    trainer: Trainer,
     path: str | os.PathLike[str] | None = None,
     *,
-    dtype: Any = None,
+    dtype: str | torch.dtype | None = None,
     max_shard_size: int | str = "5GB",
     timeout: float | None = None,
 ) -> None:
     """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank."""
-    from hfsavefix.frontends import saving
+    from hfsavefix.frontends import neuron, save_model, trainers
 
-    saving.save(trainer, path, _options.parse(dtype, max_shard_size, timeout))
+    call = save_model.without_patching(trainer, _options.parse(dtype, max_shard_size, timeout))
+    if not trainers.is_neuron(trainer):
+        return save_model.save(call, path)
+    if neuron.writes_shards(trainer):
+        raise SaveError("Neuron's shards need hfsavefix.apply() and trainer.save_model().")
+    return neuron.export(call, trainers.target(trainer, path))
 
 
 def check(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
@@ -91,7 +99,7 @@ def recover(
     src: str | os.PathLike[str],
     dst: str | os.PathLike[str],
     base: str | os.PathLike[str] | None = None,
-    dtype: Any = None,
+    dtype: str | torch.dtype | None = None,
     *,
     overwrite: bool = False,
     max_shard_size: int | str = "5GB",

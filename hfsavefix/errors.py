@@ -1,19 +1,22 @@
-"""The one exception that hfsavefix raises for a save, a load or a recovery."""
+"""What hfsavefix raises for a save, a load or a recovery."""
 
 from collections.abc import Iterable
-from typing import Any
 
 
 class SaveError(RuntimeError):
     """A complete model could not be written or read. The message gives the cause and the remedy."""
 
 
+class UnknownFormatError(SaveError):
+    """hfsavefix cannot read a file, which may well be sound."""
+
+
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, SaveError) else f"{type(error).__name__}: {error}"
 
 
-def some(names: Iterable[Any], limit: int = 4) -> str:
+def some(names: Iterable[object], limit: int = 4) -> str:
     """A list of names, short enough for a message."""
-    ordered = [str(name) for name in sorted(names)]
+    ordered = [str(name) for name in sorted(names)]  # type: ignore[type-var]
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest

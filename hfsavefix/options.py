@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 DTYPES = ("bfloat16", "float16", "float32")
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
@@ -15,9 +15,13 @@ class Options(NamedTuple):
     timeout: float | None = None
     save_at_end: bool = False
 
+    def for_checkpoints(self) -> Options:
+        """A checkpoint is for resuming, so it keeps the model's own precision."""
+        return Options(timeout=self.timeout)
+
 
 def parse(
-    dtype: Any = None, max_shard_size: int | str = "5GB", timeout: float | None = None, save_at_end: bool = False
+    dtype: object = None, max_shard_size: int | str = "5GB", timeout: float | None = None, save_at_end: bool = False
 ) -> Options:
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype_name not in (None, *DTYPES):

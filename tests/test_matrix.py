@@ -9,9 +9,9 @@ import torch
 from support import FULL, GATHER, TRANSFORMERS, named, read_json, tensors, trained
 
 import hfsavefix
+from hfsavefix.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
-from hfsavefix.storage import writer
 
 BACKENDS = {
     "ddp": Setup("ddp", wrap=("prepare",)),
@@ -57,7 +57,7 @@ QUICK = ("fsdp1-three-ranks", "fsdp1-flat", "fsdp2-mixtral", "fsdp1-llava", "zer
 
 def save(setup, base):
     hfsavefix.apply(max_shard_size="20KB")
-    writer.BATCH_BYTES = 3000  # many batches, as a real model has
+    planning.BATCH_BYTES = 3000  # many batches, as a real model has
     trainer = trained(setup, base, tokenizer=models.tokenizer())
     sharded = training.is_sharded(trainer, base)
     if setup.backend == "fsdp1":

@@ -15,6 +15,7 @@ from support import FULL, SINGLE, Lab, named, trained, warnings_in
 
 import hfsavefix
 import patches
+from hfsavefix.formats import fingerprints
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.scenarios import SCENARIOS
@@ -37,17 +38,17 @@ not indented"""
 
 
 def test_only_behaviour_changes_a_fingerprint():
-    original = pins.fingerprint(SOURCE, "save_model")
+    original = fingerprints.fingerprint(SOURCE, "save_model")
     for old, new in [
         ("output_dir=None", "output_dir: 'str | None' = None"),
         ('flag=u"x"):', 'flag="x") -> None:\n        """A docstring."""'),
         ("count: int = 1  # a comment", "count = 1"),
         ("pass", "return 1"),
     ]:
-        assert pins.fingerprint(SOURCE.replace(old, new), "save_model") == original
+        assert fingerprints.fingerprint(SOURCE.replace(old, new), "save_model") == original
     for old, new in [("= 1", "= 2"), ("not indented", "other"), ("lambda: ...", "lambda: 1"), ("=None", "=0")]:
-        assert pins.fingerprint(SOURCE.replace(old, new), "save_model") != original
-    assert pins.fingerprint(SOURCE, "missing") == pins.ABSENT
+        assert fingerprints.fingerprint(SOURCE.replace(old, new), "save_model") != original
+    assert fingerprints.fingerprint(SOURCE, "missing") == fingerprints.ABSENT
 
 
 @pytest.mark.slow
@@ -57,15 +58,15 @@ def test_fingerprints_are_equal_on_every_python(minor):
     if not candidates[0]:
         pytest.skip(f"Python 3.{minor} is not installed")
     functions = sorted({function for fix in FIXES.values() for function in fix.relies_on})
-    sources = [(pins._source(f.partition("::")[0]), f.partition("::")[2]) for f in functions] + [
+    sources = [(fingerprints._source(f.partition("::")[0]), f.partition("::")[2]) for f in functions] + [
         (SOURCE, "save_model")
     ]
-    code = "import json, sys; from hfsavefix.shim import pins; "
-    code += "print([pins.fingerprint(*source) for source in json.load(sys.stdin)])"
+    code = "import json, sys; from hfsavefix.formats import fingerprints; "
+    code += "print([fingerprints.fingerprint(*source) for source in json.load(sys.stdin)])"
     theirs = subprocess.run(
         [candidates[0], "-c", code], input=json.dumps(sources), cwd=ROOT, capture_output=True, text=True
     )
-    assert theirs.stdout.strip() == str([pins.fingerprint(*source) for source in sources]), theirs.stderr
+    assert theirs.stdout.strip() == str([fingerprints.fingerprint(*source) for source in sources]), theirs.stderr
 
 
 def test_the_installed_stack_is_known():
@@ -116,7 +117,7 @@ def save_on_unknown_code(setup, base):
 
 UNKNOWN = {
     "fsdp sharded": (Setup("fsdp1"), "ours"),
-    "fsdp full": (Setup("fsdp1", fsdp=FULL), "upstream's"),
+    "fsdp full": (Setup("fsdp1", fsdp=FULL), "ours"),
     "zero3": (Setup("zero3"), "ours"),
     "zero3 lora": (Setup("zero3", tuning="lora"), None),
     "ddp": (Setup("ddp", wrap=("prepare",)), "upstream's"),
@@ -130,7 +131,7 @@ def test_unknown_code_gives_one_warning_and_a_complete_model(edited_transformers
     setup, whose_files = case
     lab = Lab(edited_transformers, workspace, tmp_path)
     log = lab.run(save_on_unknown_code, setup).logs[0]
-    assert len(warnings_in(log)) == 1 and log.count("upstream saves") == 1
+    assert len(warnings_in(log)) == 1 and log.count("upstream saves") == (whose_files == "upstream's")
     lab.assert_right(setup)
     names = os.listdir(tmp_path / "saved")
     assert ("model.safetensors.index.json" in names) == (whose_files == "ours")

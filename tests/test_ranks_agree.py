@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import SHARDED, assert_same_tensors, refusal, trained, warnings_in
 
 import hfsavefix
-from hfsavefix.ranks import ranks
+from hfsavefix.ranks import agreement
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup
 
@@ -18,7 +18,7 @@ FSDP = Setup("fsdp1")
 
 def save_without_rank_2(setup, base):
     hfsavefix.apply(timeout=4)
-    ranks.REPORT_AFTER_SECONDS = 2.5
+    agreement.REPORT_AFTER_SECONDS = 2.5
     trainer = trained(setup, base)
     message = refusal(lambda: trainer.save_model("early")) if dist.get_rank() < 2 else None
     dist.barrier()
@@ -56,19 +56,19 @@ def test_neither_a_late_rank_nor_a_slow_disk_is_an_error(lab):
 
 
 def fail_on_rank_1(setup, base):
-    from hfsavefix.model import weights
+    from hfsavefix.model import fetching
 
     hfsavefix.apply()
     trainer = trained(setup, base)
-    start = weights.Split.start
+    start = fetching._start
 
     def out_of_memory(*args):
         raise MemoryError("out of memory")
 
     if dist.get_rank() == 1:
-        weights.Split.start = out_of_memory
+        fetching._start = out_of_memory
     message = refusal(lambda: trainer.save_model("failed"))
-    weights.Split.start = start
+    fetching._start = start
     trainer.save_model("saved")
     return message
 

@@ -16,14 +16,16 @@ from hypothesis import strategies as st
 from support import CHECKPOINTS, SINGLE, trained
 
 import hfsavefix
-from hfsavefix import SaveError
+from hfsavefix import SaveError, engine
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec
+from hfsavefix.job import SaveJob
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Weight
 from hfsavefix.offline import discovery
-from hfsavefix.plan import layout
+from hfsavefix.options import Options
 from hfsavefix.selftest.setups import Setup
-from hfsavefix.storage.writer import Writer
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
@@ -95,9 +97,11 @@ def test_our_files_and_the_libraries_agree(tmp_path_factory, kinds, max_shard_by
     for number, (shape, dtype, transposed) in enumerate(kinds):
         tensor = torch.arange(torch.Size(shape).numel()).view(shape).to(dtype)
         state[f"t{number}"] = tensor.transpose(0, -1) if transposed and shape else tensor
-    writer = Writer(folder, layout.as_named({name: Spec.of(t) for name, t in state.items()}), max_shard_bytes)
+    weights = {name: Weight(Spec.of(tensor), tensor) for name, tensor in state.items()}
+    inventory = Inventory(weights, state=[], as_named=list(state))
+    engine.save(SaveJob(inventory, folder, Options(max_shard_bytes=max_shard_bytes), lambda *_: None))
     loaded = {}
-    for path in writer.write(lambda names: {name: state[name] for name in names}, progress=False):
+    for path in folder.glob("*.safetensors"):
         loaded |= safetensors.torch.load_file(path)
     torch.testing.assert_close(loaded, state, atol=0, rtol=0)
 

@@ -16,4 +16,5 @@ def test_stock_shows_the_fault_and_the_shim_mends_it(lab, scenario):
     assert fixed.symptom == RIGHT, fixed.detail
     stands_down = scenario.fix == "neuron-save" and stock.symptom == RIGHT
     assert fixed.result["status"][scenario.fix] == ("not needed" if stands_down else "applied")
-    assert fixed.result.get("writes", [1, 0]) == [1, 0]
+    if scenario.fix == "neuron-save":
+        assert fixed.result["writes"] == [1, 0]

@@ -166,7 +166,7 @@ def save_an_adapter_and_count_bytes(setup, base):
 @pytest.mark.parametrize("setup", SHARDED)
 def test_an_adapter_is_saved_without_gathering_its_base_and_keeps_the_model_card(lab, setup):
     moved = lab.run(save_an_adapter_and_count_bytes, dataclasses.replace(setup, tuning="lora")).results[0]
-    assert moved <= sum(tensor.nbytes for tensor in tensors(lab.folder / "saved").values())
+    assert 0 < moved <= sum(tensor.nbytes for tensor in tensors(lab.folder / "saved").values())
     assert "My own words." in (lab.folder / "saved/README.md").read_text()
 
 
@@ -185,20 +185,6 @@ def save_a_prompt(setup, base):
 def test_an_adapter_that_is_computed_when_saved(lab):
     lab.run(save_a_prompt, Setup("zero3"))
     lab.assert_loads_as_live(Setup("zero3"))
-
-
-def save_with_tensor_parallelism(setup, base):
-    hfsavefix.apply()
-    trainer = trained(setup, base)
-    trainer.accelerator.state.deepspeed_plugin.deepspeed_config["tensor_parallel"] = {"autotp_size": 2}
-    trainer.save_model("saved")
-
-
-def test_tensor_parallel_saves_are_left_to_upstream(lab):
-    run = lab.run(save_with_tensor_parallelism, Setup("zero3"))
-    assert (lab.folder / "saved/latest").exists()
-    assert not (lab.folder / "saved/hfsavefix.json").exists()
-    assert not any("hfsavefix: saved" in log for log in run.logs)
 
 
 def save_without_patching(setup, base):

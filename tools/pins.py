@@ -19,6 +19,7 @@ from releases import CACHE, ROOT, UPSTREAMS, key, published, unpack
 import patches
 
 sys.path.insert(0, str(ROOT))
+from hfsavefix.formats.fingerprints import fingerprint
 from hfsavefix.shim import pins
 from hfsavefix.shim.fixes import FIXES
 
@@ -36,9 +37,7 @@ def functions_in(distribution: str, fix: str | None = None) -> list[str]:
 def fingerprints(root: Path, functions: list[str]) -> Prints:
     places = [(function, root / function.partition("::")[0]) for function in functions]
     return {
-        function: pins.fingerprint(
-            path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2]
-        )
+        function: fingerprint(path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2])
         for function, path in places
     }
 

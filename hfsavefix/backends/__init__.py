@@ -1,1 +1,37 @@
-"""The ways of cutting a model."""
+"""The ways of cutting a model: one file each, which meets `Backend`. Importing them imports no torch."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from hfsavefix.backends import dtensor, fsdp1, neuron, whole, xla, zero
+from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.ranks.agreement import Ranks
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Backend(Protocol):
+    # "file::function" of the library's code that lays out the private attributes which `claim` reads.
+    INTERNALS: tuple[str, ...]
+
+    def claim(self, model: nn.Module) -> Claims | None:
+        """The tensors that this backend has taken, if it runs the model. Changes nothing, and is not collective."""
+
+    def reading(self, model: nn.Module, ranks: Ranks) -> AbstractContextManager[object]:
+        """Whatever must surround reading them. Entered on every rank, if any of them is split."""
+
+    def rescue(self, model: nn.Module, folder: Path) -> None:
+        """Write the backend's own checkpoint, after a failed save. Called on every rank."""
+
+    def find_checkpoints(self, folder: Path) -> list[tuple[str, Path]]:
+        """What to call each of this backend's checkpoints in `folder`, and where it is. The best comes first."""
+
+    def read_checkpoint(self, path: Path) -> dict[str, Weight]:
+        """The tensors of one of those, read no further than their headers."""
+
+
+ALL: tuple[Backend, ...] = (fsdp1, dtensor, zero, xla, neuron, whole)  # the first to claim a model has it

@@ -1,55 +1,28 @@
-"""XLA FSDP v1, and agreement between XLA ranks. FSDP v2 needs only its wrappers removed."""
+"""XLA FSDP v1, and how XLA's ranks meet. FSDP v2 is a whole model behind a wrapper."""
 
 from __future__ import annotations
 
-import json
-import threading
+import contextlib
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
+from hfsavefix.backends import checkpoint_files
+from hfsavefix.formats import torch_zip
+from hfsavefix.formats.tensors import Spec, Stored
+from hfsavefix.model import tensors, wrappers
+from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.ranks.agreement import Ranks
 
-from hfsavefix.formats.tensors import Spec
-from hfsavefix.log import logger
-from hfsavefix.model import wrappers
-from hfsavefix.model.arena import Allocate
-from hfsavefix.model.weights import Claims, Transfer, Weight
-from hfsavefix.ranks import ranks as agreement
-from hfsavefix.ranks.ranks import Ranks
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
-
-class XlaRanks(Ranks):
-    """A rendezvous cannot time out, nor say who is missing. So the roll call goes through a c10d store, if any."""
-
-    def __init__(self, rank: int, size: int, roll_call: Ranks | None) -> None:
-        super().__init__(rank, size)
-        self._roll_call, self._have_met = roll_call, False
-
-    def roll_call(self) -> bool:
-        return self._roll_call is not None and self._roll_call.roll_call()
-
-    def _all_to_all(self, message: Any) -> dict[int, Any]:
-        all_are_here = self._have_met or self.roll_call()
-        self._have_met = True
-        if all_are_here:
-            return self._rendezvous(message)
-        waiting = f"rank {self.rank} is waiting for the other ranks to call save_model(), and XLA cannot time out"
-        report = threading.Timer(agreement.REPORT_AFTER_SECONDS, logger.warning, [waiting])
-        report.start()
-        try:
-            return self._rendezvous(message)
-        finally:
-            report.cancel()
-
-    @staticmethod
-    def _rendezvous(message: Any) -> dict[int, Any]:
-        import torch_xla.core.xla_model as xm
-
-        text = b"" if message is None else json.dumps(message).encode()
-        if text:  # each length is a graph to compile
-            text = text.ljust(max(1024, 1 << len(text).bit_length()))
-        return {rank: json.loads(reply or b"null") for rank, reply in enumerate(xm.rendezvous("hfsavefix", text))}
+INTERNALS: tuple[str, ...] = ()  # values come from its own all-gather
+_RANK_FILES = "rank*-of-*-pytorch_model.bin"
 
 
 def settle() -> None:
@@ -66,6 +39,20 @@ def wait_for_device() -> None:
     xm.wait_device_ops()
 
 
+def rendezvous() -> Callable[[bytes], list[bytes]]:
+    """The calling rank's, for use in any thread: each thread has a default device of its own."""
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    device = torch_xla._XLAC._xla_get_default_device()
+
+    def meet(payload: bytes) -> list[bytes]:
+        torch_xla._XLAC._xla_set_default_device(device)
+        return xm.rendezvous("hfsavefix", payload)
+
+    return meet
+
+
 class _Gatherer:
     """Gathers one shard at a time, and keeps the flat parameters of the current unit, which hold many tensors each.
 
@@ -73,76 +60,117 @@ class _Gatherer:
     """
 
     def __init__(self) -> None:
-        self.unit: Any = None
+        self.unit: XlaFullyShardedDataParallel | None = None
         self.flat: dict[int, torch.Tensor | None] = {}
 
-    def read(self, ranks: Ranks, weight: _Sharded) -> torch.Tensor | None:
-        if weight.unit is not self.unit:
-            self.unit, self.flat = weight.unit, {}
-        if id(weight.tensor) in self.flat:
-            whole = self.flat[id(weight.tensor)]
+    def read(
+        self, unit: XlaFullyShardedDataParallel, shard: torch.Tensor, spec: Spec, offset: int, is_wanted: bool
+    ) -> torch.Tensor | None:
+        if unit is not self.unit:
+            self.unit, self.flat = unit, {}
+        if id(shard) in self.flat:
+            whole = self.flat[id(shard)]
         else:
-            shard, multiple = weight.tensor.detach(), self.unit._shard_size_multiple
             # As in XLA FSDP's forward: a 2-D gather avoids padding on TPUs.
-            gathered = self.unit.all_gather_op(
-                shard if multiple == 1 else shard.view(-1, multiple), groups=self.unit.sharding_groups
-            )
+            rows = shard.detach().view(-1, unit._shard_size_multiple) if unit._shard_size_multiple > 1 else shard
+            gathered = unit.all_gather_op(rows.detach(), groups=unit.sharding_groups)
             settle()
-            whole = gathered.cpu().reshape(-1) if ranks.writes else None
-            if self.unit.flatten_parameters:
-                self.flat[id(weight.tensor)] = whole
+            whole = gathered.cpu().reshape(-1) if is_wanted else None
+            if unit.flatten_parameters:
+                self.flat[id(shard)] = whole
         if whole is None:
             return None
-        tensor = whole[weight.offset : weight.offset + weight.spec.numel].view(weight.spec.shape)
-        return tensor.clone() if self.unit.flatten_parameters else tensor
+        tensor = whole[offset : offset + spec.numel].view(spec.shape)
+        return tensor.clone() if unit.flatten_parameters else tensor
 
 
-class _Sharded(Weight):
-    is_split = True
-    can_store = True
-
-    def __init__(self, shard: Any, shape: torch.Size, offset: int, unit: Any, gatherer: _Gatherer) -> None:
-        super().__init__(shard, Spec(tuple(shape), Spec.of(shard).dtype))
-        self.offset, self.unit, self.gatherer = offset, unit, gatherer
-
-    def start(self, ranks: Ranks, allocate: Allocate) -> Transfer:
-        return Transfer(partial(self.gatherer.read, ranks, self))
-
-    def store(self, value: torch.Tensor) -> None:
-        local = self.tensor.detach().cpu().reshape(-1).clone()
-        first = self.unit.rank * local.numel()
-        begin, end = max(self.offset, first), min(self.offset + self.spec.numel, first + local.numel())
-        if begin < end:
-            local[begin - first : end - first] = value.reshape(-1)[begin - self.offset : end - self.offset]
-        super().store(local.view(self.tensor.shape))
-        self.unit._free_full_params()  # the root unit keeps gathered copies
+def _store(unit: XlaFullyShardedDataParallel, shard: torch.Tensor, offset: int, value: torch.Tensor) -> None:
+    local = shard.detach().cpu().reshape(-1).clone()
+    first = unit.rank * local.numel()
+    begin, end = max(offset, first), min(offset + value.numel(), first + local.numel())
+    if begin < end:
+        local[begin - first : end - first] = value.reshape(-1)[begin - offset : end - offset]
+    shard.copy_(local.view(shard.shape))
+    unit._free_full_params()  # the root unit keeps gathered copies
 
 
-def claim(model: nn.Module) -> Claims:
-    claims: Claims = {}
+def claim(model: nn.Module) -> Claims | None:
+    units = [module for module in model.modules() if wrappers.is_a(module, "torch_xla", "XlaFullyShardedDataParallel")]
+    if not units:
+        return None
     gatherer = _Gatherer()
+    claims = {place: weight for unit in units for place, weight in _parameters(unit, gatherer).items()}
     for module in model.modules():
-        if wrappers.is_a(module, "torch_xla", "XlaFullyShardedDataParallel"):
-            claims.update(_unit(module, gatherer))
         for name, buffer in module._buffers.items():
-            if hasattr(buffer, "_orig_dtype"):
+            if buffer is not None and hasattr(buffer, "_orig_dtype"):
                 dtype = str(buffer._orig_dtype).removeprefix("torch.")
-                claims[id(module), name] = Weight(buffer, Spec(tuple(buffer.shape), dtype))
+                claims[id(module), name] = Weight(Spec(tuple(buffer.shape), dtype), buffer)
     return claims
 
 
-def _unit(unit: Any, gatherer: _Gatherer) -> Claims:
+def _parameters(unit: XlaFullyShardedDataParallel, gatherer: _Gatherer) -> Claims:
+    def weight(shard: torch.Tensor, shape: torch.Size, offset: int) -> Weight:
+        spec = Spec(tuple(shape), Spec.of(shard).dtype)
+        gather, store = partial(gatherer.read, unit, shard, spec, offset), partial(_store, unit, shard, offset)
+        return Weight(spec, shard, is_split=True, gather=gather, store=store)
+
     claims: Claims = {}
     ties = list(unit.shared_full_param_infos)
     for (_, module, name), full, shard in zip(unit.full_param_infos, unit.full_params, unit.sharded_params):
         if not unit.flatten_parameters:
-            claims[id(module), name] = _Sharded(shard, shard._orig_size, 0, unit, gatherer)
+            claims[id(module), name] = weight(shard, shard._orig_size, 0)
             continue
         offset = 0
         for (_, owner, attribute), shape in zip(full._param_infos, full._param_shapes):
-            claims[id(owner), attribute] = _Sharded(shard, shape, offset, unit, gatherer)
+            claims[id(owner), attribute] = weight(shard, shape, offset)
             offset += shape.numel()
         ties += full._shared_param_infos
     for _, _, module, name, first_module, first_name in ties:
         claims[id(module), name] = claims[id(first_module), first_name]
     return claims
+
+
+def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext()
+
+
+def rescue(model: Any, folder: Path) -> None:
+    import torch_xla.core.xla_model as xm
+
+    shard = {"model": model.state_dict(), "shard_metadata": model.get_shard_metadata()}
+    xm.save(shard, str(folder / f"rank{model.rank}-of-{model.world_size}-pytorch_model.bin"), master_only=False)
+
+
+def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
+    return [("XLA FSDP rank files", folder)] if any(folder.glob(_RANK_FILES)) else []
+
+
+def read_checkpoint(path: Path) -> dict[str, Weight]:
+    with checkpoint_files.understood(path, "an XLA FSDP checkpoint"):
+        # Files of another world size may be left from an earlier run.
+        newest = max(path.glob(_RANK_FILES), key=lambda file: file.stat().st_mtime)
+        size = int(newest.name.split("-")[2][:5])
+        files = [path / f"rank{rank}-of-{size}-pytorch_model.bin" for rank in range(size)]
+        checkpoint_files.require(files)
+        ranks = [torch_zip.read(file) for file in files]
+        metadata = ranks[0]["shard_metadata"]
+
+        weights = {}
+        for key, stored in ranks[0]["model"].items():
+            unit, marker, rest = key.rpartition("_fsdp_shard")
+            if not marker:
+                if isinstance(stored, Stored):
+                    dtype = metadata.get("buffer_info", {}).get(key, {}).get("_orig_dtype")
+                    weights[key] = tensors.in_runs(key, stored.spec.shape, [stored], dtype)
+                continue
+            info = metadata["shard_info"][unit.rstrip(".")][marker + rest]
+            name = unit + info["_orig_name"]
+            shapes = {name: info["_orig_size"]}
+            if name in metadata["flatten_info"]:
+                names, sizes, _ = metadata["flatten_info"][name]
+                shapes = {unit + inner: shape for inner, shape in zip(names, sizes)}
+            shards, offset = [rank["model"][key] for rank in ranks], 0
+            for name, shape in shapes.items():
+                weights[name] = tensors.in_runs(name, shape, tensors.stretch(shards, offset, math.prod(shape)))
+                offset += math.prod(shape)
+        return weights

@@ -1,1 +1,1 @@
-"""Weight files on disk, read without loading them and without torch."""
+"""Files on disk, read without loading them and without torch."""

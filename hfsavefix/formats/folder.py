@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 from hfsavefix.formats import safetensors, torch_zip
 from hfsavefix.formats.tensors import Stored
 
@@ -19,7 +19,7 @@ INDEX = "model.safetensors.index.json"
 # Entry points, most preferred first.
 MODEL_ENTRIES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
-_SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-\d{5}\.(safetensors|bin)")
+_SHARD = re.compile(r"(model|pytorch_model)(-alt\d+)?-\d{5}-of-\d{5}\.(safetensors|bin)")
 
 
 def present(folder: Path, entries: tuple[str, ...]) -> list[Path]:
@@ -90,7 +90,9 @@ def read_weights(entry: Path) -> dict[str, Stored]:
 def _read_file(path: Path) -> dict[str, Stored]:
     if path.suffix == ".safetensors":
         return safetensors.read(path)
+    if torch_zip.is_legacy(path):
+        raise UnknownFormatError(f"{path} has torch's format from before 1.6, which hfsavefix does not read.")
     content = torch_zip.read(path)
-    if not isinstance(content, dict):
-        raise SaveError(f"{path} does not hold a state dict.")
+    if not isinstance(content, dict) or (content and not any(isinstance(v, Stored) for v in content.values())):
+        raise UnknownFormatError(f"{path} does not hold a state dict.")
     return {str(name): value for name, value in content.items() if isinstance(value, Stored)}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.errors import SaveError, describe
+from hfsavefix.errors import SaveError, UnknownFormatError, describe
 from hfsavefix.formats.tensors import DTYPES
 
 MAX_BYTES = 2**28  # tensor data lies outside the pickle; a 405B model's metadata on 1,024 ranks stays below this
@@ -63,7 +63,7 @@ class _Unpickler(pickle._Unpickler):
             return self.allowed[qualified]
         if qualified.startswith(_RECORDED):
             return Record
-        raise pickle.UnpicklingError(f"it refers to {qualified}, which is not on hfsavefix's allow-list")
+        raise UnknownFormatError(f"it refers to {qualified}, which is not on hfsavefix's allow-list")
 
 
 def loads(
@@ -76,4 +76,5 @@ def loads(
     try:
         return unpickler.load()
     except Exception as error:  # a damaged pickle can raise anything
-        raise SaveError(f"{path} was not read: {describe(error)}.") from error
+        kind = UnknownFormatError if isinstance(error, UnknownFormatError) else SaveError
+        raise kind(f"{path} was not read: {describe(error)}.") from error

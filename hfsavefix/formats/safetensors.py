@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from hfsavefix.errors import SaveError
+from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats.tensors import DTYPES, Spec, Stored, are_counts
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -54,6 +55,8 @@ def read(path: Path) -> dict[str, Stored]:
 def _stored(entry: dict, path: Path, data_start: int) -> Stored:
     if not (are_counts(entry["shape"]) and are_counts(entry["data_offsets"])):
         raise ValueError("a shape or an offset is not a count")
+    if entry["dtype"] not in _TORCH_NAMES and re.fullmatch(r"[A-Z]+\d+(_E\dM\d[A-Z]*)?", entry["dtype"]):
+        raise UnknownFormatError(f"{path} has tensors of dtype {entry['dtype']}, which hfsavefix does not read.")
     spec = Spec(tuple(entry["shape"]), _TORCH_NAMES[entry["dtype"]])
     start, end = entry["data_offsets"]
     if end - start != spec.nbytes:

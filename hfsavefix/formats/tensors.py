@@ -50,7 +50,13 @@ class Spec:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype][1]
+        return DTYPES[self.dtype][1] if self.dtype in DTYPES else self.torch_dtype.itemsize
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        import torch
+
+        return getattr(torch, self.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -73,17 +79,17 @@ class Stored:
         import torch
 
         span = self.spec.numel if self.stride is None else extent(self.spec.shape, self.stride)
-        flat = torch.empty(span, dtype=getattr(torch, self.spec.dtype))
+        flat = torch.empty(span, dtype=self.spec.torch_dtype)
         self.read_into(flat)
         if self.stride is None:
             return flat.view(self.spec.shape)
         return flat.as_strided(self.spec.shape, self.stride).contiguous()
 
-    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
-        """Fill `target` from element `start` on. Not mapped: mapped pages would count as the reader's memory."""
+    def read_into(self, target: torch.Tensor) -> None:
+        """Not mapped: mapped pages would count as the reader's memory."""
         view = raw_bytes(target)
         with open(self.path, "rb") as file:
-            file.seek(self.offset + start * self.spec.itemsize)
+            file.seek(self.offset)
             if file.readinto(view) != len(view):
                 raise SaveError(f"{self.path} is truncated. Copy it again, or use another checkpoint.")
 
@@ -100,7 +106,7 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     if tensor.numel() == 0:
         return memoryview(bytearray())
     # One element counts as contiguous whatever its stride, and a dtype view insists on stride 1.
-    return memoryview(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy())
+    return memoryview(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
 
 
 def are_counts(values: object) -> bool:

@@ -25,7 +25,7 @@ _STORAGES = {
     "Double": "float64",
     "ComplexFloat": "complex64",
 }
-_LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 class _Storage(NamedTuple):
@@ -55,7 +55,7 @@ class _Window(io.RawIOBase):
 def is_legacy(path: Path) -> bool:
     """Whether the file has the format that torch used before 1.6, which `read` does not open."""
     with open(path, "rb") as file:
-        return file.read(len(_LEGACY_MAGIC)) == _LEGACY_MAGIC
+        return _LEGACY_MAGIC in file.read(32)  # after the pickle's protocol and frame
 
 
 def read(path: Path, start: int = 0, length: int | None = None) -> Any:

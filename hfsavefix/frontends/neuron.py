@@ -4,130 +4,83 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
-import shutil
-import time
-from collections.abc import Iterator
+import dataclasses
 from pathlib import Path
 from typing import Any
 
-import transformers
+from torch import nn
+from transformers import Trainer
 
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix import engine
+from hfsavefix.backends import neuron
+from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import folder as folders
-from hfsavefix.frontends import backend, pipeline
-from hfsavefix.frontends.pipeline import Upstream
-from hfsavefix.frontends.routes import Written
-from hfsavefix.model import wrappers
-from hfsavefix.options import Options
-from hfsavefix.plan import architecture
-from hfsavefix.storage import verify
+from hfsavefix.frontends import trainers
+from hfsavefix.frontends.save_model import Call
+from hfsavefix.frontends.trainers import Folder
+from hfsavefix.job import SaveJob, Writes
+from hfsavefix.model import twin
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.plan import architecture, completeness
 from hfsavefix.storage.staging import Stage
 
-_CONSOLIDATORS = (
-    ("models.training.checkpointing", "consolidate_model_parallel_checkpoints_to_unified_checkpoint"),
-    ("distributed.checkpointing", "consolidate_model_parallel_checkpoints_to_unified_checkpoint"),
-    ("distributed.checkpointing", "consolidate_tensor_parallel_checkpoints_to_unified_checkpoint"),
-)
 
+def export(call: Call, given: Folder) -> None:
+    if writes_shards(call.trainer):
+        with trainers.copy_of(call.trainer) as clone:
+            call.upstream(clone, given)
+        return _consolidate(call, Path(given).absolute())
 
-def is_neuron(trainer: Any) -> bool:
-    return any(cls.__module__.startswith("optimum.neuron.") for cls in type(trainer).__mro__)
+    def upstream(_: Trainer, folder: Folder) -> None:
+        with trainers.copy_of(call.trainer) as clone:
+            call.upstream(clone, folder)
+
+    # optimum-neuron's patch moves the weights to the host, which the engine does a few at a time.
+    model = twin.build(trainers.model_of(_as_stock(call.trainer)))
+    vars(model).pop("save_pretrained", None)
+    # All ranks meet, as they do in upstream's save, and the master alone writes, as in `xm.save`.
+    stock = dataclasses.replace(call, trainer=_as_stock(call.trainer), upstream=upstream)
+    return stock.export(given, source=model, needs_all_ranks=True)
 
 
 def writes_shards(trainer: Any) -> bool:
-    is_custom = any(wrappers.is_a(module, "optimum", "NeuronModelMixin") for module in trainer.model.modules())
-    return is_custom or _shard_count(trainer) > 1
+    return neuron.has_parallel_layers(trainer.model) or _shard_count(trainer) > 1
 
 
-def _shard_count(trainer: Any) -> int:
+def _shard_count(trainer: Trainer) -> int:
     return getattr(trainer.args, "tensor_parallel_size", 1) * getattr(trainer.args, "pipeline_parallel_size", 1)
 
 
-def export(trainer: Any, folder: Path, options: Options, first: Upstream | None) -> None:
-    """Data parallel. All ranks meet, as they do in upstream's save, and the master alone writes, as in `xm.save`."""
-    stock = _as_stock_trainer(trainer)
-    with contextlib.nullcontext() if first else _without_patched_save_pretrained(trainer.model):
-        pipeline.export(stock, folder, options, first, backend.all_ranks(stock, options.timeout))
-
-
-def _as_stock_trainer(trainer: Any) -> Any:
+def _as_stock(trainer: Trainer) -> Trainer:
     """From 0.4 NeuronTrainer is no Trainer. The side files still come from Trainer's `_save`."""
-    stock = object.__new__(transformers.Trainer)
+    stock = object.__new__(Trainer)
     vars(stock).update(vars(trainer), is_fsdp_enabled=False, is_deepspeed_enabled=False, deepspeed=None)
     if not hasattr(trainer.args, "save_safetensors"):
         stock.args = copy.copy(trainer.args)
-        stock.args.save_safetensors = True
+        vars(stock.args)["save_safetensors"] = True
     return stock
 
 
-@contextlib.contextmanager
-def _without_patched_save_pretrained(model: Any) -> Iterator[None]:
-    """optimum-neuron's patch moves the weights to the host, which the pipeline does a few at a time."""
-    patched = vars(model).pop("save_pretrained", None)
-    try:
-        yield
-    finally:
-        if patched is not None:
-            vars(model)["save_pretrained"] = patched
-
-
-def consolidate(trainer: Any, folder: Path, options: Options) -> None:
+def _consolidate(call: Call, folder: Path) -> None:
     """Collective, after upstream has written its shards. They stay, whatever happens."""
-    started = time.perf_counter()
-    stock = _as_stock_trainer(trainer)
-    ranks = backend.all_ranks(stock, options.timeout)
+    trainer = call.trainer
+
+    def write(stage: Stage, *_: nn.Module | object) -> None:
+        settings = getattr(trainer, "trn_config", None) or getattr(trainer.accelerator.state, "mp_plugin", None)
+        if getattr(settings, "async_save", False):
+            raise SaveError("with async_save, they may still be being written")
+        neuron.consolidate(folder, stage.path, _shard_count(trainer))
+        for entry in folders.present(stage.path, folders.MODEL_ENTRIES)[:1]:
+            specs = {name: stored.spec for name, stored in folders.read_weights(entry).items()}
+            with contextlib.suppress(architecture.NotBuiltError):
+                completeness.require_architecture(folder / folders.CONFIG, specs)
+
+    ranks = trainers.all_ranks(trainer, call.options.timeout)
+    job = SaveJob(Inventory(), folder, call.options, write, Writes.FROM_ELSEWHERE, step=trainer.state.global_step)
     try:
-        with contextlib.ExitStack() as cleanup, ranks.together():
-            ranks.exchange()
-            stage = cleanup.enter_context(Stage(folder)) if ranks.rank == 0 else None
-            pipeline.finish(stock, stage, _consolidated(trainer, stage) if stage else None, started, ranks)
+        engine.save(dataclasses.replace(job, ranks=ranks, may_write=ranks.rank == 0, needs_all_ranks=True))
     except SaveError as error:
         raise SaveError(
-            f"{folder} holds shards, but no model yet: {describe(error).rstrip('.')}. The shards are kept. Bring all "
-            f"of them into that folder, then run: optimum-cli neuron consolidate {folder} {folder}"
+            f"{folder} holds shards, but no model yet: {describe(error.__cause__ or error).rstrip('.')}. The shards "
+            f"are kept. Bring all of them into that folder, then run: {neuron.consolidate_command(folder)}"
         ) from error
-
-
-def _consolidated(trainer: Any, stage: Stage) -> Written:
-    settings = getattr(trainer, "trn_config", None) or getattr(trainer.accelerator.state, "mp_plugin", None)
-    if getattr(settings, "async_save", False):
-        raise SaveError("with async_save, they may still be being written")
-    # Upstream's function concatenates whichever shards it finds.
-    patterns = (
-        "tensor_parallel_shards/tp_rank_*/checkpoint.pt",
-        "shards/model/dp_rank_*",
-        "adapter_*/*/model/dp_rank_*",
-    )
-    shards: dict[Path, int] = {}
-    for path in (path for pattern in patterns for path in stage.folder.glob(pattern)):
-        if path.suffix == ".pt" and not path.name.endswith("info.pt"):
-            shards[path.parent.parent] = shards.get(path.parent.parent, 0) + 1
-    if set(shards.values()) != {_shard_count(trainer)}:
-        raise SaveError(f"rank 0 sees {min(shards.values(), default=0)} of {_shard_count(trainer)} shards")
-
-    _consolidator()(stage.folder, stage.path)
-    if folders.shards_in(stage.path) and not folders.entry_point(stage.path):  # 0.0.15 leaves it in the working folder
-        shutil.move(folders.INDEX, stage.path)
-    tensors = verify.written_by_upstream(stage.path, ())
-    for config in stage.folder.glob(f"adapter_*/{folders.ADAPTER_CONFIG}"):
-        name = config.parent.name.removeprefix("adapter_")
-        (stage.path / ("" if name == "default" else name) / config.name).write_bytes(config.read_bytes())
-    if not tensors:
-        raise SaveError("the consolidation wrote no weights")
-    if folders.present(stage.path, folders.MODEL_ENTRIES):
-        with contextlib.suppress(architecture.NotBuiltError):
-            model = architecture.build(stage.folder / folders.CONFIG)
-            found = architecture.compare(model, {str(name): tensor.spec for name, tensor in tensors.items()})
-            if found.missing or found.wrong_shape:
-                raise SaveError(
-                    f"the result does not match config.json at {some([*found.missing, *found.wrong_shape])}"
-                )
-    return Written(len(tensors))
-
-
-def _consolidator() -> Any:
-    for module, function in _CONSOLIDATORS:
-        with contextlib.suppress(ImportError, AttributeError):
-            return getattr(importlib.import_module(f"optimum.neuron.{module}"), function)
-    raise SaveError("this optimum-neuron has no consolidation function that hfsavefix knows")

@@ -5,51 +5,54 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
-from hfsavefix.errors import SaveError, some
+from hfsavefix.backends import claiming
+from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
-from hfsavefix.frontends import backend, routes
+from hfsavefix.frontends import trainers
 from hfsavefix.log import logger
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
-from hfsavefix.model.live_model import LiveModel
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.plan import layout
-from hfsavefix.plan.layout import Step, Tensors
+from hfsavefix.plan.layout import Step
 
 
-def restore(trainer: Any, folder: Path, prefixes: bool, renames: bool) -> bool:
+@torch.no_grad()
+def restore(trainer: transformers.Trainer, folder: Path, prefixes: bool, renames: bool) -> bool:
     """Returns False, having changed nothing, if upstream can load this checkpoint itself.
 
     `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout.
     """
-    entry = folders.entry_point(folder)
-    if entry is None or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or torch_zip.is_legacy(entry):
+    entry, model = folders.entry_point(folder), trainers.model_of(trainer)
+    if entry is None or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return False
-    source = backend.source_of(trainer)
-    if not source.weights or not all(weight.can_store for weight in source.weights.values()):
+    source = claiming.claim(model).inventory(model)
+    if not source.weights or any(weight.is_split and not weight.store for weight in source.weights.values()):
         return False
-    stored = folders.read_weights(entry)
+    try:
+        stored = folders.read_weights(entry)
+    except UnknownFormatError:
+        return False
     if entry.name in folders.ADAPTER_ENTRIES:
-        return prefixes and _restore_adapter(trainer, source, stored, entry)
+        return prefixes and _restore_adapter(model, source, stored, entry)
 
-    state = source.plain_state()
-    if state is None:
+    if source.state is None:
         return False
-    as_saved = layout.as_named({name: Spec.of(tensor) for name, tensor in state.items()})
-    converted = as_saved
-    if isinstance(source.hollow, transformers.PreTrainedModel) and not routes.has_adapter(source.hollow):
+    state = {name: source.weights[name].spec for name in source.state}
+    as_saved = converted = layout.as_named(state)
+    if isinstance(source.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(source.twin):
         with contextlib.suppress(layout.UnplannableError):
-            converted = layout.plan(source.hollow, state)
+            converted = layout.of(source.twin, {name: source.weights[name] for name in state}, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
     steps = max(converted, as_saved, key=lambda steps: _share_found(steps, clean))
-    is_wrapped = clean.keys() != stored.keys() or wrappers.has_wrappers(trainer.model)
+    is_wrapped = clean.keys() != stored.keys() or wrappers.has_wrappers(model)
     is_renamed = any(step.convert or step.inputs != tuple(step.outputs) for step in steps)
     # 4.39's load-best does not look for an index.
     if not (prefixes and is_wrapped) and not (renames and (is_renamed or folders.is_index(entry))):
@@ -59,7 +62,7 @@ def restore(trainer: Any, folder: Path, prefixes: bool, renames: bool) -> bool:
     for step in steps:
         if step.outputs.keys() <= clean.keys():
             for name, tensor in _inputs_of(step, state, clean, entry).items():
-                source.weights[name].store(tensor)
+                _store(source.weights[name], tensor)
                 loaded.add(source.weights[name])
     missing = [name for step in steps for name in step.inputs if source.weights[name] not in loaded]
     if not loaded:
@@ -69,11 +72,16 @@ def restore(trainer: Any, folder: Path, prefixes: bool, renames: bool) -> bool:
     return True
 
 
+def _store(weight: Weight, value: torch.Tensor) -> None:
+    assert weight.tensor is not None
+    (weight.store or weight.tensor.copy_)(value)
+
+
 def _share_found(steps: list[Step], stored: Collection[str]) -> float:
     return sum(all(name in stored for name in step.outputs) for step in steps) / max(len(steps), 1)
 
 
-def _inputs_of(step: Step, state: Tensors, stored: Mapping[str, Stored], entry: Path) -> Tensors:
+def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Stored], entry: Path) -> Tensors:
     wrong = [name for name, spec in step.outputs.items() if stored[name].spec.shape != spec.shape]
     if wrong:
         raise SaveError(f"{entry}: the shape of {some(wrong)} is not the model's. Is it another model's checkpoint?")
@@ -82,7 +90,7 @@ def _inputs_of(step: Step, state: Tensors, stored: Mapping[str, Stored], entry: 
         return dict(zip(step.inputs, outputs.values()))
 
     # A conversion only moves elements about. Convert their positions, and we know where each came from.
-    sizes = [state[name].numel() for name in step.inputs]
+    sizes = [state[name].numel for name in step.inputs]
 
     def cut(flat: torch.Tensor) -> Tensors:
         return {name: part.view(state[name].shape) for name, part in zip(step.inputs, flat.split(sizes))}
@@ -97,8 +105,8 @@ def _inputs_of(step: Step, state: Tensors, stored: Mapping[str, Stored], entry: 
     return cut(flat)
 
 
-def _restore_adapter(trainer: Any, source: LiveModel, stored: Mapping[str, Stored], entry: Path) -> bool:
-    model = wrappers.bare(trainer.model)
+def _restore_adapter(wrapped: torch.nn.Module, source: Inventory, stored: Mapping[str, Stored], entry: Path) -> bool:
+    model = wrappers.bare(wrapped)
     if not wrappers.is_a(model, "peft", "PeftModel"):
         return False
     if not stored:
@@ -109,6 +117,6 @@ def _restore_adapter(trainer: Any, source: LiveModel, stored: Mapping[str, Store
     import peft
 
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
-    twin = source.sharing()
+    twin = source.sharing
     peft.set_peft_model_state_dict(twin, {name: tensor.read() for name, tensor in clean.items()}, model.active_adapter)
     return True

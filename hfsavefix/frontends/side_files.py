@@ -3,91 +3,74 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import copy
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from torch import nn
+from transformers import Trainer
 
 from hfsavefix.errors import describe, some
-from hfsavefix.frontends.swapping import swapped
+from hfsavefix.frontends import trainers
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
-from hfsavefix.plan import configs, layout
+from hfsavefix.plan import configs, planning
 from hfsavefix.storage import disk
 from hfsavefix.storage.staging import Stage
-
-_on_our_behalf = contextvars.ContextVar("on_our_behalf", default=False)
-
-
-@contextlib.contextmanager
-def calling_upstream() -> Iterator[None]:
-    """Tells the shim that a `_save` or `save_model` call is part of a save that it already handles."""
-    token = _on_our_behalf.set(True)
-    try:
-        yield
-    finally:
-        _on_our_behalf.reset(token)
-
-
-def is_calling_upstream() -> bool:
-    return _on_our_behalf.get()
 
 
 @dataclass
 class Obstacle:
     problem: str
     consequence: str
-    owner: Any
-    replacements: dict[str, Any]
+    for_trainer: dict[str, object] = field(default_factory=dict)
+    for_twin: dict[str, object] = field(default_factory=dict)
 
 
-def write(trainer: Any, stage: Stage, save: Callable[[], object]) -> None:
-    """Call `save`. If a side file makes it fail, set that one aside, warn, and call it again."""
-    model = wrappers.bare(trainer.model)
-    with calling_upstream(), contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if hasattr(type(module), "should_save_on_this_rank"):  # v5 writes on global rank 0 alone
-                stack.enter_context(swapped(module, should_save_on_this_rank=lambda *_: True))
-        try:
-            save()
-            return
-        except Exception as error:
-            found = [] if disk.is_full(error) else obstacles(trainer, stage.path)
-            if not found:
-                raise
-        stage.clear()
-        for obstacle in found:
-            logger.warning(
-                f"{stage.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected."
-            )
-            stack.enter_context(swapped(obstacle.owner, **obstacle.replacements))
-        save()
+def write(trainer: Trainer, twin: nn.Module | None, stage: Stage, save: Callable[[Trainer], object]) -> None:
+    """Call `save` on a copy of the Trainer. If a side file makes it fail, set that one aside, warn, and try again."""
+    # PEFT updates a model card that it finds, and an override may append to a log.
+    reads_folder = wrappers.has_adapter(twin) or not (
+        trainers.has_stock_writer(trainer) and planning.saves_as_stock(twin)
+    )
+
+    def attempt(**replacements: object) -> None:
+        found = stage.showing_old_files() if reads_folder else contextlib.nullcontext()
+        with found, trainers.copy_of(trainer, model=twin, **replacements) as clone, trainers.writing(stage, clone):
+            save(clone)
+
+    try:
+        return attempt()
+    except Exception as error:
+        found = [] if disk.is_full(error) else obstacles(trainer, twin, stage.path)
+        if not found or (twin is trainer.model and any(obstacle.for_twin for obstacle in found)):
+            raise
+    stage.clear()
+    for obstacle in found:
+        logger.warning(f"{stage.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
+        vars(twin).update(obstacle.for_twin)
+    return attempt(**{name: value for obstacle in found for name, value in obstacle.for_trainer.items()})
 
 
-def obstacles(trainer: Any, scratch: Path | None) -> list[Obstacle]:
+def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
     found = []
-    model = wrappers.bare(trainer.model)
-    if not wrappers.is_a(model, "peft", "PeftModel"):
-        for attribute, file_name in configs.FILES.items():
-            config = vars(model).get(attribute)
-            problem = _cannot_save(copy.copy(config), scratch)
-            if problem:
-                replacement = {attribute: configs.lenient(config, file_name)}
-                consequence = "It is written as it is, unless that would stop the model from loading"
-                found.append(Obstacle(f"{file_name} is refused ({problem})", consequence, model, replacement))
+    for attribute, file_name in () if wrappers.is_a(twin, "peft", "PeftModel") else configs.FILES.items():
+        config = vars(twin).get(attribute)
+        if problem := _cannot_save(copy.copy(config), scratch):
+            consequence = "It is written as it is, unless that would stop the model from loading"
+            lenient = {attribute: configs.lenient(config, file_name)}
+            found.append(Obstacle(f"{file_name} is refused ({problem})", consequence, for_twin=lenient))
 
     name = "processing_class" if "processing_class" in vars(trainer) else "tokenizer"
     processor = vars(trainer).get(name)
     if processor is None and name == "processing_class":
         processor = getattr(trainer.data_collator, "tokenizer", None)
-    problem = _cannot_save(processor, scratch)
-    if problem:
-        without = {name: None, "data_collator": None}
-        found.append(Obstacle(f"the tokenizer cannot be saved ({problem})", "It is left out", trainer, without))
+    if problem := _cannot_save(processor, scratch):
+        without: dict[str, object] = {name: None, "data_collator": None}
+        found.append(Obstacle(f"the tokenizer cannot be saved ({problem})", "It is left out", without))
 
     if not _pickles(trainer.args):
         unpicklable = [name for name, value in vars(trainer.args).items() if not _pickles(value)]
@@ -96,14 +79,14 @@ def obstacles(trainer: Any, scratch: Path | None) -> list[Obstacle]:
         if not _pickles(args):  # the class itself, defined inside a function
             args.__class__ = next(cls for cls in type(args).__mro__ if _pickles(cls))
         problem = f"the training arguments cannot be pickled ({some(unpicklable) or type(trainer.args).__qualname__})"
-        found.append(Obstacle(problem, "training_args.bin is written without that", trainer, {"args": args}))
+        found.append(Obstacle(problem, "training_args.bin is written without that", {"args": args}))
     return found
 
 
-def _cannot_save(part: Any, scratch: Path | None) -> str | None:
+def _cannot_save(part: object, scratch: Path | None) -> str | None:
     if not hasattr(part, "save_pretrained"):
         return None
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, layout.quiet():
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
         try:
             part.save_pretrained(folder)
         except Exception as error:
@@ -111,7 +94,7 @@ def _cannot_save(part: Any, scratch: Path | None) -> str | None:
     return None
 
 
-def _pickles(value: Any) -> bool:
+def _pickles(value: object) -> bool:
     try:
         pickle.dumps(value)
     except Exception:

@@ -13,7 +13,7 @@ BLOCK_BYTES = 32 * 2**20  # above this, malloc maps and unmaps memory by itself
 
 
 def fresh(spec: Spec) -> torch.Tensor:
-    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu")
+    return torch.empty(spec.shape, dtype=spec.torch_dtype, device="cpu")
 
 
 class Arena:
@@ -34,4 +34,4 @@ class Arena:
         if end > BLOCK_BYTES or start == end:
             return fresh(spec)
         self._used = end + -end % 64
-        return self._blocks[0][start:end].view(getattr(torch, spec.dtype)).view(spec.shape)
+        return self._blocks[0][start:end].view(spec.torch_dtype).view(spec.shape)

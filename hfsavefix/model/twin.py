@@ -1,4 +1,4 @@
-"""A model's twin: the same classes in the same tree, without wrappers or hooks, and with tensors of our choosing.
+"""A model's twin: the same classes in the same tree, without wrappers, and with tensors of our choosing.
 
 Upstream's writers are handed the twin, so they see an ordinary model and cannot change the live one.
 """
@@ -7,53 +7,81 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import copyreg
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Optional, TypeVar
 
 import torch
 from torch import nn
 
 from hfsavefix.model import wrappers
 
-# Given a module and its dotted path, the parameters and the persistent buffers that its twin gets.
-Fill = Callable[[nn.Module, str], "tuple[dict[str, Any], dict[str, Any]]"]
+T = TypeVar("T")
+Slots = dict[str, Optional[torch.Tensor]]
+Fill = Callable[[nn.Module], tuple[Slots, Slots]]  # given a module, the parameters and the buffers that its twin gets
 _TORCHS_OWN = frozenset(vars(nn.Module()))
+_HOOKS = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
+_CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # upstream's writers set fields of these
+# transformers 5 writes on global rank 0 alone, and gathers what it has sharded itself. A twin is whole, on any rank.
+_ALONE = {
+    "should_save_on_this_rank": lambda is_main_process: is_main_process,
+    "gather_sharded_state_dict_for_save": lambda model, state_dict, *_, **__: state_dict,
+    "barrier_after_gathered_checkpoint_save": lambda *_: None,
+}
 
 
-def build(model: nn.Module, fill: Fill) -> Any:
+def shallow_copy(original: T, kind: type | None = None, /, **replacements: object) -> T:
+    """Unlike `copy.copy`, this runs none of the object's code, and rebinds methods that were set on the instance."""
+    kind = kind or type(original)
+    slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+    # A property would hide its replacement, and a finalizer would release what the original still uses.
+    hidden: dict[str, object] = {name: None for name in replacements if isinstance(getattr(kind, name, 0), property)}
+    if hasattr(kind, "__del__"):
+        hidden["__del__"] = lambda self: None
+    if hidden:
+        kind = type(kind)(kind.__name__, (kind,), {**hidden, "__module__": kind.__module__})
+    clone: T = object.__new__(kind)
+    vars(clone).update(vars(original))
+    for name, value in vars(original).items():
+        if type(value) is types.MethodType and value.__self__ is original:
+            vars(clone)[name] = types.MethodType(value.__func__, clone)
+    for name in slots:
+        with contextlib.suppress(AttributeError):
+            object.__setattr__(clone, name, object.__getattribute__(original, name))
+    vars(clone).update(replacements)
+    return clone
+
+
+def build(model: nn.Module, fill: Fill | None = None) -> nn.Module:
+    """Without `fill`, the twin shares the live tensors, and keeps the hooks that it needs to run."""
     twins: dict[int, nn.Module] = {}
     copied_configs: dict[int, Any] = {}
 
-    def twin_of(module: nn.Module, path: str) -> nn.Module:
-        module = wrappers.bare(module, outermost=not path)
+    def twin_of(module: nn.Module, outermost: bool) -> nn.Module:
+        module = wrappers.bare(module, outermost)
         if isinstance(module, torch.jit.ScriptModule):
             return module
         if id(module) in twins:
             return twins[id(module)]
-        twin: Any = object.__new__(_class_before_fsdp2(module))
-        twins[id(module)] = twin
-        parameters, buffers = fill(module, path)
+        twin = twins[id(module)] = shallow_copy(module, _class_before_fsdp2(type(module)))
         attributes = vars(twin)
-        for name, value in vars(module).items():
-            if name in parameters:  # FSDP leaves a view under the name of each parameter it took
-                continue
-            if isinstance(value, dict) and name.endswith("_hooks"):
-                value = _state_dict_hooks(value) if value and "state_dict" in name else type(value)()
-            elif isinstance(value, types.MethodType) and value.__self__ is module:
-                value = types.MethodType(value.__func__, twin)
-            elif name in ("config", "generation_config") and hasattr(value, "save_pretrained"):
-                value = _copy_config(value, copied_configs)
-            attributes[name] = value
-        attributes["_parameters"] = parameters
-        attributes["_buffers"] = {**module._buffers, **buffers}
-        attributes["_modules"] = {
-            name: None if child is None else twin_of(child, f"{path}{name}.")
-            for name, child in module._modules.items()
-        }
+        parameters, buffers = fill(module) if fill else (dict(module._parameters.items()), dict(module._buffers))
+        for name in parameters:  # FSDP leaves a view under the name of each parameter that it took
+            attributes.pop(name, None)
+        for name in _HOOKS:
+            hooks = attributes.get(name, {})
+            keeps = hooks and ("state_dict" in name or not fill)
+            attributes[name] = _models_own(hooks) if keeps else type(hooks)()
+        attributes.update({name: alone for name, alone in _ALONE.items() if hasattr(type(module), name)})
+        for name in _CONFIGS:
+            if name in attributes:
+                attributes[name] = _copy_config(attributes[name], copied_configs)
+        children = {name: None if child is None else twin_of(child, False) for name, child in module._modules.items()}
+        attributes.update(_parameters=parameters, _buffers=buffers, _modules=children)
         return twin
 
-    root = twin_of(model, "")
+    root = twin_of(model, True)
     for twin in twins.values():
         _redirect_helpers(twin, twins)
     return root
@@ -75,19 +103,19 @@ def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
                     vars(twin)[name] = copied
 
 
-def _class_before_fsdp2(module: nn.Module) -> type:
-    classes = type(module).__mro__
-    return next(cls for cls in classes if not any(base.__name__ == "FSDPModule" for base in cls.__mro__))
+def _class_before_fsdp2(kind: type) -> type:
+    return next(cls for cls in kind.__mro__ if not any(base.__name__ == "FSDPModule" for base in cls.__mro__))
 
 
-def _copy_config(config: Any, memo: dict[int, Any]) -> Any:
-    try:
-        return copy.deepcopy(config, memo)
-    except Exception:  # an attribute that cannot be copied must not cost the weights
-        return copy.copy(config)
+def _copy_config(config: T, memo: dict[int, Any]) -> T:
+    if hasattr(config, "save_pretrained") or type(config) is dict:
+        for make_copy in (lambda: copy.deepcopy(config, memo), lambda: copy.copy(config)):
+            with contextlib.suppress(Exception):  # an attribute that cannot be copied must not cost the weights
+                return make_copy()
+    return config
 
 
-def _state_dict_hooks(hooks: dict) -> dict:
+def _models_own(hooks: dict[int, Callable]) -> dict[int, Callable]:
     """The model's own hooks shape its state dict. FSDP's would act on the live model."""
     backend = "torch.distributed"
     return type(hooks)({key: hook for key, hook in hooks.items() if not str(hook.__module__).startswith(backend)})

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from torch import nn
+if TYPE_CHECKING:
+    from torch import nn
 
 # (top-level package, class name): the child that holds the wrapped module. By name, so that nothing is imported.
 _ANYWHERE = {
@@ -22,6 +24,7 @@ _AROUND_THE_MODEL = {
     ("deepspeed", "DeepSpeedEngine"): "module",
     **_ANYWHERE,
 }
+REPLICATING = ("DistributedDataParallel", "DataParallel")
 PATH_PARTS = frozenset(_AROUND_THE_MODEL.values())
 # Weak, because torch makes a class for each parametrized module, and that class holds the module.
 _ANCESTRY: WeakKeyDictionary[type, list[tuple[str, str]]] = WeakKeyDictionary()
@@ -55,4 +58,8 @@ def has_wrappers(model: nn.Module) -> bool:
 
 def replicates(model: nn.Module) -> bool:
     """Whether one of the model's wrappers already averages gradients."""
-    return any(isinstance(layer, (nn.DataParallel, nn.parallel.DistributedDataParallel)) for layer in layers(model))
+    return any(is_a(layer, "torch", kind) for layer in layers(model) for kind in REPLICATING)
+
+
+def has_adapter(model: nn.Module | None) -> bool:
+    return is_a(model, "peft", "PeftModel") or bool(getattr(model, "_hf_peft_config_loaded", False))

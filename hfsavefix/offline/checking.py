@@ -6,13 +6,12 @@ import importlib.util
 import shlex
 from pathlib import Path
 
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import torch_zip
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
 from hfsavefix.formats.tensors import Stored
 from hfsavefix.model import names
-from hfsavefix.offline import companions, discovery
+from hfsavefix.offline import discovery, side_files
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import manifest, staging, verify
 
@@ -48,6 +47,11 @@ def _inspect(folder: Path, report: Report, deep: bool) -> None:
     stages = staging.stages_in(folder)
     if stages:
         message = f"A save did not finish and left {stages[0].name}. The folder may still hold the model from before."
+        if any(map(staging.sealed_in, stages)):
+            message = (
+                f"A save stopped while it was moving {stages[0].name} into place. Each weight file is whole, but "
+                "subfolders may be from different saves. Save again."
+            )
         report.add("interrupted-save", message, "the process was killed while saving, or is saving right now.")
     adapters, models = folders.present(folder, ADAPTER_ENTRIES), folders.present(folder, MODEL_ENTRIES)
     if not adapters + models:
@@ -95,11 +99,10 @@ def _check_weights(entry: Path, report: Report, deep: bool) -> None:
     config = entry.with_name(ADAPTER_CONFIG if is_adapter else CONFIG)
     has_config = _check_config(config, report)
     try:
-        first_file = next(iter(folders.weight_map(entry).values()), entry) if folders.is_index(entry) else entry
-        if first_file.is_file() and torch_zip.is_legacy(first_file):
-            report.notes.append(f"Skipped all tensor checks: {first_file.name} has torch's format from before 1.6.")
-            return
         tensors = folders.read_weights(entry)
+    except UnknownFormatError as error:
+        report.notes.append(f"Skipped all tensor checks: {error}")
+        return
     except SaveError as error:
         report.add("damaged-file", str(error), _CUT_SHORT + " An index may also be left from an earlier save.")
         return
@@ -108,7 +111,7 @@ def _check_weights(entry: Path, report: Report, deep: bool) -> None:
     if not tensors:
         cause = "ZeRO-3 without the gather flag, or a PEFT model that was wrapped before Trainer saw it."
         report.add("empty-adapter" if is_adapter else "no-weights", f"{entry.name} holds no tensors.", cause)
-    elif empty := verify.placeholders(shapes, really_empty=shapes):
+    elif (empty := verify.placeholders(shapes)) and not _is_as_we_wrote_it(entry):
         report.add("placeholders", f"{len(empty)} tensors have shape [0], such as {some(empty, 2)}.", _NOT_GATHERED)
     elif flat := discovery.flattened(tensors) or [n for n in tensors if ".lora_A." in n and len(shapes[n]) == 1]:
         report.add("flattened", f"The tensors are one rank's flat shards, such as {some(flat, 1)}.", _NOT_GATHERED)
@@ -122,6 +125,15 @@ def _check_weights(entry: Path, report: Report, deep: bool) -> None:
             report.add(
                 "non-finite", f"NaN or infinite values in {some(non_finite)}.", "training diverged or overflowed."
             )
+
+
+def _is_as_we_wrote_it(entry: Path) -> bool:
+    """Then its empty tensors are empty in the model too."""
+    try:
+        listed = manifest.read(entry.parent)[entry]
+    except (SaveError, OSError, KeyError):
+        return False
+    return manifest.outline(entry).items() <= listed.items()
 
 
 def _check_config(config: Path, report: Report) -> bool:
@@ -149,12 +161,14 @@ def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report
     purpose = "the comparison of names and shapes with the architecture"
     clean, found = names.without_wrappers(tensors), None
     if config and _has("torch", report, purpose) and _has("transformers", report, purpose):
+        from hfsavefix.offline.quiet import quiet
         from hfsavefix.plan import architecture
 
         try:
-            model = architecture.build(config)
-            clean = names.without_wrappers(tensors, model.state_dict())
-            found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
+            with quiet():
+                model = architecture.build(folders.read_json(config))
+                clean = names.without_wrappers(tensors, model.state_dict())
+                found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
         except architecture.NotBuiltError as reason:
             report.notes.append(f"Skipped {purpose}: {reason}.")
         except architecture.BadConfigError as error:
@@ -225,7 +239,7 @@ def _advise(folder: Path, report: Report) -> None:
             continue
         source = found.homes[0]
         is_adapter = discovery.is_adapter(found)
-        has_config = (ADAPTER_CONFIG if is_adapter else CONFIG) in companions.collect(found.homes, is_adapter)
+        has_config = (ADAPTER_CONFIG if is_adapter else CONFIG) in side_files.collect(found.homes, is_adapter)
         target = folder.absolute().with_name(folder.absolute().name + "-recovered")
         report.command = f"hfsavefix recover {shlex.quote(str(source))} {shlex.quote(str(target))}"
         report.remedy = f"The weights are in {found.place} ({found.kind}). To recover them"

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
+import shutil
 import sys
-import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix import engine
+from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
-from hfsavefix.formats.tensors import Spec
+from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
 from hfsavefix.model import names
-from hfsavefix.model.pieces import Lazy
-from hfsavefix.offline import companions, discovery
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Tensors, Weight
+from hfsavefix.offline import discovery, side_files
+from hfsavefix.offline.quiet import quiet
 from hfsavefix.options import Options
-from hfsavefix.plan import architecture, dtypes, layout
-from hfsavefix.plan.layout import Step, Tensors
-from hfsavefix.storage import publish, verify
+from hfsavefix.plan import architecture, layout
 from hfsavefix.storage.staging import Stage
-from hfsavefix.storage.writer import Writer
 
 
 def recover(source: Path, target: Path, base: str | os.PathLike | None, options: Options, overwrite: bool) -> Path:
-    started = time.perf_counter()
     found = discovery.find(source.absolute())
     _guard(source, found, target, overwrite)
     for reason in found.passed_over:
@@ -37,37 +34,27 @@ def recover(source: Path, target: Path, base: str | os.PathLike | None, options:
     logger.info(f"recovering from {found.place} ({found.kind})")
 
     is_adapter = discovery.is_adapter(found)
-    files = companions.required(found.homes, base, is_adapter)
+    files = side_files.required(found.homes, base, is_adapter)
+    config_file = files[ADAPTER_CONFIG if is_adapter else CONFIG]
+    config = folders.read_json(config_file)
 
-    try:
-        with Stage(target.absolute()) as stage:
-            for name, path in files.items():
-                (stage.path / name).write_bytes(path.read_bytes())
-            if is_adapter:
-                tensors = _adapter(found.tensors, stage.path)
-                model = None
-            else:
-                model, tensors = _model(found.tensors, stage.path, files[CONFIG])
-            cast = dtypes.cast_policy(model, options.dtype)
-            specs = {name: Spec(tensor.spec.shape, cast(name, tensor.spec.dtype)) for name, tensor in tensors.items()}
-            steps = _steps(model, tensors, specs, stage.path)
-            if is_adapter:
-                writer = Writer(stage.path, steps, sys.maxsize, folders.ADAPTER_ENTRIES[0])
-            else:
-                writer = Writer(stage.path, steps, options.max_shard_bytes)
+    def write(stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
+        layout.save_weights(stage.path, model, state)
+        for name, path in files.items():
+            shutil.copyfile(path, stage.path / name)
+        if config != folders.read_json(config_file):
+            (stage.path / config_file.name).write_bytes(folders.json_bytes(config))
 
-            def fetch(request: Sequence[str]) -> Tensors:
-                return {name: tensors[name].read().to(getattr(torch, specs[name].dtype)) for name in request}
-
-            digests = writer.write(fetch, progress=True)
-            verify.matches(stage.path, writer.specs)
-            dtypes.align_config(stage.path, writer.specs.values(), options.dtype)
-            size = publish.seal(stage, digests, step=None)
-            publish.publish(stage)
-    except OSError as error:
-        raise SaveError(f"Could not write {target}: {describe(error)}.") from error
-    verify.warn_non_finite(writer.non_finite, target)
-    logger.info(f"saved {target}: {len(writer.specs)} tensors, {size} bytes, {time.perf_counter() - started:.1f} s")
+    with quiet():
+        if is_adapter:
+            inventory, options = (
+                _as_named(_adapter(found.tensors, config)),
+                options._replace(max_shard_bytes=sys.maxsize),
+            )
+        else:
+            inventory = _model(found.tensors, config, config_file)
+        file_name = folders.ADAPTER_ENTRIES[0] if is_adapter else folders.SINGLE_FILE
+        engine.save(SaveJob(inventory, target.absolute(), options, write, file_name=file_name))
     return found.place
 
 
@@ -78,10 +65,10 @@ def _guard(source: Path, found: discovery.Found, target: Path, overwrite: bool) 
         raise SaveError(f"{target} already holds a model. Pass --overwrite to replace it, or choose another folder.")
 
 
-def _adapter(tensors: dict[str, Lazy], staged: Path) -> dict[str, Lazy]:
+def _adapter(tensors: dict[str, Weight], config: dict) -> dict[str, Weight]:
     tensors = names.without_wrappers(tensors)
     own = names.adapter_only(tensors)
-    if own and folders.read_json(staged / ADAPTER_CONFIG).get("bias", "none") != "none":
+    if own and config.get("bias", "none") != "none":
         own |= {name: tensor for name, tensor in tensors.items() if name.endswith(".bias") and tensor.spec.numel}
     return {
         name if name.startswith(("base_model.", "prompt_")) else f"base_model.model.{name}": t
@@ -89,17 +76,21 @@ def _adapter(tensors: dict[str, Lazy], staged: Path) -> dict[str, Lazy]:
     }
 
 
-def _model(tensors: dict[str, Lazy], staged: Path, config_source: Path) -> tuple[Any, dict[str, Lazy]]:
+def _as_named(tensors: dict[str, Weight], model: nn.Module | None = None) -> Inventory:
+    return Inventory(tensors, model, state=[], as_named=list(tensors))
+
+
+def _model(tensors: dict[str, Weight], config: dict, config_source: Path) -> Inventory:
     try:
-        model = architecture.build(staged / CONFIG)
+        model = architecture.build(config)
         state = architecture.state_of(model)
         clean = names.without_wrappers(tensors, state)
-        if _follow_vocabulary(model, state, clean, staged / CONFIG):
-            model = architecture.build(staged / CONFIG)
+        if _follow_vocabulary(model, state, clean, config):
+            model = architecture.build(config)
         found = architecture.compare(model, {name: tensor.spec for name, tensor in clean.items()})
     except architecture.NotBuiltError as reason:
         logger.warning(f"the tensors keep their names and were not compared with the architecture: {reason}")
-        return None, names.without_wrappers(tensors)
+        return _as_named(names.without_wrappers(tensors))
     if found.missing or found.wrong_shape:
         problem = (
             f"lacks {some(found.missing)}" if found.missing else f"has another shape for {some(found.wrong_shape)}"
@@ -108,12 +99,11 @@ def _model(tensors: dict[str, Lazy], staged: Path, config_source: Path) -> tuple
             f"Compared with the {type(model).__name__} in {config_source}, the checkpoint {problem}. Nothing was "
             "written. If that is the wrong config, put the right one in its place."
         )
-    return model, clean
+    return _in_the_models_names(model, clean)
 
 
-def _follow_vocabulary(model: Any, state: Tensors, tensors: dict[str, Lazy], config_file: Path) -> bool:
+def _follow_vocabulary(model: nn.Module, state: Tensors, tensors: dict[str, Weight], config: dict) -> bool:
     """A base model's config knows nothing of the tokens that were added for fine-tuning."""
-    config = folders.read_json(config_file)
     text = config["text_config"] if "vocab_size" in (config.get("text_config") or {}) else config
     embeddings = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)]
     for name in (f"{embedding}.weight" for embedding in embeddings):
@@ -122,33 +112,23 @@ def _follow_vocabulary(model: Any, state: Tensors, tensors: dict[str, Lazy], con
             if shape[1:] == state[name].shape[1:] and shape[0] != text["vocab_size"]:
                 logger.warning(f"vocab_size is set to {shape[0]}, as in {name}; the tokenizer may lack the new tokens")
                 text["vocab_size"] = shape[0]
-                config_file.write_bytes(folders.json_bytes(config))
                 return True
     return False
 
 
-def _steps(model: Any, tensors: dict[str, Lazy], specs: dict[str, Spec], scratch: Path) -> list[Step]:
-    """The layout of `save_pretrained`, if the checkpoint has the names that the model has in memory."""
-    state = architecture.state_of(model) if model is not None else {}
-    stand_ins: Tensors = {}
-    stored_as = {}
+def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight]) -> Inventory:
+    """To be laid out as by `save_pretrained`, if the checkpoint has the names that the model has in memory."""
+    state, weights = architecture.state_of(model), {}
     for group in architecture.aliases(state):
         stored = [name for name in group if name in tensors and tensors[name].spec.shape == state[name].shape]
         if not stored:
-            return layout.as_named(specs)
+            return _as_named(tensors, model)
         is_tied = all(_same(tensors[stored[0]], tensors[name]) for name in stored[1:])
-        for name in group:
-            stored_as[name] = name if name in stored else stored[0]
-            spec = specs[stored_as[name]]
-            fresh = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
-            stand_ins[name] = stand_ins.get(group[0], fresh) if is_tied else fresh
-    steps = layout.plan(model, stand_ins, scratch) if stand_ins else []
-    steps = [
-        step if step.convert else dataclasses.replace(step, inputs=(stored_as[step.inputs[0]],)) for step in steps
-    ]
-    return steps + layout.as_named({name: spec for name, spec in specs.items() if name not in state})
+        weights.update({name: tensors[name if name in stored and not is_tied else stored[0]] for name in group})
+    others = [name for name in tensors if name not in state]
+    return Inventory({**tensors, **weights}, model, list(state), as_named=others)
 
 
-def _same(first: Lazy, second: Lazy) -> bool:
+def _same(first: Weight, second: Weight) -> bool:
     """FSDP stores a tied weight once under each name. If training untied the two, both must be kept."""
-    return first.identity == second.identity or torch.equal(first.read(), second.read())
+    return first.cut == second.cut or torch.equal(first.read(), second.read())

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
+from hfsavefix.model.tensors import Tensors
 from hfsavefix.plan import layout
-from hfsavefix.plan.layout import Tensors
 
 # Names from before a rename, which from_pretrained still accepts.
 _LEGACY = {
@@ -37,9 +34,8 @@ class BadConfigError(SaveError):
     """`from_pretrained` would fail on this config too."""
 
 
-def build(config_file: Path) -> Any:
+def build(values: dict[str, Any]) -> transformers.PreTrainedModel:
     """Only from classes that transformers itself exports: a model's remote code is never run."""
-    values = folders.read_json(config_file)
     names = values.get("architectures")
     name = str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names else None
     if values.get("auto_map"):
@@ -49,8 +45,7 @@ def build(config_file: Path) -> Any:
     if name is None:
         raise NotBuiltError("config.json names no architecture")
     try:
-        with layout.quiet(), warnings.catch_warnings(), torch.device("meta"):
-            warnings.simplefilter("ignore")
+        with torch.device("meta"):
             model_class: Any = getattr(transformers, name, None)
             if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
                 raise NotBuiltError(f"transformers {transformers.__version__} has no {name}")
@@ -67,7 +62,7 @@ def build(config_file: Path) -> Any:
         problem = f"{name} could not be built ({' '.join(describe(error).split())[:200]})"
         if isinstance(error, (ImportError, OSError, RuntimeError)):  # a missing package, or the meta device
             raise NotBuiltError(problem) from error
-        raise BadConfigError(f"{config_file.name} is refused: {problem}. Correct the file.") from error
+        raise BadConfigError(f"config.json is refused: {problem}. Correct the file.") from error
     return model
 
 
@@ -82,7 +77,7 @@ def _inert(values: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def state_of(model: Any) -> Tensors:
+def state_of(model: torch.nn.Module) -> Tensors:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
 
 
@@ -101,7 +96,7 @@ class Comparison:
     wrong_shape: dict[str, tuple[Spec, Spec]] = field(default_factory=dict)  # found, expected
 
 
-def compare(model: Any, specs: Mapping[str, Spec]) -> Comparison:
+def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> Comparison:
     """Accepts what `from_pretrained` accepts: saved or in-memory names, either name of a tie, a base-model prefix."""
     state = state_of(model)
     prefix = f"{model.base_model_prefix}."
@@ -126,7 +121,7 @@ def compare(model: Any, specs: Mapping[str, Spec]) -> Comparison:
     ]
     # Planned as if untied, to learn the saved name of every alias.
     try:
-        steps = layout.plan(model, {name: tensor.detach() for name, tensor in state.items()})
+        steps = layout.of(model, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()})
     except layout.UnplannableError as error:
         raise NotBuiltError(str(error)) from error
     saved_as = {name: step.outputs for step in steps for name in step.inputs}

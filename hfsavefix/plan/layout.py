@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 import safetensors.torch
 import torch
 import transformers
+from torch import nn
 
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
+from hfsavefix.model import twin
+from hfsavefix.model.tensors import Tensors
 from hfsavefix.plan import configs
 
-Tensors = dict[str, torch.Tensor]
+Ties = Mapping[str, Hashable]  # tied names have equal values
+Write = Callable[[Optional[nn.Module], Optional[Tensors]], object]
 
 
 class UnplannableError(SaveError):
@@ -54,58 +57,69 @@ def as_named(specs: Mapping[str, Spec]) -> list[Step]:
     return [Step((name,), {name: spec}) for name, spec in specs.items()]
 
 
-def plan(model: Any, state: Tensors, scratch: Path | None = None) -> list[Step]:
-    """What `model.save_pretrained` writes for `state`, whose values are not read. Tied names share one object."""
+def plan(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], folder: Path, write: Write) -> list[Step]:
+    """What `write` would make of these tensors, none of which is read. It leaves its side files in `folder`."""
+    if model is None or not state:
+        write(None, None)
+        return []
+    names = _saved_names(model, state, folder, write)
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
+    if revert is None:
+        return [Step((name,), {saved: specs[name]}) for name, saved in names.items()]
     try:
-        names = _saved_names(model, state, scratch)
-        if revert is None:
-            return [Step((name,), {saved: Spec.of(state[name])}) for name, saved in names.items()]
-        return _converted(partial(revert, model), {name: state[name] for name in names})
+        return _converted(partial(revert, model), {name: specs[name] for name in names})
     except Exception as error:
-        if isinstance(error, OSError) or "os error" in str(error):  # the disk's fault, as safetensors words it
-            raise
         raise UnplannableError(f"its layout cannot be worked out without its values ({describe(error)})") from error
 
 
-def _saved_names(model: Any, state: Tensors, scratch: Path | None) -> dict[str, str]:
+def of(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], scratch: Path | None = None) -> list[Step]:
+    """What `model.save_pretrained` would make of these tensors."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        return plan(model, state, specs, Path(folder), partial(save_weights, Path(folder)))
+
+
+def save_weights(folder: Path, model: Any, state: Tensors | None) -> None:
+    """Only the weight file, whatever is wrong with the configs."""
+    if model is None:
+        return
+    for attribute in configs.FILES.keys() & vars(model).keys():
+        if vars(model)[attribute] is not None:
+            vars(model)[attribute] = configs.lenient(vars(model)[attribute], folders.CONFIG)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model.save_pretrained(scratch, state_dict=state)
+        shutil.copyfile(Path(scratch, folders.SINGLE_FILE), folder / folders.SINGLE_FILE)
+
+
+def _saved_names(model: Any, state: Ties, folder: Path, write: Write) -> dict[str, str]:
     """Have upstream save one number per tensor, and see which survive its tie removal, under which names."""
-    stand_in = copy.copy(model)
-    vars(stand_in).update(should_save_on_this_rank=lambda *_: True, _auto_class=None)
-    for attribute in configs.FILES:
-        if vars(model).get(attribute) is not None:
-            vars(stand_in)[attribute] = configs.lenient(vars(model)[attribute], folders.CONFIG)
     names = list(state)
     numbered = {name: torch.tensor([number]) for number, name in enumerate(names)}
-    first_name = {id(state[name]): name for name in reversed(names)}
-    save = partial(stand_in.save_pretrained, save_original_format=False)  # v5's conversions are planned apart
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, quiet():
+    first_name = {state[name]: name for name in reversed(names)}
+
+    def save(numbers: Tensors) -> None:
+        probe = twin.shallow_copy(model)
+        # v5's conversions need the shapes, and are planned apart.
+        vars(probe)["save_pretrained"] = partial(probe.save_pretrained, save_original_format=False)
+        write(probe, numbers)
+
+    try:
         try:
-            save(folder, state_dict={n: numbered[first_name[id(state[n])]] for n in names})
+            save({name: numbered[first_name[state[name]]] for name in names})
         except RuntimeError:  # a tie that the model does not declare: both names are saved
-            save(folder, state_dict=numbered)
-        saved = safetensors.torch.load(Path(folder, folders.SINGLE_FILE).read_bytes())
+            save(dict(numbered))
+        saved = safetensors.torch.load((folder / folders.SINGLE_FILE).read_bytes())
+    except Exception as error:
+        if isinstance(error, OSError) or "os error" in str(error):  # the disk's fault, as safetensors words it
+            raise
+        raise UnplannableError(f"its names cannot be worked out without its values ({describe(error)})") from error
+    (folder / folders.SINGLE_FILE).unlink()
     found = {}
     for saved_name, number in saved.items():
         # Either name of a tie has the same values, but only the surviving one is converted rightly.
         found[saved_name if saved_name in state else names[int(number)]] = saved_name
-        if saved_name in state and state[saved_name] is not state[names[int(number)]]:
-            raise SaveError(f"transformers saves another tensor under the name {saved_name}")
+        if saved_name in state and state[saved_name] != state[names[int(number)]]:
+            raise UnplannableError(f"transformers saves another tensor under the name {saved_name}")
     return {name: found[name] for name in names if name in found}
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Keep upstream's progress bar and log lines about a stand-in's files from the user."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging._tqdm_active
-    logging.set_verbosity(max(verbosity, logging.ERROR))
-    logging._tqdm_active = False  # disable_progress_bar() would also reset the Hub client's setting
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging._tqdm_active = bars
 
 
 class _Traced(torch.Tensor):
@@ -126,11 +140,11 @@ def _traced(value: Any) -> list[_Traced]:
     return [leaf for leaf in torch.utils._pytree.tree_flatten(value)[0] if isinstance(leaf, _Traced)]
 
 
-def _converted(revert: Callable[[Tensors], Tensors], state: Tensors) -> list[Step]:
+def _converted(revert: Callable[[Tensors], Tensors], specs: Mapping[str, Spec]) -> list[Step]:
     """Run v5's conversions on meta tensors, and make one step of each set of inputs that they mix."""
     inputs = {}
-    for name, tensor in state.items():
-        inputs[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta").as_subclass(_Traced)
+    for name, spec in specs.items():
+        inputs[name] = torch.empty(spec.shape, dtype=spec.torch_dtype, device="meta").as_subclass(_Traced)
         inputs[name].origins = frozenset([name])
     untouched = {id(tensor): name for name, tensor in inputs.items()}
     outputs = revert(dict(inputs))
@@ -146,7 +160,7 @@ def _converted(revert: Callable[[Tensors], Tensors], state: Tensors) -> list[Ste
     def step(group: frozenset[str], tensors: Tensors) -> Step:
         (saved_name, first), *others = tensors.items()
         if not others and id(first) in untouched:
-            return Step(tuple(group), {saved_name: Spec.of(state[untouched[id(first)]])})
+            return Step(tuple(group), {saved_name: specs[untouched[id(first)]]})
         return Step(tuple(sorted(group)), {name: Spec.of(tensor) for name, tensor in tensors.items()}, revert)
 
     return [step(group, tensors) for group, tensors in made.items()]

@@ -75,6 +75,7 @@ def _loopback_store(rank: int, size: int, port_file: Path) -> Any:
 
 
 def _allow_fsdp(per_node: int) -> None:
+    from torch.distributed.fsdp import _optim_utils
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     # FSDP1 frees what it has "offloaded", which on a CPU is the only copy.
@@ -83,6 +84,15 @@ def _allow_fsdp(per_node: int) -> None:
     if not torch.cuda.is_available():  # torch 2.2 calls these whatever the device
         torch.cuda.synchronize = torch.cuda.memory_summary = lambda *args, **kwargs: ""
 
+    unflatten = _optim_utils._unflatten_orig_param_states
+
+    def unflatten_copies(unit: Any, states: dict, name: str, *args: Any, **kwargs: Any) -> None:
+        """FSDP1 gathers each optimizer state into one buffer, and counts on `.cpu()` to copy it out."""
+        for state in states.values():
+            state[name] = state[name].clone()
+        unflatten(unit, states, name, *args, **kwargs)
+
+    _optim_utils._unflatten_orig_param_states = unflatten_copies
     state_class = accelerate.state.AcceleratorState
     initialise = state_class.__init__
 

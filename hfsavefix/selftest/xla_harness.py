@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import datetime
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,8 @@ import torch
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch_xla._internal import tpu
 
-from hfsavefix.frontends.meeting_point import PORT_OFFSET
 from hfsavefix.selftest.setups import Setup, version
-
-_reserved = socket.socket()
 
 
 def _compile_quickly() -> None:
@@ -43,7 +38,6 @@ def start(setup: Setup, rank: int, scratch: Path) -> None:
     xr.global_ordinal = lambda: rank
     xr.local_ordinal = lambda: local_rank
     collectives = _OverGloo(rank, setup.ranks, scratch / "store")
-    _lay_out_as_tpus(setup, rank, collectives)
     xm.all_gather = collectives.all_gather
     xm.all_reduce = collectives.all_reduce
     xm.reduce_scatter = collectives.reduce_scatter
@@ -51,24 +45,6 @@ def start(setup: Setup, rank: int, scratch: Path) -> None:
         from hfsavefix.selftest import neuron_stand_ins
 
         neuron_stand_ins.install(setup, rank, scratch)
-
-
-def _lay_out_as_tpus(setup: Setup, rank: int, collectives: _OverGloo) -> None:
-    """torch-xla's own description of a TPU job, with a loopback address for each host. It asks no metadata server."""
-    # Bound but not listening, the socket keeps its port for hfsavefix and from everybody else.
-    _reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    _reserved.bind(("127.0.0.1", 0))
-    port = int(collectives.all_gather(torch.tensor([_reserved.getsockname()[1]]))[0])
-    per_host = setup.ranks_per_node or setup.ranks
-    os.environ.update(
-        TPU_SKIP_MDS_QUERY="1",
-        TPU_ACCELERATOR_TYPE="v4-8",
-        TPU_HOST_BOUNDS="1,1,1",
-        TPU_CHIPS_PER_HOST_BOUNDS="1,1,1",
-        TPU_WORKER_ID=str(rank // per_host),
-        TPU_WORKER_HOSTNAMES=",".join(f"127.0.0.{host + 1}" for host in range(setup.ranks // per_host)),
-    )
-    tpu.configure_topology(rank % per_host, per_host, base_port=port - PORT_OFFSET)
 
 
 class _OverGloo:

@@ -6,50 +6,44 @@ import functools
 import os
 import types
 from collections.abc import Callable
-from typing import Any
 
-from hfsavefix.frontends import neuron, pipeline, saving, side_files
-from hfsavefix.options import Options
-from hfsavefix.shim import pins, registry
+from torch import nn
+from transformers import Trainer
+
+from hfsavefix.formats.fingerprints import FIXED
+from hfsavefix.frontends import checkpoints, neuron, trainers
+from hfsavefix.frontends import save_model as full_save
+from hfsavefix.frontends.trainers import Folder
+from hfsavefix.shim import registry
 
 
-def save_model(wrapped: Callable, trainer: Any, output_dir: Any = None, _internal_call: bool = False) -> None:
+def save_model(
+    wrapped: Callable, trainer: Trainer, output_dir: Folder | None = None, _internal_call: bool = False
+) -> None:
     verdict = registry.verdict("neuron-save")
-    is_checkpoint = _internal_call and output_dir is not None
-    sharded = neuron.writes_shards(trainer)
+    is_checkpoint = _internal_call and output_dir is not None and checkpoints.is_being_written()
     only_compiles = os.environ.get("NEURON_PARALLEL_COMPILE") == "1"  # the weights are garbage, and upstream knows
-    stands_down = is_checkpoint if sharded else verdict == pins.FIXED
-    if verdict is None or stands_down or only_compiles or side_files.is_calling_upstream():
-        with side_files.calling_upstream():
-            return wrapped(output_dir, _internal_call)
+    stands_down = is_checkpoint if neuron.writes_shards(trainer) else verdict == FIXED
+    if verdict is None or stands_down or only_compiles or trainers.is_copy(trainer):
+        return wrapped(output_dir, _internal_call)
 
-    def upstream(folder: str) -> None:
-        with side_files.calling_upstream():
-            wrapped(folder, True)
-
-    def export(folder: Any) -> None:
-        options = Options(timeout=registry.options.timeout) if is_checkpoint else registry.options
-        if sharded:
-            upstream(str(folder))
-            neuron.consolidate(trainer, folder, options)
-        else:
-            neuron.export(trainer, folder, options, upstream if verdict == pins.UNKNOWN else None)
-
-    folder = pipeline.target(trainer, output_dir)
+    options = registry.options.for_checkpoints() if is_checkpoint else registry.options
+    call = full_save.Call(trainer, options, lambda clone, to: trainers.rebound(wrapped, clone)(to, True), verdict)
+    given = trainers.target(trainer, output_dir)
     if is_checkpoint:
-        folder.mkdir(parents=True, exist_ok=True)  # xm.save adds the optimizer on each node's master
-    export(folder)
+        os.makedirs(given, exist_ok=True)  # xm.save adds the optimizer on each node's master
+    neuron.export(call, given)
     if getattr(trainer.args, "push_to_hub", False) and not _internal_call:
-        saving.push(trainer, folder, export)
+        full_save.push(trainer, given, functools.partial(neuron.export, call))
     return None
 
 
-def create_patched_save_pretrained(wrapped: Callable, *args: Any, **kwargs: Any) -> Any:
+def create_patched_save_pretrained(wrapped: Callable, *args: object, **kwargs: object) -> object:
     """Upstream's version leaves new Parameter objects in the model, and the optimizer holding the old ones."""
     patched = wrapped(*args, **kwargs)
 
     @functools.wraps(patched.__func__)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(model: nn.Module, *args: object, **kwargs: object) -> object:
         held = [(slots, dict(slots)) for module in model.modules() for slots in (module._parameters, module._buffers)]
         try:
             return patched.__func__(model, *args, **kwargs)

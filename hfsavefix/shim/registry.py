@@ -9,7 +9,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import wrapt
+
 from hfsavefix.errors import SaveError, describe
+from hfsavefix.formats.fingerprints import FAULTY, FIXED, UNKNOWN, locate
 from hfsavefix.log import logger
 from hfsavefix.options import Options
 from hfsavefix.shim import pins
@@ -21,7 +24,6 @@ NOT_NEEDED = "not needed"
 NOT_INSTALLED = "not installed"
 UNKNOWN_CODE = "unknown code"
 NOT_APPLIED = "not applied"
-_PACKAGES = {wrap.module.partition(".")[0] for wrap in WRAPS}
 
 
 class Status(NamedTuple):
@@ -38,12 +40,12 @@ _failures: dict[Wrap, str] = {}
 
 
 def verdict(fix: str) -> str | None:
-    """One of the verdicts in `pins`, or None if the fix is switched off."""
+    """One of the verdicts in `fingerprints`, or None if the fix is switched off."""
     return _chosen.get(fix)
 
 
 def is_on(*fixes: str) -> bool:
-    return any(_chosen.get(fix) in (pins.FAULTY, pins.UNKNOWN) for fix in fixes)
+    return any(_chosen.get(fix) in (FAULTY, UNKNOWN) for fix in fixes)
 
 
 def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
@@ -52,35 +54,17 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
     if skipped - FIXES.keys():
         raise ValueError(f"skip={sorted(skipped - FIXES.keys())} names no fix. The ids are: {', '.join(FIXES)}.")
     chosen = {fix: pins.verdict(fix)[0] for fix in FIXES if fix not in skipped and _missing_package(fix) is None}
-    unknown = [fix for fix in chosen if chosen[fix] == pins.UNKNOWN]
+    unknown = [fix for fix in chosen if chosen[fix] == UNKNOWN]
     if unknown:
         functions = sorted({function for fix in unknown for function in pins.verdict(fix)[1]})
         problem = f"unknown code in {', '.join(functions)}, on which {', '.join(unknown)} rely"
         if strict:
             raise SaveError(f"{problem}. Upgrade hfsavefix, install a supported release, or drop strict=True.")
-        if any(_chosen.get(fix) != pins.UNKNOWN for fix in unknown):
-            logger.warning(f"{problem}. Upstream will save first, and hfsavefix exports if that is incomplete.")
+        if any(_chosen.get(fix) != UNKNOWN for fix in unknown):
+            logger.warning(f"{problem}. Upstream will save unsharded models first, and be checked.")
     options, _is_applied = new_options, True
     _chosen.clear()
     _chosen.update(chosen)
-    if _PACKAGES & sys.modules.keys():
-        _hook_all()
-    elif _FirstImport not in sys.meta_path:
-        sys.meta_path.insert(0, _FirstImport)
-
-
-class _FirstImport:
-    """Puts off importing wrapt, which loads asyncio, until one of the packages that it wraps is imported."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if name in _PACKAGES and not _hooked:
-            _hook_all()
-
-
-def _hook_all() -> None:
-    import wrapt
-
     for module in dict.fromkeys(wrap.module for wrap in WRAPS):
         if module not in _hooked:
             _hooked.add(module)
@@ -111,8 +95,6 @@ def _install(name: str, module: ModuleType) -> None:
 
 
 def _wrap(module: ModuleType, wrap: Wrap) -> None:
-    import wrapt
-
     class_name, _, name = wrap.attribute.rpartition(".")
     owner = vars(module).get(class_name) if class_name else module
     original = vars(owner).get(name) if owner else None
@@ -133,7 +115,7 @@ def _call(wrapper: str, wrapped: Any, instance: Any, args: tuple, kwargs: dict) 
 
 def _missing_package(fix: str) -> str | None:
     packages = ("transformers", FIXES[fix].needs)
-    return next((package.replace("/", "-") for package in packages if pins.locate(package) is None), None)
+    return next((package.replace("/", "-") for package in packages if locate(package) is None), None)
 
 
 def status() -> dict[str, Status]:
@@ -146,14 +128,14 @@ def _status(fix: str) -> Status:
         return Status(NOT_INSTALLED, f"{missing} is not installed")
     if fix not in _chosen:
         return Status(NOT_APPLIED, "skipped" if _is_applied else "call hfsavefix.apply()")
-    if _chosen[fix] == pins.FIXED:
+    if _chosen[fix] == FIXED:
         also = "; a tensor-parallel save is still consolidated" if fix == "neuron-save" else ""
         return Status(NOT_NEEDED, f"the installed code is known not to have this fault{also}")
     wraps = [wrap for wrap in WRAPS if fix in wrap.fixes]
     failures = [_failures[wrap] for wrap in wraps if wrap in _failures and wrap not in _wrappers]
     if failures:
         return Status(NOT_APPLIED, failures[0])
-    if _chosen[fix] == pins.UNKNOWN:
+    if _chosen[fix] == UNKNOWN:
         return Status(UNKNOWN_CODE, f"upstream saves first, because of {', '.join(pins.verdict(fix)[1])}")
     if not any(wrap in _wrappers for wrap in wraps if wrap.module.startswith(wraps[0].module)):
         return Status(PENDING, f"without it, {FIXES[fix].fault}")

@@ -3,76 +3,89 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from hfsavefix.frontends import backend, direct, neuron, pipeline, preflight, routes, saving, side_files
-from hfsavefix.frontends.backend import Backend
+from transformers import Trainer
+
+from hfsavefix.formats.fingerprints import FIXED
+from hfsavefix.frontends import checkpoints, direct, preflight, second_trainer, trainers
+from hfsavefix.frontends import save_model as full_save
+from hfsavefix.frontends.trainers import Folder
 from hfsavefix.model import wrappers
-from hfsavefix.shim import pins, registry
+from hfsavefix.shim import registry
 
-_FIX_OF = {Backend.FSDP: "fsdp-sharded", Backend.ZERO3: "zero3-gather", Backend.XLA: "xla-fsdp"}
-_in_train: list[Any] = []
-_saved_at_end: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
+_training: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
+_saved_at_end: weakref.WeakKeyDictionary[Trainer, Path] = weakref.WeakKeyDictionary()
 
 
-def _verdict(trainer: Any) -> str | None:
+def _verdict(trainer: Trainer) -> str | None:
     """What is known of upstream's save for this Trainer; None if it is to be left alone."""
-    if side_files.is_calling_upstream() or neuron.is_neuron(trainer):  # Neuron's trainers have their own wrapper
+    if trainers.is_copy(trainer) or trainers.is_neuron(trainer) or trainers.on_sagemaker():
         return None
-    kind = backend.of(trainer)
-    if kind is Backend.UNSUPPORTED:
-        return None
-    fix = _FIX_OF.get(kind) or ("ddp-unwrap" if wrappers.has_wrappers(trainer.model) else "safe-write")
-    verdict = registry.verdict(fix)
-    return None if verdict == pins.FIXED and not registry.is_on("safe-write") else verdict
+    verdict = registry.verdict(trainers.fix_for(trainer))
+    return None if verdict == FIXED and not registry.is_on("safe-write") else verdict
 
 
 def save_model(
-    wrapped: Callable, trainer: Any, output_dir: Any = None, _internal_call: bool = False, **newer: Any
-) -> None:
+    wrapped: Callable,
+    trainer: Trainer,
+    output_dir: Folder | None = None,
+    _internal_call: bool = False,
+    **newer: object,
+) -> object:
     verdict = _verdict(trainer)
     if verdict is None:
-        with side_files.calling_upstream():
-            return wrapped(output_dir, _internal_call, **newer)
+        return wrapped(output_dir, _internal_call, **newer)
 
-    def upstream(folder: str) -> None:
-        wrapped(folder, True, **newer)
+    def upstream(clone: Trainer, folder: Folder) -> None:
+        trainers.rebound(wrapped, clone)(folder, True, **newer)
 
-    first = None if verdict == pins.FAULTY else upstream
-    options = registry.options
-    is_second_trainer = _in_train and trainer not in _in_train
-    if is_second_trainer and saving.save_borrowed(trainer, output_dir, options):
+    call = full_save.Call(trainer, registry.options, upstream, verdict)
+    if _borrows_its_model(trainer) and second_trainer.save(call, output_dir):
         return None
     if not _internal_call:
-        return saving.save(trainer, output_dir, options, first)
-    if output_dir is None:  # push_to_hub
-        return pipeline.export(trainer, pipeline.target(trainer, None), options, first)
-    return saving.checkpoint(trainer, output_dir, options, upstream, upstream_first=first is not None)
+        return full_save.save(call, output_dir)
+    if output_dir is not None and checkpoints.is_being_written():
+        return checkpoints.save(call, trainers.target(trainer, output_dir))
+    return call.export(trainers.target(trainer, output_dir))
 
 
-def direct_save(wrapped: Callable, trainer: Any, output_dir: Any = None, state_dict: Any = None, **newer: Any) -> None:
+def _borrows_its_model(trainer: Trainer) -> bool:
+    model = wrappers.bare(trainers.model_of(trainer))
+    others = [] if id(trainer) in _training else list(_training.values())
+    return any(wrappers.bare(trainers.model_of(other)) is model for other in others)
+
+
+def direct_save(
+    wrapped: Callable,
+    trainer: Trainer,
+    output_dir: Folder | None = None,
+    state_dict: Mapping | None = None,
+    **newer: object,
+) -> object:
+    def upstream(clone: Trainer, folder: Folder | None) -> None:
+        trainers.rebound(wrapped, clone)(folder, state_dict, **newer)
+
+    if not trainers.is_copy(trainer) and (clone := trainers.copy_writing_to(output_dir)):
+        return upstream(clone, output_dir)
     # A subclass's copy of upstream's save_model passes an empty dict at every ZeRO-3 checkpoint.
-    is_zero_checkpoint = trainer in _in_train and state_dict is not None and len(state_dict) == 0
-    writes_nothing = not trainer.args.should_save and routes.all_ranks_enter_save()
+    is_zero_checkpoint = id(trainer) in _training and state_dict is not None and len(state_dict) == 0
+    writes_nothing = not trainer.args.should_save and trainers.all_ranks_enter_save()
     if _verdict(trainer) is None or is_zero_checkpoint or writes_nothing:
         return wrapped(output_dir, state_dict, **newer)
-    folder = pipeline.target(trainer, output_dir)
-    return direct.save(
-        trainer, folder, state_dict, lambda stage: wrapped(stage, state_dict, **newer), _saved_at_end.get(trainer)
-    )
+    return direct.save(trainer, trainers.target(trainer, output_dir), state_dict, upstream, _saved_at_end.get(trainer))
 
 
-def train(wrapped: Callable, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
     _saved_at_end.pop(trainer, None)
-    _in_train.append(trainer)
+    _training[id(trainer)] = trainer
     try:
         with preflight.checks(trainer, registry.options, enabled=registry.is_on("safe-write")):
             result = wrapped(*args, **kwargs)
     finally:
-        _in_train.remove(trainer)
+        _training.pop(id(trainer), None)
     if registry.options.save_at_end:
         trainer.save_model(_internal_call=True)  # a full save, without a push
-        _saved_at_end[trainer] = Path(trainer.args.output_dir).absolute()
+        _saved_at_end[trainer] = Path(trainers.target(trainer, None)).absolute()
     return result

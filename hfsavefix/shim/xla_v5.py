@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from hfsavefix.frontends.swapping import swapped
+from transformers import Trainer
+
+from hfsavefix.frontends import trainers
 
 
-def prepare_for_training(wrapped: Callable, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_for_training(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
     if not trainer.is_fsdp_xla_enabled:
         return wrapped(*args, **kwargs)
-    wrap_model, create_scheduler = trainer._wrap_model, trainer.create_scheduler
 
-    def wrap_and_remember(*args: Any, **kwargs: Any) -> Any:
-        trainer.model_wrapped = wrap_model(*args, **kwargs)
-        return trainer.model_wrapped
+    def wrap_and_remember(*args: object, **kwargs: object) -> object:
+        clone.model_wrapped = trainers.rebound(trainer._wrap_model, clone)(*args, **kwargs)
+        return clone.model_wrapped
 
-    def create_optimizer_first(*args: Any, **kwargs: Any) -> Any:
+    def create_optimizer_first(*args: object, **kwargs: object) -> object:
         # This late, it escapes accelerator.prepare, whose optimizer would average the gradients of different shards.
-        if trainer.optimizer is None:
-            trainer.model = trainer.model_wrapped
-            trainer.create_optimizer()
-        return create_scheduler(*args, **kwargs)
+        if clone.optimizer is None:
+            clone.model = clone.model_wrapped
+            clone.create_optimizer()
+        return trainers.rebound(trainer.create_scheduler, clone)(*args, **kwargs)
 
-    with swapped(trainer, _wrap_model=wrap_and_remember, create_scheduler=create_optimizer_first):
-        return wrapped(*args, **kwargs)
+    with trainers.copy_of(trainer, _wrap_model=wrap_and_remember, create_scheduler=create_optimizer_first) as clone:
+        return trainers.rebound(wrapped, clone)(*args, **kwargs)

@@ -8,10 +8,12 @@ import errno
 import fcntl
 import mmap
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
+
+from hfsavefix.background import Worker
 
 BLOCK_BYTES = 8 * 2**20
 BLOCKS = 4
@@ -36,7 +38,7 @@ class CachedFile:
 
     def __init__(self, path: Path) -> None:
         self._file = open(path, "wb")  # noqa: SIM115
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = Worker()
         self._writeback: Future | None = None
 
     def write(self, data: bytes | memoryview) -> None:
@@ -47,7 +49,7 @@ class CachedFile:
             self._writeback = self._thread.submit(os.posix_fadvise, self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._thread.close()
         self._file.close()
 
 
@@ -57,11 +59,12 @@ class DirectFile:
     def __init__(self, path: Path) -> None:
         memory = mmap.mmap(-1, BLOCKS * BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)  # so a block reaches the disk in few requests
+        memory.madvise(mmap.MADV_DONTFORK)  # a fork during a direct write, as by a data loader, can corrupt the file
         self._block, *self._free = np.frombuffer(memory, np.uint8).reshape(BLOCKS, BLOCK_BYTES)
         self._filled = 0
         self._queued: collections.deque[Future] = collections.deque()
-        self._thread = ThreadPoolExecutor(1)
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_DIRECT, 0o666)
+        self._thread = Worker()
 
     def write(self, data: bytes | memoryview) -> None:
         rest = np.frombuffer(data, np.uint8)  # numpy copies without the GIL
@@ -77,7 +80,7 @@ class DirectFile:
 
     def close(self) -> None:
         try:
-            self._thread.shutdown()
+            self._thread.close()
             for job in self._queued:
                 job.result()
             self._use_page_cache()  # the last block has no aligned size

@@ -1,22 +1,52 @@
-"""Small filesystem steps that the stages of a save share."""
+"""Filesystem steps that some mounts lack. Where one is missing, the save goes on, and a warning says what is lost."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from hfsavefix.log import logger
+
+# How CIFS, FUSE and object-store mounts say "not here". An I/O error or a full disk is not among them.
+_UNSUPPORTED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
+NOT_ATOMIC = "cannot rename files, so replacing a model there is not atomic: a crash in the middle can leave a mix"
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    logger.warning(f"this filesystem {problem}")
+
+
+@contextlib.contextmanager
+def _if_supported(otherwise: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        if otherwise:
+            _warn_once(otherwise)
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # the mount cannot sync
-            raise
-    finally:
-        os.close(descriptor)
+    with _if_supported("cannot sync, so a power cut soon after a save can undo it"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    if path.stat().st_mode & 0o777 != mode:
+        with _if_supported("cannot change permissions, so the weights may be readable only by their owner"):
+            os.chmod(path, mode)
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -24,16 +54,32 @@ def write_synced(path: Path, content: bytes) -> None:
     sync(path)
 
 
-def copy_synced(source: Path, target: Path) -> None:
-    shutil.copyfile(source, target)
+def move(source: Path, target: Path) -> None:
+    with _if_supported(NOT_ATOMIC):
+        return os.replace(source, target)
+    with _if_supported(None):
+        target.unlink(missing_ok=True)  # the live model may be mapped from it
+    shutil.copyfile(source, target, follow_symlinks=False)
     sync(target)
+    with _if_supported(None):
+        source.unlink()
 
 
-def link_or_copy(source: Path, target: Path) -> None:
-    try:
+def link(source: Path, target: Path) -> bool:
+    with _if_supported(None):
         os.link(source, target)
-    except OSError:
-        copy_synced(source, target)
+        return True
+    return False
+
+
+def can_rename(folder: Path) -> bool:
+    """Raises if `folder` cannot be written at all."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix="_") as scratch:
+        Path(scratch, "old").write_bytes(b"")
+        with _if_supported(None):
+            os.replace(Path(scratch, "old"), Path(scratch, "new"))
+            return True
+    return False
 
 
 def is_full(error: BaseException) -> bool:

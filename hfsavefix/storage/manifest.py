@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
@@ -41,13 +40,14 @@ def digest(path: Path) -> str:
     return str(result)
 
 
-def outline(path: Path) -> dict[str, Any]:
+def outline(path: Path) -> dict[str, int | str]:
     """What can be compared without reading the data. It changes when another tool writes the file its own way."""
-    result: dict[str, Any] = {"size": path.stat().st_size}
+    size = path.stat().st_size
+    result: dict[str, int | str] = {"size": size}
     if path.suffix == ".safetensors":
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            header = file.read(min(length, result["size"], safetensors.MAX_HEADER_BYTES))
+            header = file.read(min(length, size, safetensors.MAX_HEADER_BYTES))
         result["header_crc32"] = str(Digest(header))
     return result
 
@@ -58,7 +58,18 @@ def write(folder: Path, digests: Mapping[Path, str], step: int | None) -> None:
     disk.write_synced(folder / MANIFEST, folders.json_bytes(content))
 
 
-def read(folder: Path) -> dict[Path, dict[str, Any]]:
+def update(folder: Path, moved: Mapping[Path, Path]) -> None:
+    """Follow files that were renamed, or rewritten under the same name. Files that it does not list are ignored."""
+    content = folders.read_json(folder / MANIFEST)
+    for old, new in moved.items():
+        entry = content["files"].pop(old.relative_to(folder).as_posix(), None) if old.is_relative_to(folder) else None
+        if entry:
+            rewritten = {**outline(new), "crc32": digest(new)} if new == old else {}
+            content["files"][new.relative_to(folder).as_posix()] = {**entry, **rewritten}
+    disk.write_synced(folder / MANIFEST, folders.json_bytes(content))
+
+
+def read(folder: Path) -> dict[Path, dict[str, int | str]]:
     """The size and digest of each file that the manifest lists."""
     path = folder / MANIFEST
     content = folders.read_json(path)

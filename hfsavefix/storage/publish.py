@@ -5,110 +5,154 @@ The folder itself is never renamed: it holds checkpoints and the user's other fi
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from hfsavefix.background import Worker, uninterrupted
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
+from hfsavefix.log import logger
 from hfsavefix.storage import disk, manifest, staging
+from hfsavefix.storage.staging import Stage
 
 _TEMPORARY = ".temporary"
 
 
-def seal(stage: staging.Stage, digests: Mapping[Path, str], step: int | None) -> int:
+def seal(stage: Stage, digests: Mapping[Path, str], step: int | None) -> int:
     """Make the staged files durable and list them in a manifest. Returns their size."""
-    files = [path for path in stage.files() if path.name != manifest.MANIFEST]
-    for path in files:
-        with contextlib.suppress(OSError):  # some mounts have no modes
-            path.chmod(stage.file_mode)  # safetensors 0.8 writes 0600
-    with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(lambda: {path: digests.get(path) or manifest.digest(path) for path in files})
-        for path in files:
+    files = [path for path in staging.files_in(stage.path) if path.name != manifest.MANIFEST]
+    with Worker() as worker:
+        hashing = worker.submit(lambda: {path: digests.get(path) or manifest.digest(path) for path in files})
+        for path in set(staging.files_in(stage.root)) - {stage.root / staging.OWNER}:
+            if path.suffix == ".safetensors":
+                disk.set_mode(path, stage.file_mode)  # safetensors 0.8 writes 0600
             disk.sync(path)
     manifest.write(stage.path, hashing.result(), step)
     disk.sync(stage.path)
+    disk.sync(stage.root)
     return sum(path.stat().st_size for path in files)
 
 
-def publish(stage: staging.Stage) -> None:
+def publish(stage: Stage, is_partial: bool = False) -> None:
+    """`is_partial`: the stage may hold less than a model, such as a head, so the weights that it lacks must stay."""
+    # A signal handler's own save must find this either finished or not begun.
+    uninterrupted(lambda: _publish(stage, is_partial))
+
+
+def _publish(stage: Stage, is_partial: bool) -> None:
     stage.keep = True  # from here on the stage may be the only copy
-    with staging.locked(stage.folder):
+    with stage.lock():
         try:
-            committed = _merge(stage.path, stage.folder)
-            os.replace(stage.path / manifest.MANIFEST, stage.folder / manifest.MANIFEST)
+            has_model = _merge(stage.path, stage.folder, stage.path, is_partial)
+            for path in stage.siblings():
+                target = stage.folder.parent / path.name
+                _merge(path, target, stage.path, True) if staging.is_folder(path) else disk.move(path, target)
+            disk.move(stage.path / manifest.MANIFEST, stage.folder / manifest.MANIFEST)
             disk.sync(stage.folder)
         except OSError as error:
             raise SaveError(
                 f"the new model was written but could not be moved into place ({describe(error)}). "
-                f"Keep {stage.path}, which holds the rest of it, until a save succeeds"
+                f"Keep {stage.root}, which holds the rest of it, until a save succeeds"
             ) from error
         stage.keep = False
-        staging.sweep(stage.folder, committed)
+        staging.sweep(stage.folder, lambda sealed: has_model or not _has_model_files(sealed))
 
 
-def _merge(staged: Path, folder: Path) -> bool:
-    """Move one level of the stage into place. Returns whether that committed a full model."""
+def _has_model_files(sealed: Path) -> bool:
+    return any(folders.is_weight_file(path) and path.name not in ADAPTER_ENTRIES for path in sealed.rglob("*"))
+
+
+def _merge(staged: Path, folder: Path, top: Path, is_partial: bool) -> bool:
+    """Move one level of the stage into place. Returns whether that replaced a full model."""
     folder.mkdir(exist_ok=True)
-    for path in sorted(staged.iterdir()):
-        if path.is_dir():  # named adapters, the modules of a sentence-transformer
-            _merge(path, folder / path.name)
+    for path in filter(staging.is_folder, sorted(staged.iterdir())):  # named adapters, a sentence-transformer's parts
+        _merge(path, folder / path.name, top, is_partial)
     model, adapter = folders.present(staged, MODEL_ENTRIES), folders.present(staged, ADAPTER_ENTRIES)
+    replaces = bool(model) and (not is_partial or _covers(model[0], folders.entry_point(folder)))
     shards = folders.shards_in(staged) if model else []
-    handled = {manifest.MANIFEST, staging.OWNER, *(path.name for path in model + adapter + shards)}
-    side_files = [path for path in sorted(staged.iterdir()) if path.is_file() and path.name not in handled]
+    # The old model needs its shards' names until it is replaced.
+    names_clash = any((folder / shard.name).exists() for shard in shards) and any(map(folders.is_index, model))
+    if names_clash and not disk.link(shards[0], staged / _TEMPORARY):
+        shards, names_clash = _renamed(shards, model, folder, top), False
+    handled = {manifest.MANIFEST, _TEMPORARY, *(path.name for path in model + adapter + shards)}
+    side_files = [p for p in sorted(staged.iterdir()) if not staging.is_folder(p) and p.name not in handled]
 
-    clashing = [shard for shard in shards if os.path.lexists(folder / shard.name)]
-    if model:
-        _switch(model, shards, bool(clashing), folder)
-    if adapter:
-        _switch_to(adapter, ADAPTER_ENTRIES, folder)
-    elif model:
+    if names_clash:
+        _point_into_the_stage(model, folder)
+    else:
+        _move(shards, folder)
+    _switch_to(model, MODEL_ENTRIES if replaces else (), folder)
+    _switch_to(adapter, ADAPTER_ENTRIES if adapter else (), folder)
+    if replaces and not adapter:
         # Before config.json: with both configs present, the old adapter would be attached to the new weights.
-        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
-    for path in sorted(side_files, key=lambda path: path.name not in (CONFIG, ADAPTER_CONFIG)):
-        os.replace(path, folder / path.name)
-    disk.sync(folder)
+        _remove(folders.present(folder, (ADAPTER_CONFIG,)))
+    _move(sorted(side_files, key=lambda path: path.name not in (CONFIG, ADAPTER_CONFIG)), folder)
 
-    if model:
-        keep = {path.name for path in model + adapter + ([] if clashing else shards)}
-        for path in folders.present(folder, MODEL_ENTRIES + ADAPTER_ENTRIES) + folders.shards_in(folder):
-            if path.name not in keep:
-                path.unlink()
-    if clashing:
+    if replaces:
+        new = {path.name for path in adapter + shards}
+        _remove([p for p in folders.present(folder, ADAPTER_ENTRIES) + folders.shards_in(folder) if p.name not in new])
+    if names_clash:
         for shard in shards:
-            disk.link_or_copy(shard, staged / _TEMPORARY)
-            os.replace(staged / _TEMPORARY, folder / shard.name)
+            (staged / _TEMPORARY).unlink(missing_ok=True)
+            os.link(shard, staged / _TEMPORARY)
+            disk.move(staged / _TEMPORARY, folder / shard.name)
         disk.sync(folder)
         for index in filter(folders.is_index, model):
-            os.replace(staged / (index.name + _TEMPORARY), folder / index.name)
-    return bool(model)
+            disk.move(staged / (index.name + _TEMPORARY), folder / index.name)
+    return replaces
 
 
-def _switch(entries: list[Path], shards: list[Path], names_clash: bool, folder: Path) -> None:
-    if names_clash:
-        # The old model needs those names until it is replaced, so the new one first loads from the stage.
-        for index in filter(folders.is_index, entries):
-            content = folders.read_json(index)
-            disk.write_synced(index.with_name(index.name + _TEMPORARY), folders.json_bytes(content))
-            files = folders.weight_map(index)
-            content["weight_map"] = {name: os.path.relpath(file, folder) for name, file in files.items()}
-            disk.write_synced(index, folders.json_bytes(content))
-    else:
-        for shard in shards:
-            os.replace(shard, folder / shard.name)
-        disk.sync(folder)
-    _switch_to(entries, MODEL_ENTRIES, folder)
+def _covers(new: Path, old: Path | None) -> bool:
+    try:
+        return old is None or folders.read_weights(old).keys() <= folders.read_weights(new).keys()
+    except SaveError:
+        return False
+
+
+def _point_into_the_stage(entries: list[Path], folder: Path) -> None:
+    for index in filter(folders.is_index, entries):
+        disk.write_synced(index.with_name(index.name + _TEMPORARY), index.read_bytes())
+        _rewrite(index, {path.name: os.path.relpath(path, folder) for path in folders.shards_in(index.parent)})
+
+
+def _renamed(shards: list[Path], entries: list[Path], folder: Path, top: Path) -> list[Path]:
+    """Without hard links, the new shards take names that are free. The save after this has the usual ones again."""
+    for number in itertools.count(1):
+        names = {shard.name: shard.name.replace("model-", f"model-alt{number}-") for shard in shards}
+        if not any((folder / name).exists() for name in names.values()):
+            break
+    for shard in shards:
+        disk.move(shard, shard.with_name(names[shard.name]))
+    for index in filter(folders.is_index, entries):
+        _rewrite(index, names)
+    changed = {shard: shard.with_name(names[shard.name]) for shard in shards}
+    manifest.update(top, {**changed, **{index: index for index in filter(folders.is_index, entries)}})
+    return list(changed.values())
+
+
+def _rewrite(index: Path, files: Mapping[str, str]) -> None:
+    content = folders.read_json(index)
+    content["weight_map"] = {name: files.get(file, file) for name, file in content["weight_map"].items()}
+    disk.write_synced(index, folders.json_bytes(content))
 
 
 def _switch_to(entries: list[Path], family: tuple[str, ...], folder: Path) -> None:
-    """Put the new entry points in place, then remove the old ones, the one that is loaded last."""
-    for entry in entries:
-        os.replace(entry, folder / entry.name)
-    disk.sync(folder)
-    for old in reversed(folders.present(folder, family)):
-        if old.name not in {entry.name for entry in entries}:
-            old.unlink()
+    """Put the new entry points in place, then remove the old ones, last the one that is loaded."""
+    _move(entries, folder)
+    _remove([old for old in reversed(folders.present(folder, family)) if old.name not in {e.name for e in entries}])
+
+
+def _move(paths: list[Path], folder: Path) -> None:
+    for path in paths:
+        disk.move(path, folder / path.name)
+    if paths:
+        disk.sync(folder)
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink()
+        logger.info(f"removed {path}, which the new weights replace")

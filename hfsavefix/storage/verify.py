@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hfsavefix.errors import SaveError, some
+from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.tensors import FLOATS, Spec, Stored
+from hfsavefix.formats.tensors import FLOATS, Spec
 from hfsavefix.log import logger
+from hfsavefix.storage import staging
+from hfsavefix.storage.staging import Stage
 
 if TYPE_CHECKING:
     import torch
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass
+class Written:
+    """The weights in a stage."""
+
+    specs: dict[str, Spec] = field(default_factory=dict)
+    non_finite: list[str] = field(default_factory=list)
+    digests: dict[Path, str] = field(default_factory=dict)  # of the files that were hashed as they were written
+    is_partial: bool = False
 
 
 def matches(folder: Path, expected: Mapping[str, Spec]) -> None:
@@ -25,29 +40,50 @@ def matches(folder: Path, expected: Mapping[str, Spec]) -> None:
         raise SaveError(f"the files written do not match the model at {some(wrong) or 'all: they hold no tensors'}")
 
 
-def placeholders(shapes: Mapping[str, tuple[int, ...]], really_empty: Collection[str] = ()) -> list[str]:
-    """The tensors of shape [0], bar those that the model itself has as empty markers."""
-    markers = {name.rpartition(".")[2] for name in really_empty} - {"weight", "bias"}
-    return [name for name, shape in shapes.items() if shape == (0,) and name.rpartition(".")[2] not in markers]
+def placeholders(shapes: Shapes, in_model: Shapes | None = None) -> list[str]:
+    """The tensors of shape [0], bar those that are meant to be empty. Saving may have changed the model's names."""
+    in_model = in_model or {}
+    meant = {name.rpartition(".")[2] for name, shape in in_model.items() if shape == (0,)}
+
+    def is_placeholder(name: str) -> bool:
+        leaf = name.rpartition(".")[2]
+        if name in in_model:
+            return in_model[name] != (0,)
+        # The bias of `nn.Linear(4, 0)` is empty, but its weight has two dimensions.
+        return leaf in {"weight", "bias"} - meant and shapes.get(name.removesuffix(leaf) + "weight", (0,)) == (0,)
+
+    return [name for name, shape in shapes.items() if shape == (0,) and is_placeholder(name)]
 
 
-def refuse_placeholders(shapes: Mapping[str, tuple[int, ...]], really_empty: Collection[str]) -> None:
-    empty = placeholders(shapes, really_empty)
-    if empty or not shapes:
-        what = f"{some(empty)}: placeholders of shape [0], not weights" if empty else "there are no tensors to write"
-        raise SaveError(f"{what}. Call trainer.save_model() on every rank, on the Trainer that trained the model")
+def refuse(empty: Collection[str]) -> SaveError:
+    what = f"{some(empty)}: placeholders of shape [0], not weights" if empty else "there are no tensors to write"
+    return SaveError(f"{what}. Call trainer.save_model() on every rank, on the Trainer that trained the model")
 
 
-def written_by_upstream(folder: Path, really_empty: Collection[str]) -> dict[Path, Stored]:
-    """Check files whose names are another writer's choice. Returns their tensors, by folder and name."""
-    tensors = {}
-    for level in [folder, *sorted(path for path in folder.rglob("*") if path.is_dir())]:
-        entry = folders.entry_point(level)
-        if entry:
+def written_by_upstream(stage: Stage, in_model: Shapes, is_stock: bool) -> Written:
+    """Check files whose names are another writer's choice. What we cannot read is not a placeholder."""
+    written, unread = Written(), []
+    for level in [stage.path, *sorted(filter(staging.is_folder, stage.path.rglob("*")))]:
+        if not (entry := folders.entry_point(level)):
+            continue
+        try:
             found = folders.read_weights(entry)
-            refuse_placeholders({name: stored.spec.shape for name, stored in found.items()}, really_empty)
-            tensors.update({level.relative_to(folder) / name: stored for name, stored in found.items()})
-    return tensors
+        except SaveError as error:
+            if is_stock and not isinstance(error, UnknownFormatError):
+                raise
+            unread.append(entry.name)
+            continue
+        empty = placeholders({name: stored.spec.shape for name, stored in found.items()}, in_model)
+        if empty or not found:
+            raise refuse(empty)
+        for name, stored in found.items():
+            path = str(level.relative_to(stage.path) / name)
+            written.specs[path] = stored.spec
+            written.non_finite += [] if is_finite(stored.read()) else [path]
+    if not is_stock and (unread or not written.specs):
+        what = f"{some(unread)} in a format of its own" if unread else "no standard weight file"
+        logger.warning(f"{stage.folder}: the overridden writer wrote {what}, so that was not checked")
+    return written
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -55,8 +91,3 @@ def is_finite(tensor: torch.Tensor) -> bool:
         return True
     # One pass and no copy, unlike isfinite(); NaN propagates to both ends.
     return all(math.isfinite(end.item()) for end in tensor.detach().aminmax())
-
-
-def warn_non_finite(names: Collection[str], folder: Path) -> None:
-    if names:
-        logger.warning(f"{folder}: NaN or infinite values were saved in {some(names, 8)}")

@@ -1,0 +1,31 @@
+"""What the backends' readers of checkpoints share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from hfsavefix.errors import SaveError, describe, some
+
+
+def require(paths: Iterable[Path]) -> None:
+    absent = [path for path in paths if not path.is_file()]
+    if absent:
+        raise SaveError(
+            f"{absent[0].parent} lacks {some((path.name for path in absent), 8)}. "
+            "Copy every rank's files there; each node may hold some."
+        )
+
+
+@contextlib.contextmanager
+def understood(folder: Path, kind: str) -> Iterator[None]:
+    """A checkpoint's metadata is a free-form pickle, and a damaged one can fail in any of these ways."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise SaveError(f"{folder} is damaged, or is not {kind} that hfsavefix knows ({describe(error)}).") from error
+
+
+def not_read(folder: Path, kind: str, way_out: str) -> SaveError:
+    return SaveError(f"{folder} holds {kind}, which hfsavefix does not read. To get the model, {way_out}.")

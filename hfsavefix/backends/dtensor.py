@@ -1,0 +1,115 @@
+"""DTensors, as FSDP2 makes them, and the checkpoints of `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hfsavefix.backends import checkpoint_files, internals
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats import pickles, torch_zip
+from hfsavefix.formats.tensors import Spec, Stored, are_counts
+from hfsavefix.model import tensors, wrappers
+from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.ranks.agreement import Ranks
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    from torch.distributed.tensor import DTensor
+
+INTERNALS = (
+    "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::_init_sharded_param",
+    "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::to_sharded",
+    "torch/distributed/tensor/placement_types.py::_split_tensor",
+)
+_SHARDS = "pytorch_model_fsdp_0"  # accelerate's name
+
+
+def claim(model: nn.Module) -> Claims | None:
+    held: dict[tuple[int, str], Any] = {}
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        held.update({(id(module), n): tensor for n, tensor in (*module._parameters.items(), *module._buffers.items())})
+    for module in modules:
+        if wrappers.is_a(module, "torch", "FSDPModule"):
+            held.update(_shards_behind_gathered_parameters(module._get_fsdp_state()))
+    dtensors = {place: tensor for place, tensor in held.items() if wrappers.is_a(tensor, "torch", "DTensor")}
+    weights = {id(tensor): _weight(tensor) for tensor in dtensors.values()}
+    return {place: weights[id(tensor)] for place, tensor in dtensors.items()} or None
+
+
+def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str], torch.Tensor]:
+    """After a forward pass, FSDP2 may leave low-precision copies in the modules.
+
+    Resharding them would be simpler, but done on one rank alone it puts the ranks' next all-gathers out of step.
+    """
+    shards: dict[tuple[int, str], torch.Tensor] = {}
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
+        if parameter.sharded_state.name != "SHARDED":
+            info = parameter._module_info
+            for module, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]):
+                shards[id(module), name] = parameter.sharded_param
+    return shards
+
+
+def _weight(tensor: DTensor) -> Weight:
+    import torch
+    import torch.distributed as dist
+
+    spec = Spec.of(tensor)
+    cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    is_simple = len(cuts) == 1 and type(cuts[0][1]).__name__ == "Shard"
+    if not (is_simple and internals.known(INTERNALS) and type(tensor._local_tensor) is torch.Tensor):
+        return Weight(spec, tensor, is_split=True, gather=partial(_full_tensor, tensor))
+    group, dim = tensor.device_mesh.get_group(cuts[0][0]), cuts[0][1].dim % tensor.dim()  # type: ignore[attr-defined]
+    holders = tuple(dist.get_process_group_ranks(group))
+    cut = tensors.cut_evenly(spec.shape, dim, -(-spec.shape[dim] // len(holders)), holders)
+    return Weight(spec, tensor, is_split=True, cut=cut, local=tensor._local_tensor, group=group)
+
+
+def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+
+
+def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext()
+
+
+def rescue(model: nn.Module, folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        dcp.save({"model": model.state_dict()}, storage_writer=dcp.FileSystemWriter(folder / _SHARDS))
+    except dcp.CheckpointException as error:  # raised on all ranks, and not an Exception
+        raise SaveError(str(error).strip().splitlines()[-1]) from error
+
+
+def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
+    places = [path for path in (folder / _SHARDS, folder) if any(path.glob("*.distcp")) or any(path.glob(".metadata"))]
+    return [("an FSDP sharded checkpoint", place) for place in places]
+
+
+def read_checkpoint(path: Path) -> dict[str, Weight]:
+    index_file = path / ".metadata"
+    checkpoint_files.require([index_file])
+    if index_file.stat().st_size > pickles.MAX_BYTES:
+        raise SaveError(f"{index_file} is too large to be a checkpoint's metadata.")
+    metadata = pickles.loads(index_file.read_bytes(), index_file)
+    with checkpoint_files.understood(path, "an FSDP checkpoint"):
+        shapes = {name: entry.size for name, entry in metadata.state_dict_metadata.items() if hasattr(entry, "size")}
+        places = [(index, place) for index, place in metadata.storage_data.items() if index.fqn in shapes]
+        checkpoint_files.require({folders.inside(path, place.relative_path, index_file) for _, place in places})
+        blocks: dict[str, list[tuple[tuple[int, ...], Stored]]] = {name: [] for name in shapes}
+        for index, place in places:
+            if not are_counts([place.offset, place.length]):
+                raise ValueError(f"{index.fqn} has a damaged offset")
+            stored = torch_zip.read(path / place.relative_path, place.offset, place.length)
+            blocks[index.fqn].append((index.offset, stored))
+        # accelerate saves {"model": state_dict}.
+        return {name.removeprefix("model."): tensors.in_blocks(shapes[name], blocks[name]) for name in shapes}

@@ -1,0 +1,181 @@
+"""FSDP1. Each unit's parameters lie end to end in one flat buffer, of which every rank holds an equal part."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hfsavefix.backends import checkpoint_files, dtensor, internals
+from hfsavefix.errors import SaveError
+from hfsavefix.formats.tensors import Spec
+from hfsavefix.model import tensors, wrappers
+from hfsavefix.model.tensors import Claims, UnknownCutError, Weight
+from hfsavefix.ranks.agreement import Ranks
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+INTERNALS = tuple(
+    f"torch/distributed/fsdp/_flat_param.py::{function}"
+    for function in (
+        "_init_metadata",
+        "_init_flat_param_and_metadata",
+        "flatten_tensors",
+        "_get_unpadded_shard",
+        "_get_shard",
+        "init_flat_param_attributes",
+    )
+)
+_LOCAL = "an FSDP local checkpoint, one flat file per rank"
+
+
+def _units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if wrappers.is_a(module, "torch", "FullyShardedDataParallel")]
+
+
+def claim(model: nn.Module) -> Claims | None:
+    units = _units(model)
+    claims: Claims = {}
+    for unit in reversed(units):  # the outer unit saw a buffer first, before it was cast
+        claims.update(_buffers(unit))
+    for unit in units:
+        claims.update(_flat_parameters(unit._handle) if unit._handle else {})
+    return claims if units else None
+
+
+def _flat_parameters(handle: FlatParamHandle) -> Claims:
+    flat = handle.flat_param
+    if any(flat._param_extensions):
+        raise UnknownCutError("FSDP1 over tensor parallelism")
+    claims: Claims = {}
+    if internals.known(INTERNALS):
+        weights = _in_shards(handle)
+    else:
+        dtype = Spec.of(_shard(handle)).dtype
+        weights = [
+            Weight(
+                Spec(tuple(shape), dtype),
+                flat._params[index] if flat._params else flat,
+                is_split=handle.uses_sharded_strategy,
+                gather=partial(_summoned, info.module, info.param_name),
+            )
+            for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes))
+        ]
+    for info, weight in zip(flat._param_infos, weights):
+        claims[id(info.module), info.param_name] = weight
+    for tie in flat._shared_param_infos:
+        claims[id(tie.module), tie.param_name] = claims[id(tie.prim_module), tie.prim_param_name]
+    return claims
+
+
+def _shard(handle: FlatParamHandle) -> torch.Tensor:
+    """In full precision. Around a forward pass, the flat parameter is gathered or cast, and the shard is set aside."""
+    flat = handle.flat_param
+    aside = getattr(flat, "_local_shard", flat)
+    return (flat if Spec.of(flat) == Spec.of(aside) else aside).detach()
+
+
+def _in_shards(handle: FlatParamHandle) -> list[Weight]:
+    import torch.distributed as dist
+
+    flat, shard, group = handle.flat_param, _shard(handle), handle.process_group
+    holders = tuple(dist.get_process_group_ranks(group)) if handle.uses_sharded_strategy else (dist.get_rank(),)
+    shard_start = holders.index(dist.get_rank()) * shard.numel()
+    starts, position = [], 0
+    for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask):
+        starts += [] if is_padding else [position]
+        position += numel
+    weights = []
+    for index, start in enumerate(starts):
+        spec = Spec(tuple(flat._shapes[index]), Spec.of(shard).dtype)
+        # A channels-last parameter is flattened in memory order.
+        stride = None if not hasattr(flat, "_contiguities") or flat._contiguities[index] else flat._strides[index]
+        first = min(max(shard_start - start, 0), spec.numel)
+        end = max(min(shard_start + shard.numel() - start, spec.numel), first)
+        local = _assigned(handle, index, stride, slice(first, end))
+        if local is None:
+            local = shard[start + first - shard_start : start + end - shard_start]
+        original = flat._params[index] if flat._params else flat
+        if handle.uses_sharded_strategy:
+            cut = tensors.cut_evenly((spec.numel,), 0, max(shard.numel(), 1), holders, start)
+            weights.append(Weight(spec, original, is_split=True, cut=cut, local=local, group=group, stride=stride))
+        else:
+            view = local.as_strided(spec.shape, stride) if stride else local.view(spec.shape)
+            weights.append(Weight(spec, view.requires_grad_(original.requires_grad)))
+    return weights
+
+
+def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | None, part: slice) -> torch.Tensor | None:
+    """This rank's part of a parameter whose values FSDP has yet to write back into the shard.
+
+    That is so after `p.data = ema`, and inside `summon_full_params`. Reading it where it lies changes nothing.
+    """
+    from torch import nn
+
+    flat = handle.flat_param
+    info = flat._param_infos[index]
+    live = getattr(info.module, info.param_name, None)
+    if not isinstance(live, nn.Parameter) or part.start == part.stop:
+        return None
+    is_summoned = handle._training_state.name == "SUMMON_FULL_PARAMS"
+    if not is_summoned and live.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
+        return None
+    if live.shape == flat._shapes[index]:
+        order = sorted(range(live.dim()), key=lambda dim: -stride[dim] if stride else dim)
+        return live.detach().permute(order).reshape(-1)[part]
+    if live.shape != (part.stop - part.start,):
+        raise SaveError(f"{flat._fqns[index]} was given the shape {list(live.shape)}, which FSDP cannot write back")
+    return live.detach()
+
+
+def _buffers(unit: FullyShardedDataParallel) -> Claims:
+    """Mixed precision casts buffers in place; they are saved in the dtype they had."""
+    from torch.distributed.fsdp._common_utils import clean_tensor_name
+
+    claims: Claims = {}
+    for path, buffer in unit.named_buffers():
+        dtype = unit._buffer_name_to_orig_dtype.get(clean_tensor_name(path), buffer.dtype)
+        if dtype != buffer.dtype:
+            owner, _, name = path.rpartition(".")
+            spec = dataclasses.replace(Spec.of(buffer), dtype=str(dtype).removeprefix("torch."))
+            claims[id(unit.get_submodule(owner)), name] = Weight(spec, buffer)
+    return claims
+
+
+def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+    """On a torch that is not known, FSDP gathers the whole model onto the writers' hosts, as stock's save does."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    if internals.known(INTERNALS):
+        return contextlib.nullcontext()
+    is_split = all(unit._handle.uses_sharded_strategy for unit in _units(model) if unit._handle)
+    return FullyShardedDataParallel.summon_full_params(
+        model, writeback=False, rank0_only=is_split and ranks.writers == [0], offload_to_cpu=is_split
+    )
+
+
+def _summoned(module: nn.Module, name: str, is_wanted: bool) -> torch.Tensor | None:
+    return getattr(module, name).detach().clone() if is_wanted else None
+
+
+def rescue(model: nn.Module, folder: Path) -> None:
+    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+    with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+        dtensor.rescue(model, folder)
+
+
+def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
+    """Its sharded checkpoints have FSDP2's format, and are found there."""
+    return [(_LOCAL, folder)] if any(folder.glob("pytorch_model_fsdp*_rank*.bin")) else []
+
+
+def read_checkpoint(path: Path) -> dict[str, Weight]:
+    way_out = "resume it on as many ranks, with the same FSDP settings, and call save_model() after hfsavefix.apply()"
+    raise checkpoint_files.not_read(path, _LOCAL, way_out)

@@ -1,0 +1,175 @@
+"""A model's tensors under clean names, listed without moving any data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from hfsavefix.formats.tensors import DTYPES, Spec
+from hfsavefix.model import twin as twins
+from hfsavefix.model import wrappers
+from hfsavefix.model.tensors import Claims, Shape, Tensors, Weight
+
+_NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    weights: dict[str, Weight] = field(default_factory=dict)
+    twin: nn.Module | None = None  # the model's classes and tree, with stand-ins for its tensors
+    # The names in the model's state dict. None if that computes entries, or has tensors that are not plain.
+    state: list[str] | None = None
+    stand_ins: Tensors = field(default_factory=dict)
+    placeholders: list[str] = field(default_factory=list)
+    unsigned: list[str] = field(default_factory=list)  # views whose sign safetensors does not apply
+    as_named: list[str] = field(default_factory=list)  # stored tensors that are no part of `state`
+    live: nn.Module | None = None
+
+    @property
+    def sharing(self) -> nn.Module | None:
+        """A twin that shares the live tensors."""
+        return None if self.live is None else twins.build(self.live)
+
+    @property
+    def needs_copies(self) -> bool:
+        """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
+        on_xla = any(w.tensor is not None and w.tensor.device.type == "xla" for w in self.weights.values())
+        return on_xla or self._has_bare_ties
+
+    @property
+    def _has_bare_ties(self) -> bool:
+        """Tied tensors in a model without `save_pretrained`: safetensors refuses those."""
+        return not hasattr(self.twin, "save_pretrained") and len(self.first_names) < len(self.weights)
+
+    def with_state(self, tensors: Tensors) -> tuple[nn.Module, Tensors]:
+        twin, clones = self.filled(tensors), self._has_bare_ties
+        state = {name: value for name, value in twin.state_dict().items() if not getattr(value, "is_meta", False)}
+        return twin, {name: value.clone() if clones else value for name, value in state.items()}
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: weight.spec.shape for name, weight in self.weights.items()}
+
+    @property
+    def first_names(self) -> dict[Weight, str]:
+        """One name of each tie."""
+        first: dict[Weight, str] = {}
+        for name, weight in self.weights.items():
+            first.setdefault(weight, name)
+        return first
+
+    def filled(self, tensors: Tensors) -> nn.Module:
+        """A twin that holds `tensors`, and meta tensors for the rest."""
+        assert self.twin is not None
+        values = {self.weights[name]: tensor for name, tensor in tensors.items()}
+        weight_of = {id(stand_in): self.weights[name] for name, stand_in in self.stand_ins.items()}
+
+        def value(weight: Weight) -> torch.Tensor:
+            if weight not in values:
+                return torch.empty(weight.spec.shape, dtype=weight.spec.torch_dtype, device="meta")
+            tensor = values[weight].contiguous()
+            return tensor.clone() if is_view(tensor) else tensor
+
+        return _twin(self.twin, {}, lambda held: weight_of[id(held)], value)[0]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """As ZeRO-1/2's parameters are, of one buffer. torch.save would write all of it, and safetensors refuses."""
+    return _is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes
+
+
+def unlisted(model: nn.Module) -> Inventory:
+    return Inventory(twin=twins.build(model), live=model)
+
+
+def take(model: nn.Module, claims: Claims) -> Inventory:
+    """`claims` has the tensors that a backend has taken. This rank holds the others whole."""
+    whole: dict[object, Weight] = {}
+
+    def held_whole(tensor: torch.Tensor) -> Weight:
+        """Two tensors over the same memory are tied, even if they are two objects."""
+        spec = Spec.of(tensor)
+        key: object = id(tensor)
+        if _is_plain_memory(tensor) and spec.numel and not _has_pending_sign(tensor):
+            key = (tensor.device, tensor.data_ptr(), spec, tensor.stride())
+        return whole.setdefault(key, Weight(spec, tensor))
+
+    def stand_in(weight: Weight) -> torch.Tensor:
+        # One element, broadcast: unlike a meta tensor it survives the arithmetic that some writers do.
+        make = torch.zeros if weight.spec.dtype in DTYPES else torch.empty
+        return make((), dtype=weight.spec.torch_dtype, device="cpu").expand(weight.spec.shape)
+
+    twin, made = _twin(model, claims, held_whole, stand_in)
+    weight_of = {id(tensor): weight for weight, tensor in made.items()}
+    stand_ins: Tensors = {}
+    placeholders = []
+    for path, module in twin.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and id(tensor) in weight_of:
+                stand_ins[f"{path}.{name}" if path else name] = tensor
+                if tensor.shape == (0,) and name == "weight" and type(module) in _NEED_A_MATRIX:
+                    placeholders.append(f"{path}.{name}")
+    weights = {name: weight_of[id(tensor)] for name, tensor in stand_ins.items()}
+    unsigned = [name for name, w in weights.items() if w.tensor is not None and _has_pending_sign(w.tensor)]
+    is_plain = all(w.spec.dtype in DTYPES for w in made) and all(_is_plain(w.tensor) for w in whole.values())
+    is_plain = is_plain and not any(module._state_dict_pre_hooks for module in twin.modules())  # they may set values
+    state = twin.state_dict(keep_vars=True) if is_plain else {}
+    is_plain = is_plain and all(tensor is stand_ins.get(name) for name, tensor in state.items())
+    names = list(state) if is_plain else None
+    return Inventory(weights, twin, names, stand_ins, placeholders, unsigned, live=model)
+
+
+def _twin(
+    model: nn.Module,
+    claims: Claims,
+    weight_of: Callable[[torch.Tensor], Weight],
+    value: Callable[[Weight], torch.Tensor],
+) -> tuple[nn.Module, dict[Weight, torch.Tensor]]:
+    made: dict[Weight, torch.Tensor] = {}
+    by_module: dict[int, dict[str, Weight]] = {}
+    for (owner, name), weight in claims.items():
+        by_module.setdefault(owner, {})[name] = weight
+
+    def fill(module: nn.Module) -> tuple[twins.Slots, twins.Slots]:
+        claimed = by_module.get(id(module), {})
+        parameters: twins.Slots = {name: None for name, held in module._parameters.items() if held is None}
+        buffers = dict(module._buffers)
+        for name, held in {**dict(module._parameters.items()), **module._buffers, **claimed}.items():
+            if held is None or name == "_flat_param" or name in module._non_persistent_buffers_set:
+                continue
+            weight = held if isinstance(held, Weight) else weight_of(held)
+            if weight not in made:
+                made[weight] = value(weight) if name in buffers else _parameter_like(weight.tensor, value(weight))
+            (buffers if name in buffers else parameters)[name] = made[weight]
+        return parameters, buffers
+
+    return twins.build(model, fill), made
+
+
+def _parameter_like(original: torch.Tensor | None, data: torch.Tensor) -> torch.Tensor:
+    parameter = nn.Parameter(data, original is not None and original.requires_grad and data.is_floating_point())
+    if wrappers.is_a(original, "bitsandbytes", type(original).__name__):
+        vars(parameter).update(vars(original))  # its layers read their scales from the parameter
+    return parameter
+
+
+def _is_plain(tensor: torch.Tensor | None) -> bool:
+    """Whether the bytes that it shows are all there is to save."""
+    return (
+        tensor is not None
+        and type(tensor).__module__.partition(".")[0] in ("torch", "torch_xla")
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or _has_pending_sign(tensor))
+    )
+
+
+def _has_pending_sign(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _is_plain_memory(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.device.type not in ("meta", "xla")
