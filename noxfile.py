@@ -32,9 +32,11 @@ def pytest(session, *arguments):
 
 @nox.session(python=PYTHON)
 def lint(session):
-    session.install("ruff==0.17.8", "mypy")
+    session.install("ruff==0.17.8", "mypy", "import-linter")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+    session.install("-e", ".[transformers5.27]")  # for their types
     session.run("mypy")
 
 

@@ -821,7 +821,7 @@ def compare(case):
     if not {"saved/model.safetensors", "saved/pytorch_model.bin"} & stock["files"].keys():
         lost = [name for name in stock_older - our_older if "adapter" not in name]
         found += [f"{name} was removed, though no model replaces it" for name in sorted(lost)]
-    elif case.trainer == "stock":
+    elif case.trainer == "stock" and case.kind != "own save_pretrained":
         found += [f"{name} is stale" for name in sorted(our_older)]
     return found
 

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import random
+import re
 import resource
 import tempfile
 from pathlib import Path
@@ -80,6 +81,15 @@ def test_the_callers_memory_may_be_reused_at_once(path):
     assert is_still_direct(file)
     file.close()
     assert path.read_bytes() == b"".join(bytes([value]) * BLOCK for value in range(50))
+
+
+def test_a_forked_child_does_not_inherit_the_buffers(path):
+    file = appending.DirectFile(path)
+    start = f"{file._block.ctypes.data:x}"
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = [flags for first, end, flags in regions if int(first, 16) <= int(start, 16) < int(end, 16)]
+    file.close()
+    assert "dc" in flags.split()  # do not copy on fork
 
 
 def test_an_alignment_that_the_disk_refuses_costs_nothing(path, monkeypatch):

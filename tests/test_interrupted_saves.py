@@ -215,8 +215,9 @@ def save_after_ctrl_c(setup, base, victims, calls):
 )
 def test_the_save_after_ctrl_c_works(lab, setup, victims, calls):
     run = lab.run(save_after_ctrl_c, setup, timeout=45, victims=victims, calls=calls)
-    for rank, interrupted in enumerate(run.results):
-        assert set(interrupted) == ({"transfer", "call", *WRITER_ONLY} if rank in victims else set())
+    # Of two victims, the first may end the save before the second's moment comes.
+    assert {kind for rank in victims for kind in run.results[rank]} == {"transfer", "call", *WRITER_ONLY}
+    assert not any(kinds for rank, kinds in enumerate(run.results) if rank not in victims)
     lab.assert_right(setup)
 
 

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from support import SINGLE, snapshot
 
+import hfsavefix
 from hfsavefix.errors import SaveError
 from hfsavefix.storage import publish, staging
 from hfsavefix.storage.staging import Stage
@@ -116,7 +117,7 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
     if new == "adapter":  # it needs its base
         write(tmp_path / "base", old, 1)
         expected |= set(snapshot(tmp_path / "base"))
-    assert set(snapshot(folder)) == expected
+    assert {name if hard_links else name.replace("-alt1", "") for name in snapshot(folder)} == expected
     assert all((folder / name).read_text() == text for name, text in USERS_FILES.items())
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -156,6 +157,24 @@ def test_transformers_agrees(lab, old, new):
     assert all(values in ([1], [2]) for values in seen) and seen[-1] == [2]
 
 
+def test_nested_folders_are_each_whole_and_check_reports_a_mix(tmp_path, monkeypatch):
+    def write_nested(folder, value):
+        for level, layout in ((folder, "2 shards"), (folder / "second", "adapter"), (folder / "2_Dense", "single")):
+            write(level, layout, value)
+
+    folder, mixes = tmp_path / "model", 0
+    write_nested(folder, 1)
+    action = lambda: save(folder, lambda stage: write_nested(stage, 2))  # noqa: E731
+    for state in states_during(action, folder, tmp_path, monkeypatch, hard_links=True):
+        levels = [loaded_values(state / level) for level in ("", "second", "2_Dense")]
+        assert all(len(values) == 1 for values in levels)
+        if len(set.union(*levels)) > 1:
+            mixes += 1
+            problems = {problem.code: problem.message for problem in hfsavefix.check(state).problems}
+            assert "subfolders may be from different saves" in problems["interrupted-save"]
+    assert mixes and levels == [{2}] * 3
+
+
 def test_files_are_synced_before_any_is_published(tmp_path, monkeypatch):
     synced, fsync, replace = set(), os.fsync, os.replace
 
@@ -171,12 +190,15 @@ def test_files_are_synced_before_any_is_published(tmp_path, monkeypatch):
 
 
 def test_a_failed_publish_keeps_the_stage_that_is_now_the_model(tmp_path, monkeypatch):
-    def full(*args):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    replace = os.replace
+
+    def full(source, target):
+        if "-of-" in str(target):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(source, target)
 
     write(tmp_path, "2 shards", 1)
-    monkeypatch.setattr(os, "link", full)
-    monkeypatch.setattr(shutil, "copyfile", full)
+    monkeypatch.setattr(os, "replace", full)
     with pytest.raises(SaveError, match=r"Keep .*_stage"):
         save(tmp_path, lambda stage: write(stage, "2 shards", 2))
     assert loaded_values(tmp_path) == {2}

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from support import SHARDED, assert_same_tensors, refusal, trained, warnings_in
 
@@ -69,7 +70,8 @@ def fail_on_rank_1(setup, base):
         fetching._start = out_of_memory
     message = refusal(lambda: trainer.save_model("failed"))
     fetching._start = start
-    trainer.save_model("saved")
+    with torch.inference_mode():
+        trainer.save_model("saved")
     return message
 
 
@@ -81,6 +83,43 @@ def test_one_ranks_failure_is_raised_on_all_and_a_native_checkpoint_holds_the_we
     assert not (lab.folder / "failed").exists()
     hfsavefix.recover(rescue, lab.folder / "recovered")
     assert_same_tensors(lab.folder / "recovered", lab.folder / "saved")
+
+
+def fail_to_list_on_rank_1(setup, base):
+    from hfsavefix.backends import fsdp1
+
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    if dist.get_rank() == 1:
+        fsdp1._in_shards = lambda handle: 1 / 0
+    started = time.monotonic()
+    return refusal(lambda: trainer.save_model("saved")), time.monotonic() - started
+
+
+def test_an_error_while_planning_reaches_all_ranks(lab):
+    for message, seconds in lab.run(fail_to_list_on_rank_1, FSDP).results:
+        assert "rank 1: ZeroDivisionError" in message and seconds < 30
+
+
+def save_on_unknown_internals(setup, base):
+    from hfsavefix.backends import claiming, internals
+
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    assert not any(weight.gather for weight in claiming.claim(trainer.model).weights.values())
+    internals.known = lambda functions: False
+    assert all(weight.gather for weight in claiming.claim(trainer.model).weights.values())
+    trainer.save_model("saved")
+    with torch.inference_mode():
+        trainer.save_model("in inference mode")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.parametrize("setup", SHARDED)
+def test_on_unknown_internals_the_backend_gathers(lab, setup):
+    lab.run(save_on_unknown_internals, setup)
+    lab.assert_right(setup)
+    assert_same_tensors(lab.folder / "in inference mode", lab.folder / "saved")
 
 
 def save_onto_a_file(setup, base):

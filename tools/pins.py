@@ -19,7 +19,7 @@ from releases import CACHE, ROOT, UPSTREAMS, key, published, unpack
 import patches
 
 sys.path.insert(0, str(ROOT))
-from hfsavefix.formats.fingerprints import fingerprint
+from hfsavefix.formats import fingerprints as upstream_code
 from hfsavefix.shim import pins
 from hfsavefix.shim.fixes import FIXES
 
@@ -37,7 +37,9 @@ def functions_in(distribution: str, fix: str | None = None) -> list[str]:
 def fingerprints(root: Path, functions: list[str]) -> Prints:
     places = [(function, root / function.partition("::")[0]) for function in functions]
     return {
-        function: fingerprint(path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2])
+        function: upstream_code.fingerprint(
+            path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2]
+        )
         for function, path in places
     }
 

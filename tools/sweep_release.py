@@ -14,10 +14,11 @@ from hfsavefix.selftest.setups import version
 
 def run_as_known(setup, **arguments):
     """The sweep asks what would happen if this code were in the table."""
+    from hfsavefix.formats.fingerprints import FAULTY
     from hfsavefix.selftest import scripts
     from hfsavefix.shim import pins
 
-    pins.verdict = lambda fix: (pins.FAULTY, [])
+    pins.verdict = lambda fix: (FAULTY, [])
     return scripts.run(setup, **arguments)
 
 

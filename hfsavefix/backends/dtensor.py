@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
     from torch.distributed.tensor import DTensor
 
-INTERNALS = (
+INTERNALS: tuple[str, ...] = (
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::_init_sharded_param",
     "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::to_sharded",
     "torch/distributed/tensor/placement_types.py::_split_tensor",

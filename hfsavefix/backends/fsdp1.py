@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-INTERNALS = tuple(
+INTERNALS: tuple[str, ...] = tuple(
     f"torch/distributed/fsdp/_flat_param.py::{function}"
     for function in (
         "_init_metadata",

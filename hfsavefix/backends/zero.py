@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
     from torch import nn
 
-INTERNALS = tuple(
+INTERNALS: tuple[str, ...] = tuple(
     f"deepspeed/runtime/zero/partition_parameters.py::{function}"
     for function in ("_convert_to_deepspeed_param", "_partition_param", "_aligned_size", "_padding_size")
 )

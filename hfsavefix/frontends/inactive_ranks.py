@@ -24,7 +24,7 @@ class InactiveRanks(transformers.TrainerCallback):
         ranks = trainers.all_ranks(self.trainer, None)
         if isinstance(ranks, StoreRanks):
             self.ranks = ranks
-            ranks.store.append(_KEY, f"{ranks.rank} ")
+            ranks.append(_KEY, f"{ranks.rank} ")
             self.trainer.callback_handler.callbacks.append(self)
 
     def withdraw(self) -> None:

@@ -96,8 +96,12 @@ def push(trainer: Trainer, exported: Folder, export: Callable[[Folder], object])
 
 
 def _write(trainer: Trainer, given: Folder, stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
-    folder, weights = trainers.spelled_like(given, stage.path), {} if state is None else {"state_dict": state}
-    side_files.write(trainer, model, stage, lambda clone: clone._save(folder, **weights))
+    def save(clone: Trainer) -> None:
+        folder = trainers.spelled_like(given, stage.path)
+        # transformers 5 empties the dict that it is given, and this may be tried twice.
+        clone._save(folder) if state is None else clone._save(folder, state_dict=dict(state))
+
+    side_files.write(trainer, model, stage, save)
 
 
 def _stand_by(trainer: Trainer, given: Folder, weightless: nn.Module | None) -> None:

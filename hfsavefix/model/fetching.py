@@ -28,9 +28,8 @@ def agree_on(requests: list[list[str]], weights: Mapping[str, Weight], ranks: Ra
     numbers = {name: number for number, name in enumerate(names)}
     model = zlib.crc32(repr([(name, weights[name].spec) for name in names]).encode())
     order = [[numbers[name] for name in request if name in numbers] for request in requests]
-    first_model, first_order = ranks.exchange("plan", [model, order] if ranks.rank == ranks.writers[0] else None)[
-        ranks.writers[0]
-    ]
+    message: list | None = [model, order] if ranks.rank == ranks.writers[0] else None
+    ((first_model, first_order),) = ranks.exchange("plan", message).values()
     if model != first_model or (ranks.writes and order != first_order):
         raise SaveError("the ranks disagree about what to save; run the same model and packages on all of them")
     if names and ranks.has_process_group:

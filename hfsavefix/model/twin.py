@@ -23,12 +23,6 @@ Fill = Callable[[nn.Module], tuple[Slots, Slots]]  # given a module, the paramet
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _HOOKS = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
 _CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # upstream's writers set fields of these
-# transformers 5 writes on global rank 0 alone, and gathers what it has sharded itself. A twin is whole, on any rank.
-_ALONE = {
-    "should_save_on_this_rank": lambda is_main_process: is_main_process,
-    "gather_sharded_state_dict_for_save": lambda model, state_dict, *_, **__: state_dict,
-    "barrier_after_gathered_checkpoint_save": lambda *_: None,
-}
 
 
 def shallow_copy(original: T, kind: type | None = None, /, **replacements: object) -> T:
@@ -73,10 +67,10 @@ def build(model: nn.Module, fill: Fill | None = None) -> nn.Module:
             hooks = attributes.get(name, {})
             keeps = hooks and ("state_dict" in name or not fill)
             attributes[name] = _models_own(hooks) if keeps else type(hooks)()
-        attributes.update({name: alone for name, alone in _ALONE.items() if hasattr(type(module), name)})
         for name in _CONFIGS:
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
+        _make_alone(twin)
         children = {name: None if child is None else twin_of(child, False) for name, child in module._modules.items()}
         attributes.update(_parameters=parameters, _buffers=buffers, _modules=children)
         return twin
@@ -85,6 +79,13 @@ def build(model: nn.Module, fill: Fill | None = None) -> nn.Module:
     for twin in twins.values():
         _redirect_helpers(twin, twins)
     return root
+
+
+def _make_alone(twin: nn.Module) -> None:
+    """transformers 5 writes on global rank 0 only, and gathers what it has sharded. A twin is whole, on any rank."""
+    if hasattr(type(twin), "should_save_on_this_rank"):
+        vars(twin)["should_save_on_this_rank"] = bool  # given is_main_process. An override may pickle the twin
+        getattr(vars(twin).get("config"), "__dict__", {}).pop("distributed_config", None)
 
 
 def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:

@@ -82,7 +82,7 @@ def sources_in(folder: Path) -> Iterator[Source]:
         Source(kind, place, backend) for backend in backends.ALL for kind, place in backend.find_checkpoints(folder)
     ]
     # Weight files first, and last those that the backend cannot read.
-    order = {backends.whole: -1, backends.fsdp1: 1, backends.neuron: 1}
+    order: dict[object, int] = {backends.whole: -1, backends.fsdp1: 1, backends.neuron: 1}
     return iter(
         sorted(found, key=lambda s: (order.get(s.backend, 0), s.place in entries and is_stale(s.place, entries)))
     )

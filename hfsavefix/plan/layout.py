@@ -142,12 +142,12 @@ def _traced(value: Any) -> list[_Traced]:
 
 def _converted(revert: Callable[[Tensors], Tensors], specs: Mapping[str, Spec]) -> list[Step]:
     """Run v5's conversions on meta tensors, and make one step of each set of inputs that they mix."""
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for name, spec in specs.items():
         inputs[name] = torch.empty(spec.shape, dtype=spec.torch_dtype, device="meta").as_subclass(_Traced)
         inputs[name].origins = frozenset([name])
     untouched = {id(tensor): name for name, tensor in inputs.items()}
-    outputs = revert(dict(inputs))
+    outputs: dict[str, Any] = revert(dict(inputs))
 
     groups = {name: frozenset([name]) for name in inputs}
     for tensor in outputs.values():

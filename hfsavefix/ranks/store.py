@@ -77,6 +77,9 @@ class StoreRanks(Ranks):
             except AgreedError:
                 self._leave()
                 raise
+            except BaseException:
+                self._leave(lingers=False)
+                raise
             self._leave()
 
     def _run(self, action: Callable[[], T]) -> T:
@@ -115,7 +118,7 @@ class StoreRanks(Ranks):
 
     def exchange(self, phase: str, value: T | None = None) -> dict[int, T]:
         key = f"{self._save}/{phase}"
-        self.store.append(f"{key}/arrived", json.dumps([self.rank, value]) + "\n")
+        self.append(f"{key}/arrived", json.dumps([self.rank, value]) + "\n")
         if self.store.add(f"{key}/count", 1) >= self.size:
             values = [item for item in sorted(self._arrived(key).items()) if item[1] is not None]
             self._set_once(key, json.dumps({"values": values}))
@@ -162,12 +165,14 @@ class StoreRanks(Ranks):
         """Settle every phase that is still open. Returns the first verdict that any rank gave."""
         return json.loads(self._set_once(f"{self._save}/end", json.dumps(verdict)))
 
-    def _leave(self) -> None:
+    def _leave(self, lingers: bool = True) -> None:
         """Rank 0 may host the store and exit next, so it stays until the others have read the last verdict."""
         deadline, key = time.monotonic() + LINGER_SECONDS, f"{self._save}/left"
         with contextlib.suppress(RuntimeError):
             self.store.add(key, 1)
-            while self.rank == 0 and self.store.add(key, 0) < self.size and time.monotonic() < deadline:
+            while lingers and self.rank == 0 and self.store.add(key, 0) < self.size:
+                if time.monotonic() > deadline:
+                    break
                 time.sleep(0.001)
 
     def _forget_last_phase(self) -> None:
@@ -177,6 +182,9 @@ class StoreRanks(Ranks):
 
     def _arrived(self, key: str) -> dict[int, Any]:
         return dict(json.loads(line) for line in self._peek(f"{key}/arrived").splitlines())
+
+    def append(self, key: str, text: str) -> None:
+        self.store.append(key, text)  # type: ignore[attr-defined]
 
     def _set_once(self, key: str, value: str) -> str:
         return self.store.compare_set(key, "", value).decode()

@@ -12,7 +12,7 @@ import transformers
 VOCABULARY = 101
 ROWS = 12  # one global batch, on one to four ranks
 LEARNING_RATE = 0.1
-_DECODER = {
+_DECODER: dict[str, Any] = {
     "vocab_size": VOCABULARY,
     "hidden_size": 16,
     "intermediate_size": 37,
@@ -26,6 +26,8 @@ _IMAGE_TOKEN = VOCABULARY - 1
 
 def create(kind: str) -> Any:
     torch.manual_seed(0)
+    config: Any
+    sizes: dict[str, Any]
     if kind in ("llama", "tied"):
         config = transformers.LlamaConfig(**_DECODER, tie_word_embeddings=kind == "tied")
         return transformers.LlamaForCausalLM(config)
@@ -33,16 +35,16 @@ def create(kind: str) -> Any:
         return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**_DECODER))
     # Every token goes to every expert: ZeRO-3 hangs if ranks use different ones.
     if kind == "mixtral":
-        config = transformers.MixtralConfig(
-            **{**_DECODER, "intermediate_size": 40}, num_local_experts=3, num_experts_per_tok=3
-        )
+        sizes = {**_DECODER, "intermediate_size": 40}
+        config = transformers.MixtralConfig(**sizes, num_local_experts=3, num_experts_per_tok=3)
         return transformers.MixtralForCausalLM(config)
     if kind == "qwen3-moe":
         config = transformers.Qwen3MoeConfig(**_DECODER, moe_intermediate_size=8, num_experts=3, num_experts_per_tok=3)
         return transformers.Qwen3MoeForCausalLM(config)
     if kind == "t5":
         sizes = {"d_model": 16, "d_ff": 37, "d_kv": 8, "num_layers": 2, "num_heads": 2}
-        config = transformers.T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+        sizes["decoder_start_token_id"] = 0
+        config = transformers.T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, **sizes)
         return transformers.T5ForConditionalGeneration(config)
     if kind == "resnet":  # has float and integer buffers
         config = transformers.ResNetConfig(embedding_size=5, hidden_sizes=[7, 9], depths=[1, 1], layer_type="basic")

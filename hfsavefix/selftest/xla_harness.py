@@ -50,7 +50,9 @@ def start(setup: Setup, rank: int, scratch: Path) -> None:
 class _OverGloo:
     def __init__(self, rank: int, size: int, store: Path) -> None:
         self.rank, self.size = rank, size
-        self.group = dist.ProcessGroupGloo(dist.FileStore(str(store), size), rank, size, datetime.timedelta(minutes=2))
+        self.group: Any = dist.ProcessGroupGloo(
+            dist.FileStore(str(store), size), rank, size, datetime.timedelta(minutes=2)
+        )
 
     def _of_all_ranks(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         mine = tensor.detach().cpu().contiguous()
@@ -59,7 +61,7 @@ class _OverGloo:
         return received
 
     def _reduced(self, operation: str, tensor: torch.Tensor, scale: float) -> torch.Tensor:
-        reduce = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[operation]
+        reduce: Any = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[operation]
         total = reduce(torch.stack(self._of_all_ranks(tensor)), 0)
         return (total * scale if scale != 1 else total).to(tensor.dtype)
 

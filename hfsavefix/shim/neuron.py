@@ -44,7 +44,9 @@ def create_patched_save_pretrained(wrapped: Callable, *args: object, **kwargs: o
 
     @functools.wraps(patched.__func__)
     def save_pretrained(model: nn.Module, *args: object, **kwargs: object) -> object:
-        held = [(slots, dict(slots)) for module in model.modules() for slots in (module._parameters, module._buffers)]
+        held: list[tuple[dict, dict]] = [
+            (slots, dict(slots)) for module in model.modules() for slots in (module._parameters, module._buffers)
+        ]
         try:
             return patched.__func__(model, *args, **kwargs)
         finally:

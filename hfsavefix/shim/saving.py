@@ -33,7 +33,7 @@ def save_model(
     output_dir: Folder | None = None,
     _internal_call: bool = False,
     **newer: object,
-) -> object:
+) -> None:
     verdict = _verdict(trainer)
     if verdict is None:
         return wrapped(output_dir, _internal_call, **newer)
@@ -63,7 +63,7 @@ def direct_save(
     output_dir: Folder | None = None,
     state_dict: Mapping | None = None,
     **newer: object,
-) -> object:
+) -> None:
     def upstream(clone: Trainer, folder: Folder | None) -> None:
         trainers.rebound(wrapped, clone)(folder, state_dict, **newer)
 

@@ -71,7 +71,8 @@ def _merge(staged: Path, folder: Path, top: Path, is_partial: bool) -> bool:
     for path in filter(staging.is_folder, sorted(staged.iterdir())):  # named adapters, a sentence-transformer's parts
         _merge(path, folder / path.name, top, is_partial)
     model, adapter = folders.present(staged, MODEL_ENTRIES), folders.present(staged, ADAPTER_ENTRIES)
-    replaces = bool(model) and (not is_partial or _covers(model[0], folders.entry_point(folder)))
+    older = folders.present(folder, MODEL_ENTRIES)
+    replaces = bool(model) and (not is_partial or all(_covers(model[0], old) for old in older))
     shards = folders.shards_in(staged) if model else []
     # The old model needs its shards' names until it is replaced.
     names_clash = any((folder / shard.name).exists() for shard in shards) and any(map(folders.is_index, model))
@@ -105,9 +106,9 @@ def _merge(staged: Path, folder: Path, top: Path, is_partial: bool) -> bool:
     return replaces
 
 
-def _covers(new: Path, old: Path | None) -> bool:
+def _covers(new: Path, old: Path) -> bool:
     try:
-        return old is None or folders.read_weights(old).keys() <= folders.read_weights(new).keys()
+        return folders.read_weights(old).keys() <= folders.read_weights(new).keys()
     except SaveError:
         return False
 

@@ -34,7 +34,8 @@ class Writer:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._close)
         bar = tqdm(total=total, desc="Saving model", unit="B", unit_scale=True, delay=1, disable=not progress)
-        self._bar, self._appender, self._inspector = map(self._cleanup.enter_context, (bar, Worker(), Worker()))
+        self._bar = self._cleanup.enter_context(bar)
+        self._appender, self._inspector = (self._cleanup.enter_context(Worker()) for _ in range(2))
 
     def __enter__(self) -> Writer:
         return self
