@@ -39,6 +39,11 @@ FIXES = {
         ("accelerate/utils/other.py::extract_model_from_parallel",),
     ),
     "zero3-gather": Fix("ZeRO-3 without the gather flag saves no weights", "deepspeed", _SAVE),
+    "parallel-save": Fix(
+        "a model cut by tensor, expert, sequence or pipeline parallelism is saved in part, or not at all",
+        "transformers",
+        _SAVE,
+    ),
     "xla-fsdp": Fix(
         "XLA FSDP saves one rank's shard, cannot resume, or stops training",
         "torch_xla",
@@ -66,7 +71,7 @@ FIXES = {
     "load-best": Fix("load-best and resume skip tensors that saving renamed", "transformers", _LOAD),
 }
 
-_SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "xla-fsdp", "safe-write")
+_SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _TRAINER = "transformers.trainer"
 
 WRAPS = (
