@@ -83,16 +83,17 @@ def save(
     return neuron.export(call, trainers.target(trainer, path))
 
 
-def check(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
+def check(path: str | os.PathLike[str], base: str | os.PathLike[str] | None = None, *, deep: bool = False) -> Report:
     """Whether the folder loads as a complete model: see the report's `.ok` and `.problems`, or print it.
 
+    `base`, a folder or a Hub name, is the model with which an adapter is compared.
     `deep` also reads the data, to check the manifest's digests and look for NaN and infinity.
     """
     from pathlib import Path
 
     from hfsavefix.offline import checking
 
-    return checking.check(Path(path), deep)
+    return checking.check(Path(path), deep, base)
 
 
 def recover(

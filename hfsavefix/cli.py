@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(command=_check)
     check.add_argument("path", metavar="PATH")
     check.add_argument("--deep", action="store_true", help="also read the data: digests, NaN and infinity")
+    check.add_argument("--base", metavar="MODEL", help="folder or Hub name with which an adapter is compared")
     for command in (status, selftest, check):
         command.add_argument("--json", action="store_true", help="print JSON")
 
@@ -95,7 +96,7 @@ def _selftest(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    report = hfsavefix.check(args.path, deep=args.deep)
+    report = hfsavefix.check(args.path, args.base, deep=args.deep)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)
     return 0 if report.ok else 1
 
