@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import shlex
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _NOT_GATHERED = "a sharded model was written without gathering it, as by _save(s
 _CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
 
 
-def check(path: Path, deep: bool) -> Report:
+def check(path: Path, deep: bool, base: str | os.PathLike[str] | None = None) -> Report:
     report = Report(str(path))
     folder = _snapshot(path)
     if not folder.is_dir():
