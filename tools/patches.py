@@ -18,10 +18,22 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from releases import CACHE, ROOT, UPSTREAMS, key, unpack
 
 PATCHES = ROOT / "patches"
+NOT_RELEASED = ("tests/", "docs/")  # in upstream's repository, but in no wheel
+
+
+class Hunk(NamedTuple):
+    file: str
+    start: int  # its first line once applied, from 0
+    heading: str
+    lines: list[str]  # each begins with " ", "+" or "-"
+
+    def text(self, signs: str) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] in signs]
 
 
 def git(tree: Path, *arguments: object) -> str:
@@ -50,8 +62,48 @@ def patches_of(series: str) -> list[Path]:
     return [listing.with_name(name) for name in listing.read_text().split()] if listing.exists() else []
 
 
-def checkout(series: str, tree: Path, patches: Sequence[Path] = (), merge: bool = False) -> Path:
-    """Make `tree` the series' base release, at its repository's paths, plus these patches. Returns the import root."""
+def fix_of(patch: Path) -> str:
+    return re.search(r"^Fix: (.+)$", patch.read_text(encoding="utf-8"), re.MULTILINE)[1]
+
+
+def hunks(patch: Path) -> list[Hunk]:
+    found = []
+    for section in patch.read_text(encoding="utf-8").split("\ndiff --git ")[1:]:
+        header, *parts = re.split(r"^@@ \S+ \+(\d+)\S* @@ ?(.*)\n", section, flags=re.MULTILINE)
+        file = re.search(r"^\+\+\+ b/(.+)$", header, re.MULTILINE)[1]
+        for start, heading, body in zip(parts[::3], parts[1::3], parts[2::3]):
+            found.append(Hunk(file, int(start) - 1, heading, [f"{line}\n" for line in body.split("\n") if line]))
+    return found
+
+
+def applied(source: str, file: str, patches: Sequence[Path]) -> str:
+    """One file with these patches, without the cost of a checkout."""
+    for hunk in (hunk for patch in patches for hunk in hunks(patch) if hunk.file == file):
+        before = "".join(hunk.text(" -"))
+        if source.count(before) != 1:
+            raise RuntimeError(f"the hunk at {file}:{hunk.start + 1} fits {source.count(before)} places")
+        source = source.replace(before, "".join(hunk.text(" +")))
+    return source
+
+
+def stand_ins(series: str) -> dict[str, str]:
+    """For each test and doc file that the series edits, the lines that its hunks quote, each at its own number."""
+    files: dict[str, list[str]] = {}
+    for hunk in reversed([hunk for patch in patches_of(series) for hunk in hunks(patch)]):
+        if hunk.file.startswith(NOT_RELEASED):
+            lines, end = files.setdefault(hunk.file, []), hunk.start + len(hunk.text(" +"))
+            lines += ["# ...\n"] * (end - len(lines))
+            lines[hunk.start : end] = hunk.text(" -")
+            if hunk.heading and f"{hunk.heading}\n" not in lines and lines[hunk.start - 1] == "# ...\n":
+                lines[hunk.start - 1] = f"{hunk.heading}\n"
+    return {file: "".join(lines) for file, lines in files.items() if lines}
+
+
+def checkout(series: str, tree: Path, patches: Sequence[Path] = (), merge: bool = False, like: str = "") -> Path:
+    """Make `tree` the series' base release, at its repository's paths, plus these patches. Returns the import root.
+
+    The tag `base` is the release, with the stand-ins of this series or of the series `like`.
+    """
     distribution, version = series.split("/")
     import_root = tree / UPSTREAMS[distribution][1]
     if not (tree / ".git").exists():
@@ -62,9 +114,14 @@ def checkout(series: str, tree: Path, patches: Sequence[Path] = (), merge: bool 
         (tree / ".git/info/exclude").write_text("__pycache__/\n")
         git(tree, "add", "-A")
         git(tree, "commit", "-qm", f"{distribution} {version}")
-        git(tree, "tag", "base")
     shutil.rmtree(tree / ".git/rebase-apply", ignore_errors=True)
-    git(tree, "reset", "-q", "--hard", "base")
+    git(tree, "reset", "-q", "--hard", git(tree, "rev-list", "--max-parents=0", "HEAD").strip())
+    for file, text in stand_ins(like or series).items():
+        (tree / file).parent.mkdir(parents=True, exist_ok=True)
+        (tree / file).write_text(text, encoding="utf-8")
+        git(tree, "add", file)
+    git(tree, "commit", "-qm", "Stand-ins for the files that the release lacks", "--allow-empty")
+    git(tree, "tag", "-f", "base")
     if patches:
         git(tree, "am", "-q", *(["--3way"] if merge else []), *patches)
         if not git(tree, "diff", "--stat", "base"):
@@ -84,15 +141,15 @@ def edit(series: str) -> None:
 
 
 def export(series: str) -> None:
-    """Each commit's `Fix:` trailer names its file."""
+    """Each commit's `Fix:` trailer names its file, with its `Part:` if the fix takes several patches."""
     tree, folder = work_tree(series), PATCHES / series
     texts = {}
     for commit in git(tree, "rev-list", "--reverse", "base..HEAD").split():
         text = git(tree, "format-patch", "-1", "--stdout", "--zero-commit", "--no-signature", "--full-index", commit)
-        fix = re.search(r"^Fix: ([\w-]+)$", text, re.MULTILINE)
-        if not fix:
+        name = "-".join(re.findall(r"^(?:Fix|Part): ([\w-]+)$", text, re.MULTILINE))
+        if "\nFix: " not in text:
             raise RuntimeError(f"commit {commit[:8]} in {tree} has no `Fix: <id>` trailer")
-        texts[f"{len(texts) + 1:04d}-{fix[1]}.patch"] = text
+        texts[f"{len(texts) + 1:04d}-{name}.patch"] = text
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for name, text in {**texts, "series": "".join(f"{name}\n" for name in texts)}.items():
@@ -109,7 +166,7 @@ def rebase(series: str, version: str) -> None:
     checkout(new, work_tree(new))
     git(work_tree(new), "fetch", "-q", "--no-tags", old_tree, "HEAD")  # the blobs that a three-way merge needs
     try:
-        checkout(new, work_tree(new), patches_of(series), merge=True)
+        checkout(new, work_tree(new), patches_of(series), merge=True, like=series)
     except RuntimeError as error:
         raise RuntimeError(f"{error}\nResolve it there, `git am --continue`, then export {new}.") from error
     export(new)

@@ -7,10 +7,12 @@ It fingerprints every release, and lists as known only what a release that passe
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +28,8 @@ from hfsavefix.shim.fixes import FIXES
 OLDEST = {"transformers": "4.37.0", "accelerate": "0.28.0", "optimum-neuron": "0.0.9"}
 SWEEP = ROOT / "tools/sweep.json"
 XLA_LOADER_MENDED = "0.34.0"
+# Their diffs do a part of what the shim does, so it stays on.
+PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "save-pretrained"}
 Prints = dict[str, str]
 
 
@@ -64,14 +68,36 @@ def scan(distribution: str) -> dict[str, Prints]:
     return {version: fingerprints(root, functions_in(distribution)) for version, root in zip(versions, roots)}
 
 
-def patched_states(series: str) -> list[tuple[set[str], Prints]]:
-    """For every subset of a series, its fix ids and its fingerprints. A maintainer may pick any."""
-    states = []
-    for size in range(len(patches.patches_of(series)) + 1):
-        for subset in itertools.combinations(patches.patches_of(series), size):
-            root = patches.checkout(series, CACHE / "base" / series, subset)
-            states.append(({path.stem[5:] for path in subset}, fingerprints(root, functions_in(series.split("/")[0]))))
-    return states
+def subsets(items: Sequence[Path]) -> list[tuple[Path, ...]]:
+    return [subset for size in range(len(items) + 1) for subset in itertools.combinations(items, size)]
+
+
+@functools.cache
+def patched_print(series: str, function: str, subset: tuple[Path, ...]) -> str:
+    distribution, version = series.split("/")
+    file, _, name = function.partition("::")
+    source = (sources(distribution, version) / file).read_text(encoding="utf-8")
+    return upstream_code.fingerprint(
+        patches.applied(source, Path(UPSTREAMS[distribution][1], file).as_posix(), subset), name
+    )
+
+
+def patched_states(series: str, fix: str) -> list[tuple[bool, Prints]]:
+    """A maintainer may pick any patches. For each choice: whether it has all of the fix's, and the fix's prints."""
+    every = patches.patches_of(series)
+    own = {patch for patch in every if patches.fix_of(patch) == fix}
+    editors = {
+        function: [p for p in every if patched_print(series, function, (p,)) != patched_print(series, function, ())]
+        for function in functions_in(series.split("/")[0], fix)
+    }
+    seen = [patch for patch in every if any(patch in group for group in editors.values())]
+    return [
+        (
+            bool(own & set(seen)) and own & set(seen) <= set(subset),
+            {f: patched_print(series, f, tuple(p for p in subset if p in group)) for f, group in editors.items()},
+        )
+        for subset in subsets(seen)
+    ]
 
 
 def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
@@ -103,11 +129,11 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
         if key(version) >= key(XLA_LOADER_MENDED):
             mended("xla-fsdp", "accelerate", prints)
     for series in (series for series in patches.all_series() if series.split("/")[0] in OLDEST):
-        for fixes, prints in patched_states(series):
-            learn(prints, f"{series.split('/')[1]} with our diffs")
-            # The diff for safe-write covers stale files only; the shim is still needed against crashes.
-            for fix in sorted(fixes - {"safe-write"}):
-                mended(fix, series.split("/")[0], prints)
+        for fix in FIXES:
+            for has_its_patches, prints in patched_states(series, fix):
+                learn(prints, f"{series.split('/')[1]} with our diffs")
+                if has_its_patches and fix not in PARTLY_PATCHED:
+                    mended(fix, series.split("/")[0], prints)
     return {"known": known, "fixed": fixed}
 
 
