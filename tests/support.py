@@ -152,4 +152,7 @@ def stock_symptom(scenario):
         "Neuron, with AWS stand-ins": neuron_symptom(),
         "shards over an older file": "wrong weights",
         "load-best, mixture of experts": "wrong weights" if v5 else scenarios.RIGHT,
+        "resume after a torn checkpoint": "crashes",
+        "FSDP1, optimizer on resume": scenarios.RIGHT if old else "wrong weights",
+        "FSDP1, LoRA on resume": "wrong weights",
     }[scenario.name]

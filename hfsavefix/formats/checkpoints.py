@@ -21,7 +21,7 @@ _ARGUMENTS = "training_args.bin"
 _SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(\.pt.*|\.bin|_\d+.*)?|global_step\d+")
 _OTHER_STATE = re.compile(r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json")
-_BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*|pytorch_model_dcp")
+_BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp")
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 

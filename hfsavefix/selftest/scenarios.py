@@ -19,6 +19,7 @@ class Scenario:
     setup: Setup
     script: str = "train_and_save"
     runner: str = "hfsavefix.selftest.scripts:run"
+    before: str | None = None  # a script that runs first, in processes of its own
 
     def unavailable(self) -> str | None:
         return self.setup.unavailable()
@@ -26,6 +27,7 @@ class Scenario:
 
 TOLERANCE = 1e-5  # on the logits
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
+_RESUME = "resume_and_save"
 
 SCENARIOS = (
     Scenario(
@@ -50,6 +52,15 @@ SCENARIOS = (
     Scenario(
         "load-best", "load-best, mixture of experts", Setup("single", ranks=1, model="mixtral"), "load_best_and_save"
     ),
+    Scenario("safe-checkpoint", "resume after a torn checkpoint", Setup("ddp"), _RESUME, before="tear_a_checkpoint"),
+    Scenario("fsdp-resume", "FSDP1, optimizer on resume", Setup("fsdp1"), _RESUME, before="train_through"),
+    Scenario(
+        "fsdp-resume",
+        "FSDP1, LoRA on resume",
+        Setup("fsdp1", tuning="lora", fsdp={"state_dict_type": "FULL_STATE_DICT"}),
+        _RESUME,
+        before="train_through",
+    ),
 )
 
 
@@ -71,10 +82,11 @@ def base_model(launcher: Launcher, workspace: Path, kind: str) -> Path:
 def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, folder: Path) -> Outcome:
     setup = scenario.setup
     base = base_model(launcher, workspace, setup.model)
-    run = launcher.call(scenario.runner, folder, setup, script=scenario.script, base=base, fixed=fixed)
-    if any(code != 0 for code in run.codes):
-        failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
-        return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
+    for script in filter(None, (scenario.before, scenario.script)):
+        run = launcher.call(scenario.runner, folder, setup, script=script, base=base, fixed=fixed)
+        if any(code != 0 for code in run.codes):
+            failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
+            return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
     result = run.results[0]
     must_shard = setup.backend.startswith(("fsdp", "zero3", "xla-")) and setup.fsdp.get("strategy") != "no_shard"
     if must_shard and not result["sharded"]:

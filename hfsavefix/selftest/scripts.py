@@ -8,6 +8,7 @@ import transformers
 
 import hfsavefix
 from hfsavefix.selftest import models, training
+from hfsavefix.selftest.resuming import resume_and_save, tear_a_checkpoint, train_through  # noqa: F401
 from hfsavefix.selftest.setups import Setup
 
 

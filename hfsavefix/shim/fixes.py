@@ -69,20 +69,51 @@ FIXES = {
         _SAVE,
     ),
     "load-best": Fix("load-best and resume skip tensors that saving renamed", "transformers", _LOAD),
+    "safe-checkpoint": Fix(
+        "a run that is killed during a checkpoint cannot resume, or goes on differently",
+        "transformers",
+        ("transformers/trainer_utils.py::get_last_checkpoint",),
+    ),
+    "fsdp-resume": Fix(
+        "FSDP resumes with an empty optimizer, or without its adapter",
+        "accelerate",
+        tuple(f"accelerate/utils/fsdp_utils.py::{name}" for name in ("_set_model_state_dict", "load_fsdp_optimizer")),
+    ),
 }
 
-_SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
+SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _TRAINER = "transformers.trainer"
+_LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint")
+_UTILS = "transformers.trainer_utils"
+_JIT = "transformers.trainer_jit_checkpoint"
 
 WRAPS = (
-    Wrap(_TRAINER, "Trainer.save_model", "saving:save_model", _SAVING),
-    Wrap(_TRAINER, "Trainer._save", "saving:direct_save", _SAVING),
-    Wrap(_TRAINER, "Trainer.train", "saving:train", _SAVING),
-    Wrap(_TRAINER, "Trainer.__init__", "unwrapping:init", ("ddp-unwrap",)),
+    Wrap(_TRAINER, "Trainer.save_model", "saving:save_model", SAVING),
+    Wrap(_TRAINER, "Trainer._save", "saving:direct_save", SAVING),
+    Wrap(_TRAINER, "Trainer.train", "checkpointing:train", (*SAVING, "safe-checkpoint")),
+    Wrap(_TRAINER, "Trainer.__init__", "loading:init", ("ddp-unwrap", "safe-checkpoint")),
     Wrap(_TRAINER, "Trainer._wrap_model", "unwrapping:wrap_model", ("ddp-unwrap",)),
     Wrap("transformers.modeling_utils", "unwrap_model", "unwrapping:unwrap_model", ("ddp-unwrap",)),
-    Wrap(_TRAINER, "Trainer._load_from_checkpoint", "loading:load_from_checkpoint", ("ddp-unwrap", "load-best")),
-    Wrap(_TRAINER, "Trainer._load_best_model", "loading:load_best_model", ("ddp-unwrap", "load-best", "xla-fsdp")),
+    Wrap(_TRAINER, "Trainer._load_from_checkpoint", "loading:load_from_checkpoint", _LOADING),
+    Wrap(_TRAINER, "Trainer._load_best_model", "loading:load_best_model", (*_LOADING, "xla-fsdp")),
+    Wrap(_TRAINER, "load_fsdp_optimizer", "loading:load_fsdp_optimizer", ("fsdp-resume",)),
+    *(
+        Wrap(module, attribute, f"checkpointing:{wrapper}", ("safe-checkpoint",))
+        for module, attribute, wrapper in (
+            (_TRAINER, "Trainer._save_checkpoint", "save_checkpoint"),
+            (_TRAINER, "Trainer._push_from_checkpoint", "push_from_checkpoint"),
+            (_TRAINER, "Trainer._rotate_checkpoints", "rotate_method"),
+            (_TRAINER, "Trainer._sorted_checkpoints", "sort_method"),
+            (_TRAINER, "rotate_checkpoints", "rotate"),
+            (_UTILS, "sort_checkpoints", "sort"),
+            (_UTILS, "get_last_checkpoint", "get_last_checkpoint"),
+            (_TRAINER, "get_last_checkpoint", "get_last_checkpoint"),
+            (_JIT, "JITCheckpointCallback.on_step_begin", "jit_within_a_step"),
+            (_JIT, "JITCheckpointCallback.on_pre_optimizer_step", "jit_within_a_step"),
+            (_JIT, "JITCheckpointCallback.on_epoch_end", "jit_within_a_step"),
+            (_JIT, "JITCheckpointCallback.on_step_end", "jit_at_step_end"),
+        )
+    ),
     *(
         Wrap(module, "extract_model_from_parallel", "unwrapping:extract_model", ("fsdp-compile",))
         for module in (
@@ -92,8 +123,8 @@ WRAPS = (
             "transformers.modeling_utils",
         )
     ),
-    Wrap(_TRAINER, "Trainer._save_optimizer_and_scheduler", "xla_before_4_45:save_optimizer", ("xla-fsdp",)),
-    Wrap(_TRAINER, "Trainer._load_optimizer_and_scheduler", "xla_before_4_45:load_optimizer", ("xla-fsdp",)),
+    Wrap(_TRAINER, "Trainer._save_optimizer_and_scheduler", "loading:save_optimizer", ("xla-fsdp", "safe-checkpoint")),
+    Wrap(_TRAINER, "Trainer._load_optimizer_and_scheduler", "loading:load_optimizer", ("xla-fsdp", "safe-checkpoint")),
     *(
         Wrap(module, "skip_first_batches", "xla_before_4_45:skip_first_batches", ("xla-fsdp",))
         for module in ("accelerate.data_loader", "accelerate", _TRAINER)

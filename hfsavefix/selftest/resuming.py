@@ -1,0 +1,55 @@
+"""Runs that are resumed, or load their best step. They use AdamW and dropout, so any state that is lost shows."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from hfsavefix.selftest import models, training
+from hfsavefix.selftest.setups import Setup
+
+STEPS = 6
+ROWS = 3 * models.ROWS  # three steps an epoch
+
+
+def build(setup: Setup, base: str, **overrides: Any) -> Any:
+    model = overrides.pop("model", None) or models.load(base, setup.tuning)
+    for module in model.modules():
+        if hasattr(module, "attention_dropout"):
+            module.attention_dropout = 0.3
+    settings = {"max_steps": STEPS, "optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
+    settings.update({"save_strategy": "steps", "save_steps": 2, **overrides})
+    return training.build(setup, base, model=model, rows=ROWS, **settings)
+
+
+def train_through(setup: Setup, base: str) -> dict[str, Any]:
+    """The uninterrupted run. It leaves its answers, and the checkpoints of steps 2 and 4."""
+    trainer = build(setup, base)
+    trainer.train()
+    training.record_logits(trainer, setup)
+    trainer.accelerator.wait_for_everyone()
+    if trainer.is_world_process_zero():
+        shutil.rmtree(f"run/checkpoint-{STEPS}")
+    return {}
+
+
+def tear_a_checkpoint(setup: Setup, base: str) -> dict[str, Any]:
+    """Leaves step 4 as a run does that is killed before its last file."""
+    train_through(setup, base)
+    Path("run/checkpoint-4/checkpoint-is-incomplete.txt").touch()
+    Path("run/checkpoint-4/trainer_state.json").unlink(missing_ok=True)
+    return {}
+
+
+def resume_and_save(setup: Setup, base: str) -> dict[str, Any]:
+    """In new processes. A last checkpoint is not written, so that only the resume can go wrong."""
+    trainer = build(setup, base, save_strategy="no")
+    trainer.train(resume_from_checkpoint=True)
+    sharded = training.is_sharded(trainer, base)
+    if trainer.is_fsdp_enabled:  # stock saves nothing otherwise, which is another fault
+        trainer.accelerator.state.fsdp_plugin.state_dict_config = None
+        trainer.accelerator.state.fsdp_plugin.optim_state_dict_config = None
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    trainer.save_model("saved")
+    return {"sharded": sharded}
