@@ -33,6 +33,7 @@ def apply(
     max_shard_size: int | str = "5GB",
     timeout: float | None = None,
     save_at_end: bool = False,
+    writers: int | None = None,
 ) -> dict[str, Status]:
     """Turn the fixes on, before or after importing transformers, on every rank. The latest call's options hold.
 
@@ -43,10 +44,11 @@ def apply(
         max_shard_size: the size at which a new weight file is started.
         timeout: seconds to wait for the other ranks to call `save_model`. None means `args.ddp_timeout`.
         save_at_end: also save to `args.output_dir` when `train()` ends.
+        writers: how many ranks write a sharded model's files. None means one on each node that sees the folder.
     """
     from hfsavefix.shim import registry
 
-    registry.apply(skip, strict, _options.parse(dtype, max_shard_size, timeout, save_at_end))
+    registry.apply(skip, strict, _options.parse(dtype, max_shard_size, timeout, save_at_end, writers))
     return status()
 
 
@@ -71,11 +73,12 @@ def save(
     dtype: str | torch.dtype | None = None,
     max_shard_size: int | str = "5GB",
     timeout: float | None = None,
+    writers: int | None = None,
 ) -> None:
     """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank."""
     from hfsavefix.frontends import neuron, save_model, trainers
 
-    call = save_model.without_patching(trainer, _options.parse(dtype, max_shard_size, timeout))
+    call = save_model.without_patching(trainer, _options.parse(dtype, max_shard_size, timeout, writers=writers))
     if not trainers.is_neuron(trainer):
         return save_model.save(call, path)
     if neuron.writes_shards(trainer):

@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--dtype", choices=options.DTYPES, help="cast floating weights")
         command.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="of each weight file (5GB)")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
+    run.add_argument("--writers", type=int, metavar="N", help="how many ranks write a sharded model (one per node)")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
@@ -120,7 +121,7 @@ def _recover(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         return _fail(f"there is no script {args.script}", 2)
-    chosen = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end")
+    chosen = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers")
     try:
         hfsavefix.apply(**{name: getattr(args, name) for name in chosen})
     except ValueError as error:

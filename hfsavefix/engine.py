@@ -9,22 +9,24 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from hfsavefix import writers
 from hfsavefix.backends import claiming, rescue, whole
 from hfsavefix.backends.claiming import Claim
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
 from hfsavefix.job import SaveJob, Writes
 from hfsavefix.log import logger
-from hfsavefix.model import fetching
+from hfsavefix.model import fetching, schedule
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.tensors import Tensors
-from hfsavefix.plan import completeness, dtypes, planning
-from hfsavefix.plan.planning import Plan
+from hfsavefix.plan import assembly, completeness, dtypes, planning
+from hfsavefix.plan.planning import Files, Plan
 from hfsavefix.ranks.agreement import AgreedError, Ranks, RanksMissingError
-from hfsavefix.storage import publish, staging, verify
+from hfsavefix.storage import disk, publish, staging, verify
 from hfsavefix.storage.staging import Stage
 from hfsavefix.storage.verify import Written
-from hfsavefix.storage.writer import Writer
+from hfsavefix.storage.writer import Parts, Writer, write_index
+
+Report = tuple[dict[str, str], list[str]]  # of one writer: its files' digests, and the tensors that are not finite
 
 
 def save(job: SaveJob) -> None:
@@ -65,7 +67,7 @@ def _run_or_rescue(job: SaveJob, claim: Claim, ranks: Ranks) -> None:
 
 def _run(job: SaveJob, claim: Claim, ranks: Ranks, cleanup: contextlib.ExitStack) -> None:
     started = time.perf_counter()
-    stage, first_stage = _elect_writers(job, ranks, cleanup)
+    stage, first_stage = writers.elect_publishers(job, ranks, cleanup)
     if first_stage is None:  # the model is whole, and another rank writes it
         if job.upstream and _upstream_goes_first(job, claim):
             job.upstream.save(job.folder)
@@ -97,16 +99,6 @@ def _run(job: SaveJob, claim: Claim, ranks: Ranks, cleanup: contextlib.ExitStack
             )
         seconds = time.perf_counter() - started
         logger.info(f"saved {job.folder}: {len(written.specs)} tensors, {size} bytes, {seconds:.1f} s")
-
-
-def _elect_writers(job: SaveJob, ranks: Ranks, cleanup: contextlib.ExitStack) -> tuple[Stage | None, Path | None]:
-    """One for each filesystem: a candidate that sees an earlier one's stage withdraws. Gives the first stage too."""
-    ranks.writers = list(ranks.exchange("candidates", True if job.may_write else None))
-    stage = cleanup.enter_context(Stage(job.folder)) if ranks.writes else None
-    names = ranks.exchange("stages", stage.root.name if stage else None)
-    is_alone = stage and not any((job.folder / name).exists() for rank, name in names.items() if rank < ranks.rank)
-    ranks.writers = list(ranks.exchange("writers", True if is_alone else None))
-    return (stage if is_alone else None), next((job.folder / name for name in names.values()), None)
 
 
 def _upstream_goes_first(job: SaveJob, claim: Claim) -> bool:
@@ -150,18 +142,24 @@ def _let_upstream_save(
 
 def _write(job: SaveJob, claim: Claim, inventory: Inventory, stage: Stage | None, ranks: Ranks) -> Written | None:
     plan = _plan(job, claim, inventory, stage) if stage else Plan()
-    requests = fetching.agree_on(plan.requests, inventory.weights, ranks)
+    plan, folder = writers.share_out(plan, inventory, job, stage, ranks)
+    routes = schedule.agree_on([share.batches for share in plan.shares], inventory.weights, ranks)
+    share = plan.shares[ranks.writers.index(ranks.rank) if ranks.writes and len(plan.shares) > 1 else 0]
     reading = contextlib.nullcontext() if isinstance(job.source, Inventory) else claim.reading(job.source, ranks)
     with ranks.bracket(reading):
-        batches = fetching.stream(requests, inventory.weights, plan.inputs, ranks, reuses_memory=bool(plan.files))
-        if stage and plan.files:
-            return _stream(job, plan, batches, stage)
-        tensors = {name: tensor for batch in batches for name, tensor in batch.items()}
+        outputs = assembly.outputs(share.steps, inventory, fetching.stream(routes, inventory.weights, ranks))
+        if folder and share.files:
+            report = _stream(outputs, folder, share.files, job.progress and stage is not None)
+        else:
+            report, tensors = None, {name: tensor for parts in outputs for name, tensor in parts}
+    reports = [report] if len(routes) == 1 else list(ranks.exchange("written", report).values())
     if stage is None:
         if job.stand_by:
             job.stand_by(inventory.filled({}) if claim.is_split else None)
         return None
-    job.write(stage, *(inventory.with_state(tensors) if plan.inputs else (inventory.sharing, None)))
+    if plan.files:
+        return _verify(job, plan, stage, reports)
+    job.write(stage, *(inventory.with_state(tensors) if share.steps else (inventory.sharing, None)))
     stage.adopt_strays()
     return _inspect(job, inventory, stage)
 
@@ -179,17 +177,26 @@ def _plan(job: SaveJob, claim: Claim, inventory: Inventory, stage: Stage) -> Pla
     return planning.gathered(inventory, job.options, job.wants_base)
 
 
-def _stream(job: SaveJob, plan: Plan, batches: Iterator[Tensors], stage: Stage) -> Written:
-    with Writer(stage.path, plan.files, job.progress) as writer:
-        for steps in plan.batches:
-            fetched = next(batches)
-            if any(step.convert for step in steps):
-                writer.wait()  # release the last batch first: at most three copies are ever alive
-            writer.put({name: tensor for step in steps for name, tensor in step.apply(fetched).items()})
-            del fetched
+def _stream(outputs: Iterator[Parts], folder: Path, files: Files, progress: bool) -> Report:
+    with Writer(folder, files, progress) as writer:
+        for parts in outputs:
+            writer.put(parts)
+            del parts
+    for file in files:
+        disk.sync(folder / file)  # only its own host can
+    return {file: str(digest) for file, digest in writer.digests.items()}, list(writer.non_finite)[:1000]
+
+
+def _verify(job: SaveJob, plan: Plan, stage: Stage, reports: list[Report | None]) -> Written:
+    if len(plan.files) > 1:
+        write_index(stage.path, plan.files)
     verify.matches(stage.path, plan.outputs)
     dtypes.align_config(stage.path, plan.outputs.values(), job.options.dtype)
-    return Written(plan.outputs, writer.non_finite, {path: str(digest) for path, digest in writer.digests.items()})
+    written = Written(plan.outputs)
+    for digests, non_finite in filter(None, reports):
+        written.digests.update({stage.path / file: digest for file, digest in digests.items()})
+        written.non_finite += non_finite
+    return written
 
 
 def _inspect(job: SaveJob, inventory: Inventory, stage: Stage) -> Written:

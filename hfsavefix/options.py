@@ -14,14 +14,19 @@ class Options(NamedTuple):
     max_shard_bytes: int = 5 * 10**9
     timeout: float | None = None
     save_at_end: bool = False
+    writers: int | None = None
 
     def for_checkpoints(self) -> Options:
         """A checkpoint is for resuming, so it keeps the model's own precision."""
-        return Options(timeout=self.timeout)
+        return Options(timeout=self.timeout, writers=self.writers)
 
 
 def parse(
-    dtype: object = None, max_shard_size: int | str = "5GB", timeout: float | None = None, save_at_end: bool = False
+    dtype: object = None,
+    max_shard_size: int | str = "5GB",
+    timeout: float | None = None,
+    save_at_end: bool = False,
+    writers: int | None = None,
 ) -> Options:
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype_name not in (None, *DTYPES):
@@ -34,4 +39,6 @@ def parse(
         raise ValueError(f"timeout={timeout!r} is not a positive number of seconds. Use None for args.ddp_timeout.")
     if not isinstance(save_at_end, bool):
         raise ValueError(f"save_at_end={save_at_end!r} must be True or False.")
-    return Options(dtype_name, max_shard_bytes, timeout, save_at_end)
+    if writers is not None and not (type(writers) is int and writers > 0):
+        raise ValueError(f"writers={writers!r} is not a positive whole number. Use None for one on each node.")
+    return Options(dtype_name, max_shard_bytes, timeout, save_at_end, writers)

@@ -57,19 +57,19 @@ def test_neither_a_late_rank_nor_a_slow_disk_is_an_error(lab):
 
 
 def fail_on_rank_1(setup, base):
-    from hfsavefix.model import fetching
+    from hfsavefix.model import pieces
 
     hfsavefix.apply()
     trainer = trained(setup, base)
-    start = fetching._start
+    copy = pieces.copy
 
     def out_of_memory(*args):
         raise MemoryError("out of memory")
 
     if dist.get_rank() == 1:
-        fetching._start = out_of_memory
-    message = refusal(lambda: trainer.save_model("failed"))
-    fetching._start = start
+        pieces.copy = out_of_memory
+    message = refusal(lambda: hfsavefix.save(trainer, "failed", dtype="bfloat16"))
+    pieces.copy = copy
     with torch.inference_mode():
         trainer.save_model("saved")
     return message

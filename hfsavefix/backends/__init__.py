@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from hfsavefix.backends import dtensor, fsdp1, neuron, whole, xla, zero
-from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.backends import deepspeed_layers, dtensor, fsdp1, neuron, pipeline, whole, xla, zero
+from hfsavefix.model.tensors import Taken, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ class Backend(Protocol):
     # "file::function" of the library's code that lays out the private attributes which `claim` reads.
     INTERNALS: tuple[str, ...]
 
-    def claim(self, model: nn.Module) -> Claims | None:
-        """The tensors that this backend has taken, if it runs the model. Changes nothing, and is not collective."""
+    def claim(self, model: nn.Module) -> Taken | None:
+        """What this backend has taken, if it runs the model. Changes nothing, and is not collective."""
 
     def reading(self, model: nn.Module, ranks: Ranks) -> AbstractContextManager[object]:
         """Whatever must surround reading them. Entered on every rank, if any of them is split."""
@@ -34,4 +34,5 @@ class Backend(Protocol):
         """The tensors of one of those, read no further than their headers."""
 
 
-ALL: tuple[Backend, ...] = (fsdp1, dtensor, zero, xla, neuron, whole)  # the first to claim a model has it
+# The first to claim a model has it.
+ALL: tuple[Backend, ...] = (fsdp1, pipeline, dtensor, deepspeed_layers, zero, xla, neuron, whole)

@@ -11,16 +11,20 @@ from hfsavefix import backends
 from hfsavefix.backends import internals, whole
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.tensors import Claims, Mark, UnknownCutError
+from hfsavefix.model.tensors import Claims, Mark, Taken, UnknownCutError
 from hfsavefix.ranks.agreement import Ranks
 
 
 @dataclass(frozen=True)
 class Claim:
     backend: backends.Backend = whole
-    weights: Claims = field(default_factory=dict)
+    taken: Taken = field(default_factory=Taken)
     unclaimed: Mark | None = None  # why only upstream can save this model
     error: Exception | None = None  # kept until the other ranks can be told
+
+    @property
+    def weights(self) -> Claims:
+        return self.taken.weights
 
     @property
     def is_split(self) -> bool:
@@ -37,7 +41,7 @@ class Claim:
         if self.unclaimed:
             return inventories.unlisted(model)
         try:
-            return inventories.take(model, self.weights)
+            return inventories.take(model, self.taken)
         except Exception:
             if self.weights:
                 raise
@@ -47,13 +51,14 @@ class Claim:
 def claim(model: nn.Module) -> Claim:
     for backend in backends.ALL:
         try:
-            weights = backend.claim(model)
+            taken = backend.claim(model)
         except UnknownCutError as error:
-            return Claim(backend, unclaimed=Mark(str(error)))
+            return Claim(backend, unclaimed=Mark(str(error), hides_parts=whole.hides_parts(model)))
         except Exception as error:
             if isinstance(error, (AttributeError, LookupError, TypeError)) and not internals.known(backend.INTERNALS):
-                return Claim(backend, unclaimed=Mark("a release of its backend that hfsavefix does not know"))
+                way = "a release of its backend that hfsavefix does not know"
+                return Claim(backend, unclaimed=Mark(way, hides_parts=whole.hides_parts(model)))
             return Claim(backend, error=error)
-        if weights is not None:
-            return Claim(backend, weights, None if backend is whole else whole.mark_on(model, weights))
-    return Claim(unclaimed=whole.mark_on(model, {}))
+        if taken is not None:
+            return Claim(backend, taken, None if backend is whole else whole.mark_on(model, taken))
+    return Claim(unclaimed=whole.mark_on(model, Taken()))

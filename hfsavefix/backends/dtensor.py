@@ -1,19 +1,20 @@
-"""DTensors, as FSDP2 makes them, and the checkpoints of `torch.distributed.checkpoint`."""
+"""DTensors, from FSDP2 and tensor and expert parallelism, and the checkpoints of `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
 import contextlib
-from functools import partial
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import checkpoint_files, internals
+from hfsavefix.backends import checkpoint_files, internals, placements
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec, Stored, are_counts
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.model.tensors import Taken, UnknownCutError, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ INTERNALS: tuple[str, ...] = (
 _SHARDS = "pytorch_model_fsdp_0"  # accelerate's name
 
 
-def claim(model: nn.Module) -> Claims | None:
+def claim(model: nn.Module) -> Taken | None:
     held: dict[tuple[int, str], Any] = {}
     modules: list[Any] = list(model.modules())
     for module in modules:
@@ -39,8 +40,15 @@ def claim(model: nn.Module) -> Claims | None:
         if wrappers.is_a(module, "torch", "FSDPModule"):
             held.update(_shards_behind_gathered_parameters(module._get_fsdp_state()))
     dtensors = {place: tensor for place, tensor in held.items() if wrappers.is_a(tensor, "torch", "DTensor")}
-    weights = {id(tensor): _weight(tensor) for tensor in dtensors.values()}
-    return {place: weights[id(tensor)] for place, tensor in dtensors.items()} or None
+    if not dtensors:
+        return None
+    # transformers 4 leaves the shards of its "local" styles as plain tensors, which look whole.
+    planned = [module for module in modules if vars(module).get("_tp_size")]
+    if any("local" in str(style) for module in planned if module._tp_size > 1 for style in module._tp_plan.values()):
+        raise UnknownCutError("tensor parallelism without DTensors")
+    layout_of = functools.cache(placements.layout)  # layers repeat their shapes
+    weights = {id(tensor): _weight(tensor, layout_of) for tensor in dtensors.values()}
+    return Taken({place: weights[id(tensor)] for place, tensor in dtensors.items()}, {id(m): m for m in planned})
 
 
 def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str], torch.Tensor]:
@@ -58,19 +66,18 @@ def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str]
     return shards
 
 
-def _weight(tensor: DTensor) -> Weight:
+def _weight(tensor: DTensor, layout_of: Callable[..., placements.Layout | None]) -> Weight:
     import torch
-    import torch.distributed as dist
 
-    spec = Spec.of(tensor)
-    cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
-    is_simple = len(cuts) == 1 and type(cuts[0][1]).__name__ == "Shard"
-    if not (is_simple and internals.known(INTERNALS) and type(tensor._local_tensor) is torch.Tensor):
-        return Weight(spec, tensor, is_split=True, gather=partial(_full_tensor, tensor))
-    group, dim = tensor.device_mesh.get_group(cuts[0][0]), cuts[0][1].dim % tensor.dim()  # type: ignore[attr-defined]
-    holders = tuple(dist.get_process_group_ranks(group))
-    cut = tensors.cut_evenly(spec.shape, dim, -(-spec.shape[dim] // len(holders)), holders)
-    return Weight(spec, tensor, is_split=True, cut=cut, local=tensor._local_tensor, group=group)
+    spec, local = Spec.of(tensor), tensor._local_tensor
+    is_plain = internals.known(INTERNALS) and type(local) in (torch.Tensor, torch.nn.Parameter)
+    layout = layout_of(spec.shape, tensor.placements, tensor.device_mesh) if is_plain else None
+    if layout is None:
+        return Weight(spec, tensor, is_split=True, gather=functools.partial(_full_tensor, tensor))
+    if layout.local_boxes and local.shape != layout.local_shape:
+        raise SaveError(f"a shard of shape {list(local.shape)} does not fit {spec} cut as {tensor.placements}")
+    held = tuple(local.detach()[box] for box in layout.local_boxes)
+    return Weight(spec, tensor, is_split=True, cut=layout.cut, local=held, group=layout.group)
 
 
 def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
@@ -84,8 +91,9 @@ def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager
 def rescue(model: nn.Module, folder: Path) -> None:
     import torch.distributed.checkpoint as dcp
 
+    state = {name: placements.as_one_box(value) for name, value in model.state_dict().items()}
     try:
-        dcp.save({"model": model.state_dict()}, storage_writer=dcp.FileSystemWriter(folder / _SHARDS))
+        dcp.save({"model": state}, storage_writer=dcp.FileSystemWriter(folder / _SHARDS))
     except dcp.CheckpointException as error:  # raised on all ranks, and not an Exception
         raise SaveError(str(error).strip().splitlines()[-1]) from error
 

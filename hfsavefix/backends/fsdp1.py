@@ -12,7 +12,7 @@ from hfsavefix.backends import checkpoint_files, dtensor, internals
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, UnknownCutError, Weight
+from hfsavefix.model.tensors import Claims, Taken, UnknownCutError, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -39,14 +39,14 @@ def _units(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if wrappers.is_a(module, "torch", "FullyShardedDataParallel")]
 
 
-def claim(model: nn.Module) -> Claims | None:
+def claim(model: nn.Module) -> Taken | None:
     units = _units(model)
     claims: Claims = {}
     for unit in reversed(units):  # the outer unit saw a buffer first, before it was cast
         claims.update(_buffers(unit))
     for unit in units:
         claims.update(_flat_parameters(unit._handle) if unit._handle else {})
-    return claims if units else None
+    return Taken(claims) if units else None
 
 
 def _flat_parameters(handle: FlatParamHandle) -> Claims:
@@ -104,7 +104,7 @@ def _in_shards(handle: FlatParamHandle) -> list[Weight]:
         original = flat._params[index] if flat._params else flat
         if handle.uses_sharded_strategy:
             cut = tensors.cut_evenly((spec.numel,), 0, max(shard.numel(), 1), holders, start)
-            weights.append(Weight(spec, original, is_split=True, cut=cut, local=local, group=group, stride=stride))
+            weights.append(Weight(spec, original, is_split=True, cut=cut, local=(local,), group=group, stride=stride))
         else:
             view = local.as_strided(spec.shape, stride) if stride else local.view(spec.shape)
             weights.append(Weight(spec, view.requires_grad_(original.requires_grad)))

@@ -14,7 +14,7 @@ from hfsavefix.backends import checkpoint_files, whole
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.model import wrappers
-from hfsavefix.model.tensors import Claims, UnknownCutError, Weight
+from hfsavefix.model.tensors import Taken, UnknownCutError, Weight
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,7 +33,7 @@ def has_parallel_layers(model: nn.Module) -> bool:
     return any(wrappers.is_a(module, "optimum", "NeuronModelMixin") for module in model.modules())
 
 
-def claim(model: nn.Module) -> Claims | None:
+def claim(model: nn.Module) -> Taken | None:
     if has_parallel_layers(model):
         raise UnknownCutError("Neuron's parallel layers")
     return None

@@ -35,7 +35,7 @@ def attempt(claim: Claim, model: nn.Module, parents: Iterable[Path], step: int |
             if isinstance(error, AgreedError):
                 continue
             break
-        way_out = f"; `hfsavefix recover {shlex.quote(str(place))} DST` turns it into a model"
+        way_out = f"; `hfsavefix recover {shlex.quote(str(place))} DST` turns it into a model, or says what does"
         return f"The backend's own checkpoint is in {place}{'' if claim.unclaimed else way_out}"
     kept = f"; the earlier one in {earlier[-1]} is kept" if earlier else ""
     return f"The backend's own checkpoint failed too ({failure[:300]}){kept}"

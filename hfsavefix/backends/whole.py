@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, Mark, Weight
+from hfsavefix.model.tensors import Mark, Taken, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -22,32 +22,36 @@ _LOCAL_TENSORS = {"torch", "torch_xla", "accelerate", "bitsandbytes", "optimum",
 # (package, class name, an attribute that counts the parts or None, the way of cutting)
 _CUTTING_MODULES = (
     ("deepspeed", "MoE", "ep_size", "DeepSpeed's expert parallelism"),
-    ("deepspeed", "AutoEPMoELayer", "ep_size", "DeepSpeed's expert parallelism"),
+    ("deepspeed", "AutoEPMoELayer", None, "DeepSpeed's expert parallelism"),
     ("deepspeed", "TensorParallel_Layer", "tp_world_size", "DeepSpeed's tensor parallelism"),
     ("deepspeed", "PipelineModule", "num_stages", "DeepSpeed's pipeline parallelism"),
     ("transformers", "PipelineIdentityLayer", None, "pipeline parallelism"),
 )
 
 
-def claim(model: nn.Module) -> Claims | None:
-    return None if mark_on(model, {}) else {}
+def claim(model: nn.Module) -> Taken | None:
+    return None if mark_on(model, Taken()) else Taken()
 
 
-def mark_on(model: nn.Module, claimed: Claims) -> Mark | None:
-    """The plainest sign that this rank does not hold all of the model, apart from `claimed`."""
+def hides_parts(model: nn.Module) -> bool:
+    return any(mark.hides_parts for mark in map(mark_on_module, model.modules()) if mark)
+
+
+def mark_on(model: nn.Module, taken: Taken) -> Mark | None:
+    """The plainest sign that this rank does not hold all of the model, apart from what is `taken`."""
     import torch.distributed as dist
 
     has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    marks = []
+    marks, claimed = [], taken.weights
     for module in model.modules():
-        marks.append(_mark_on_module(module))
+        marks.append(None if id(module) in taken.modules else mark_on_module(module))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and (id(module), name) not in claimed and not (claimed and name == "_flat_param"):
                 marks.append(_mark_on_tensor(tensor, has_others))
     return max(filter(None, marks), key=lambda mark: (mark.hides_parts, mark.is_split), default=None)
 
 
-def _mark_on_module(module: nn.Module) -> Mark | None:
+def mark_on_module(module: nn.Module) -> Mark | None:
     for package, kind, parts, way in _CUTTING_MODULES:
         if wrappers.is_a(module, package, kind) and (parts is None or getattr(module, parts, 2) > 1):
             return Mark(way, hides_parts=True)

@@ -13,7 +13,7 @@ from hfsavefix.backends import checkpoint_files
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.model.tensors import Claims, Taken, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _store(unit: XlaFullyShardedDataParallel, shard: torch.Tensor, offset: int, 
     unit._free_full_params()  # the root unit keeps gathered copies
 
 
-def claim(model: nn.Module) -> Claims | None:
+def claim(model: nn.Module) -> Taken | None:
     units = [module for module in model.modules() if wrappers.is_a(module, "torch_xla", "XlaFullyShardedDataParallel")]
     if not units:
         return None
@@ -105,7 +105,7 @@ def claim(model: nn.Module) -> Claims | None:
             if buffer is not None and hasattr(buffer, "_orig_dtype"):
                 dtype = str(buffer._orig_dtype).removeprefix("torch.")
                 claims[id(module), name] = Weight(Spec(tuple(buffer.shape), dtype), buffer)
-    return claims
+    return Taken(claims)
 
 
 def _parameters(unit: XlaFullyShardedDataParallel, gatherer: _Gatherer) -> Claims:

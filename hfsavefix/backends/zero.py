@@ -15,7 +15,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, Weight
+from hfsavefix.model.tensors import Taken, Weight
 from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
@@ -30,11 +30,11 @@ INTERNALS: tuple[str, ...] = tuple(
 _MAX_RANKS = 2**16
 
 
-def _engine(model: nn.Module) -> DeepSpeedEngine | None:
+def engine_of(model: nn.Module) -> DeepSpeedEngine | None:
     return next((m for m in wrappers.layers(model) if wrappers.is_a(m, "deepspeed", "DeepSpeedEngine")), None)
 
 
-def claim(model: nn.Module) -> Claims | None:
+def claim(model: nn.Module) -> Taken | None:
     partitioned = {
         (id(module), name): parameter
         for module in model.modules()
@@ -43,7 +43,7 @@ def claim(model: nn.Module) -> Claims | None:
     }
     weights = {id(parameter): _weight(parameter) for parameter in partitioned.values()}
     claims = {place: weights[id(parameter)] for place, parameter in partitioned.items()}
-    return claims if claims or _engine(model) is not None else None
+    return Taken(claims) if claims or engine_of(model) is not None else None
 
 
 def _weight(parameter: Any) -> Weight:
@@ -58,22 +58,22 @@ def _weight(parameter: Any) -> Weight:
         if in_memory and shard.ds_numel == step:
             local = shard.detach().reshape(-1)[: max(spec.numel - holders.index(dist.get_rank()) * step, 0)]
             cut = tensors.cut_evenly((spec.numel,), 0, step, holders)
-            return Weight(spec, parameter, is_split=True, cut=cut, local=local, group=group)
-    return Weight(spec, parameter, is_split=True, gather=partial(_gather, parameter))
+            return Weight(spec, parameter, is_split=True, cut=cut, local=(local,), group=group)
+    return Weight(spec, parameter, is_split=True, gather=partial(gather, parameter))
 
 
-def _gather(parameter: nn.Parameter, is_wanted: bool) -> torch.Tensor | None:
+def gather(parameter: torch.Tensor, is_wanted: bool = True) -> torch.Tensor:
     import deepspeed
 
     with deepspeed.zero.GatheredParameters([parameter]):
-        return parameter.detach().clone() if is_wanted else None
+        return parameter.detach().clone() if is_wanted else parameter.new_empty(0)
 
 
 @contextlib.contextmanager
 def reading(model: nn.Module, ranks: Ranks) -> Iterator[None]:
     """Settle prefetches before, and bring persistent parameters back after, as DeepSpeed's own saves do."""
     is_split = any(hasattr(parameter, "ds_tensor") for parameter in model.parameters())
-    optimizer = getattr(_engine(model), "optimizer", None) if is_split else None
+    optimizer = getattr(engine_of(model), "optimizer", None) if is_split else None
     getattr(optimizer, "checkpoint_event_prologue", lambda: None)()
     try:
         yield
@@ -84,7 +84,7 @@ def reading(model: nn.Module, ranks: Ranks) -> Iterator[None]:
 def rescue(model: nn.Module, folder: Path) -> None:
     from hfsavefix.model.twin import shallow_copy
 
-    live, errors = _engine(model), []
+    live, errors = engine_of(model), []
     if live is None:
         raise SaveError("DeepSpeed has not started yet")
 

@@ -85,6 +85,19 @@ class Stored:
             return flat.view(self.spec.shape)
         return flat.as_strided(self.spec.shape, self.stride).contiguous()
 
+    def part(self, box: tuple[slice, ...]) -> Stored:
+        shape = tuple(side.stop - side.start for side in box)
+        stride = self.stride or _row_major(self.spec.shape)
+        offset = self.offset + sum(side.start * step for side, step in zip(box, stride)) * self.spec.itemsize
+        is_dense = all(size == 1 or a == b for size, a, b in zip(shape, stride, _row_major(shape)))
+        return Stored(Spec(shape, self.spec.dtype), self.path, offset, None if is_dense else stride)
+
+    def copy_to(self, target: torch.Tensor) -> None:
+        if self.stride is None and target.is_contiguous() and Spec.of(target) == self.spec:
+            self.read_into(target)
+        else:
+            target.copy_(self.read())
+
     def read_into(self, target: torch.Tensor) -> None:
         """Not mapped: mapped pages would count as the reader's memory."""
         view = raw_bytes(target)
@@ -92,6 +105,10 @@ class Stored:
             file.seek(self.offset)
             if file.readinto(view) != len(view):
                 raise SaveError(f"{self.path} is truncated. Copy it again, or use another checkpoint.")
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def extent(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:

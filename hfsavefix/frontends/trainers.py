@@ -13,7 +13,7 @@ import transformers.trainer
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix.backends import xla
+from hfsavefix.backends import whole, xla
 from hfsavefix.log import logger
 from hfsavefix.model import twin, wrappers
 from hfsavefix.plan import planning
@@ -48,6 +48,8 @@ def fix_for(trainer: Trainer) -> str:
     """Asked in the order of upstream's own `save_model`."""
     if on_xla():
         return "xla-fsdp"
+    if _is_parallel(trainer):
+        return "parallel-save"
     if trainer.is_fsdp_enabled:
         return "fsdp-sharded"
     if zero_settings(trainer).get("stage") == 3:
@@ -55,15 +57,25 @@ def fix_for(trainer: Trainer) -> str:
     return "ddp-unwrap" if wrappers.has_wrappers(model_of(trainer)) and not trainer.deepspeed else "safe-write"
 
 
+def _is_parallel(trainer: Trainer) -> bool:
+    """Whether more is cut than the batch, which FSDP and ZeRO count as."""
+    config = getattr(trainer.accelerator.state, "parallelism_config", None)
+    is_configured = any(getattr(config, f"{way}_size", 1) > 1 for way in ("tp", "cp", "sp"))
+    return is_configured or any(map(whole.mark_on_module, model_of(trainer).modules()))
+
+
 def stock_gathers(trainer: Trainer) -> bool:
     """Whether upstream, as configured, writes whole weights at every checkpoint."""
-    if fix_for(trainer) == "fsdp-sharded":
+    if trainer.is_fsdp_enabled and not on_xla():
         return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
     zero = zero_settings(trainer)
     flags = (
         f"{prefix}gather_{bits}_weights_on_model_save" for prefix in ("stage3_", "") for bits in ("16bit", "fp16")
     )
-    return zero.get("stage") != 3 or any(zero.get(flag) is True for flag in flags)
+    has_tensor_parallelism = any(
+        wrappers.is_a(m, "deepspeed", "TensorParallel_Layer") for m in model_of(trainer).modules()
+    )
+    return not (zero.get("stage") == 3 or has_tensor_parallelism) or any(zero.get(flag) is True for flag in flags)
 
 
 def model_of(trainer: Trainer) -> nn.Module:

@@ -1,37 +1,35 @@
-"""Host memory for tensors that are streamed. Fresh allocations cost page faults, and fragment the heap."""
+"""Memory for batches, allocated once. Fresh allocations cost page faults, and can fail in the middle of a save."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import torch
 
 from hfsavefix.formats.tensors import Spec
 
-Allocate = Callable[[Spec], torch.Tensor]
-BLOCK_BYTES = 32 * 2**20  # above this, malloc maps and unmaps memory by itself
+CPU = torch.device("cpu")
+ALIGNMENT = 64
 
 
-def fresh(spec: Spec) -> torch.Tensor:
-    return torch.empty(spec.shape, dtype=spec.torch_dtype, device="cpu")
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 class Arena:
-    """Two blocks, used in turn: one batch is being written while the next arrives."""
+    """Blocks that are used in turn, so that one batch is written while the next arrives."""
 
-    def __init__(self) -> None:
-        self._blocks = [fresh(Spec((BLOCK_BYTES,), "uint8")) for _ in range(2)]
+    def __init__(self, blocks: int, size: int, device: torch.device = CPU, pinned: bool = False) -> None:
+        self._blocks = [torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned) for _ in range(blocks)]
         self._used = 0
 
-    def next_batch(self) -> Allocate:
-        """The tensors of the batch before the last are overwritten from now on."""
-        self._blocks.reverse()
+    def next_block(self) -> Arena:
+        """What the oldest block holds is overwritten from now on."""
+        self._blocks.append(self._blocks.pop(0))
         self._used = 0
-        return self._allocate
+        return self
 
-    def _allocate(self, spec: Spec) -> torch.Tensor:
-        start, end = self._used, self._used + spec.nbytes
-        if end > BLOCK_BYTES or start == end:
-            return fresh(spec)
-        self._used = end + -end % 64
-        return self._blocks[0][start:end].view(spec.torch_dtype).view(spec.shape)
+    def take(self, spec: Spec) -> torch.Tensor:
+        block, start, end = self._blocks[0], self._used, self._used + spec.nbytes
+        if end >= len(block) or start == end:
+            return torch.empty(spec.shape, dtype=spec.torch_dtype, device=block.device)
+        self._used = aligned(end)
+        return block[start:end].view(spec.torch_dtype).view(spec.shape)

@@ -1,125 +1,195 @@
-"""Brings a batch of tensors to the ranks that write them. Each chunk goes straight to its place in the whole."""
+"""Brings batches of pieces to the ranks that write them, with collectives on the groups that training uses.
+
+Each rank puts its own chunks into a buffer of zeros, where they belong, and the buffers are summed as integers. So one
+`reduce` serves any way of cutting, opens no new connection, and leaves the writer nothing to do for each other rank.
+"""
 
 from __future__ import annotations
 
-import math
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Optional
 
 import torch
 import torch.distributed as dist
 
-from hfsavefix.errors import SaveError
+from hfsavefix.errors import SaveError, some
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model import arena
-from hfsavefix.model.tensors import Chunk, Cut, Tensors, Weight
+from hfsavefix.model import arena, pieces, schedule, tensors
+from hfsavefix.model.arena import Arena
+from hfsavefix.model.pieces import Batch, Piece
+from hfsavefix.model.schedule import Route
+from hfsavefix.model.tensors import Cut, Weight
 from hfsavefix.ranks import transport
 from hfsavefix.ranks.agreement import Ranks
 
-
-def travels(weight: Weight, ranks: Ranks) -> bool:
-    """Nodes other than the first may hold other buffer values or, before FSDP has run, no values at all."""
-    return weight.is_split or (ranks.has_process_group and ranks.writers != [0])
-
-
-def agree_on(requests: list[list[str]], weights: Mapping[str, Weight], ranks: Ranks) -> list[list[str]]:
-    """Collective. The writers know what they will fetch; the other ranks learn which of that travels."""
-    names = [name for name, weight in weights.items() if travels(weight, ranks)]
-    numbers = {name: number for number, name in enumerate(names)}
-    model = zlib.crc32(repr([(name, weights[name].spec) for name in names]).encode())
-    order = [[numbers[name] for name in request if name in numbers] for request in requests]
-    message: list | None = [model, order] if ranks.rank == ranks.writers[0] else None
-    ((first_model, first_order),) = ranks.exchange("plan", message).values()
-    if model != first_model or (ranks.writes and order != first_order):
-        raise SaveError("the ranks disagree about what to save; run the same model and packages on all of them")
-    if names and ranks.has_process_group:
-        ranks.collectively("connect", lambda: transport.connect(weights[name].group for name in names))
-    return requests if ranks.writes else [[names[number] for number in request] for request in first_order]
+Group = Optional["dist.ProcessGroup"]
+Arrival = Callable[[], Batch]  # waits for a batch to reach the host
+_MAX_BLOCK_BYTES = 32 * 2**20
 
 
-def stream(
-    requests: list[list[str]],
-    weights: Mapping[str, Weight],
-    specs: Mapping[str, Spec],
-    ranks: Ranks,
-    reuses_memory: bool,
-) -> Iterator[Tensors]:
-    """Collective. With `reuses_memory`, a batch is overwritten by the one after the next."""
-    memory = arena.Arena() if reuses_memory else None
-    for number, request in enumerate(requests):
-        allocate = memory.next_batch() if memory else arena.fresh
-        yield fetch({name: weights[name] for name in request}, specs, ranks, f"batch {number}", allocate)
+def stream(routes: Sequence[Route], weights: Mapping[str, Weight], ranks: Ranks) -> Iterator[Batch]:
+    """Collective. Yields this rank's batches. One is overwritten once the one after the next has been asked for."""
+    fetcher, waiting = _Fetcher(routes, weights, ranks), []
+    for number in range(max((len(route.batches) for route in routes), default=0)):
+        turn = [(route.writers, route.batches[number]) for route in routes if number < len(route.batches)]
+        waiting.append(ranks.collectively(f"round {number}", functools.partial(fetcher.round, turn)))
+        if len(waiting) > bool(fetcher.downloads):  # a batch leaves the device while the next one travels
+            yield waiting.pop(0)()
+    yield from (arrival() for arrival in waiting)
 
 
-@torch.no_grad()
-def fetch(
-    weights: Mapping[str, Weight],
-    specs: Mapping[str, Spec],
-    ranks: Ranks,
-    phase: str,
-    allocate: arena.Allocate = arena.fresh,
-) -> Tensors:
-    """Collective. On a writer, these tensors, whole, on the CPU and as in `specs`; elsewhere, nothing."""
-    transfers = transport.Transfers()
-    # All that can fail on one rank alone, such as allocating, comes before the ranks agree to send.
-    results = {name: _start(name, w, ranks, transfers, allocate) for name, w in weights.items() if not w.gather}
+class _Fetcher:
+    def __init__(self, routes: Sequence[Route], weights: Mapping[str, Weight], ranks: Ranks) -> None:
+        self.weights, self.ranks, self.errors = weights, ranks, list[Exception]()
+        self.members = functools.cache(
+            lambda group: frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
+        )
+        self.device = transport.device_of(None) if ranks.has_process_group else arena.CPU
+        self.downloads = transport.Downloads(self.device) if ranks.writes and self.device != arena.CPU else None
+        largest = max((_size(batch) for route in routes for batch in route.batches), default=0)
+        size = min(2 * largest + arena.ALIGNMENT, _MAX_BLOCK_BYTES)
+        on_gpu = self.downloads is not None or any(w.tensor is not None and w.tensor.is_cuda for w in weights.values())
+        blocks = 0 if not ranks.writes else 3 if self.downloads else 2
+        self.host = Arena(blocks, size, pinned=on_gpu and torch.cuda.is_available())
+        self.incoming = Arena(2, size, self.device) if self.downloads else self.host
+        self.scratch = Arena(int(ranks.has_process_group), size, self.device)
 
     @torch.no_grad()
-    def move() -> dict[str, torch.Tensor | None]:
-        transfers.run()
-        return {name: weight.gather(ranks.writes) for name, weight in weights.items() if weight.gather}
+    def round(self, turn: list[tuple[list[int], list[Piece]]]) -> Arrival:
+        """One batch for each writer."""
+        arrivals = [self._fetch(batch, writers) for writers, batch in turn]
+        if self.errors:
+            raise self.errors[0]
+        return lambda: [item for arrival in arrivals if arrival for item in arrival()]
 
-    gathered = ranks.collectively(phase, move)
-    if not ranks.writes:
-        return {}
-    return {n: _on_host(n, results[n]() if n in results else gathered[n], specs[n], allocate) for n in weights}
+    @contextlib.contextmanager
+    def _carrying_on(self) -> Iterator[None]:
+        """A rank that failed between two collectives would leave the others waiting in the second."""
+        try:
+            yield
+        except Exception as error:
+            self.errors.append(error)
 
+    def _fetch(self, batch: list[Piece], writers: list[int]) -> Arrival | None:
+        is_wanted = self.ranks.rank in writers
+        for memory in {self.host, self.incoming} if is_wanted else ():
+            memory.next_block()
+        values: dict[Piece, torch.Tensor] = {}
+        by_group: dict[Group, list[Piece]] = {}
+        for piece in dict.fromkeys(batch):
+            weight = self.weights[piece.name]
+            if self.ranks.has_process_group and schedule.travels(weight, self.ranks) and not weight.gather:
+                by_group.setdefault(weight.group, []).append(piece)
+                continue
+            whole = weight.gather(is_wanted) if weight.gather else weight.tensor
+            with self._carrying_on():
+                values.update({piece: self._read(piece, weight, whole)} if is_wanted else {})
 
-def _start(
-    name: str, weight: Weight, ranks: Ranks, transfers: transport.Transfers, allocate: arena.Allocate
-) -> Callable[[], torch.Tensor | None]:
-    if weight.tensor is None:
-        return weight.read
-    if not travels(weight, ranks) or (ranks.size == 1 and weight.cut is None):
-        return lambda: weight.tensor
-    spec = weight.spec
-    cut = weight.cut or Cut((spec.numel,), (Chunk((0,), (spec.numel,), 0),) if spec.numel else ())
-    local = weight.local if weight.cut else weight.tensor
-    device, members = transport.device_of(weight.group), dist.get_process_group_ranks(weight.group or dist.group.WORLD)
-    writers = [writer for writer in ranks.writers if writer in members]  # under HSDP, some groups have none
-    whole, scattered = None, []
-    if ranks.rank in writers and device.type == "cpu":
-        whole = allocate(Spec(cut.shape, spec.dtype))
-    elif ranks.rank in writers:
-        whole = torch.empty(cut.shape, dtype=spec.torch_dtype, device=device)
-    for chunk in cut.chunks if writers else ():
-        if chunk.holder == ranks.rank:
-            if local is None or local.numel() != math.prod(chunk.sizes):
-                raise SaveError(f"this rank's shard of {name} is not the size that its backend gives for it")
-            mine = local.detach().to(device, spec.torch_dtype).reshape(chunk.sizes).contiguous()
-            for writer in writers:
-                if writer != ranks.rank:
-                    transfers.send(mine, writer, weight.group)
-            if whole is not None:
-                whole[chunk.box] = mine
-        elif whole is not None and isinstance(chunk.holder, int):
-            target = whole[chunk.box]
-            if not target.is_contiguous():
-                scattered.append((target, target := target.new_empty(chunk.sizes)))
-            transfers.receive(target, chunk.holder, weight.group)
-
-    def result() -> torch.Tensor | None:
-        for place, received in scattered:
-            place.copy_(received)
-        if whole is None:
+        copies, tallies = [], []
+        for group, parts in by_group.items():
+            # Under HSDP each group has the whole model, and only the writer's own group takes part.
+            receivers = [writer for writer in writers if writer in self.members(group)]
+            if receivers:
+                wire = self._transfer(parts, group, receivers)
+            if is_wanted:
+                if self.downloads:
+                    copies.append((self.host.take(Spec.of(wire)), wire))
+                tally, *flats = _laid_out(copies[-1][0] if self.downloads else wire, parts)
+                values.update(zip(parts, flats))
+                tallies.append((tally, parts))
+        if not is_wanted:
             return None
-        return whole.as_strided(spec.shape, weight.stride) if weight.stride else whole.view(spec.shape)
+        wait = self.downloads.start(copies) if self.downloads else lambda: None
 
-    return result
+        def arrival() -> Batch:
+            wait()
+            for tally, parts in tallies:
+                if tally.item() != sum(part.spec.numel for part in parts):
+                    raise SaveError(f"the ranks' shards do not make up {some({part.name for part in parts})}")
+            return [(piece, values[piece]) for piece in batch]
+
+        return arrival
+
+    def _read(self, piece: Piece, weight: Weight, whole: torch.Tensor | None) -> torch.Tensor:
+        """From files, or from a tensor that this rank has."""
+        if weight.cut and not weight.gather:
+            flat = self.host.take(piece.spec)
+            self._fill(piece, flat) if weight.tensor is not None else pieces.read(piece, flat, weight)
+            return flat
+        if whole is None or tuple(whole.shape) != weight.spec.shape:
+            raise SaveError(f"{piece.name} did not arrive with the shape that the model lists")
+        whole = whole.detach().cpu() if whole.device.type == "xla" else whole.detach()
+        if whole.device.type == "cpu" and whole.dtype == piece.spec.torch_dtype and whole.is_contiguous():
+            return whole.view(-1)[piece.start : piece.stop]
+        flat, cut = self.host.take(piece.spec), tensors.all_on(weight.spec.shape, 0)
+        for _, within, target in pieces.overlaps(piece, flat, cut.shape, cut.chunks):
+            pieces.copy(target, whole[within])
+        return flat
+
+    def _transfer(self, parts: list[Piece], group: Group, receivers: list[int]) -> torch.Tensor:
+        rank, members = self.ranks.rank, self.members(group)
+        memory = self.incoming if rank in receivers else self.scratch.next_block()
+        wire = memory.take(Spec((_size(parts),), "uint8"))
+        tally, *flats = _laid_out(wire, parts)
+        if len(members) <= 2 and len(receivers) == 1:  # nothing to sum: the other's chunks go straight to their places
+            count = sum(map(self._fill, parts, flats)) if rank in receivers else 0
+            for sender in members - {*receivers}:
+                count += sum(self._broadcast(part, flat, sender, group) for part, flat in zip(parts, flats))
+            tally.fill_(count)
+            return wire
+        wire.zero_()
+        tally.fill_(sum(map(self._fill, parts, flats)))
+        if len(receivers) == 1:
+            dist.reduce(wire.view(torch.int32), receivers[0], group=group)
+        else:
+            dist.all_reduce(wire.view(torch.int32), group=group)
+        return wire
+
+    def _fill(self, piece: Piece, flat: torch.Tensor) -> int:
+        """Puts in what this rank holds. Returns how many elements that is."""
+        count = 0
+        with self._carrying_on():
+            cut, local = self._held(piece)
+            for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(self.ranks.rank)):
+                pieces.copy(target, local[number][within])
+                count += target.numel()
+        return count
+
+    def _broadcast(self, piece: Piece, flat: torch.Tensor, sender: int, group: Group) -> int:
+        (cut, local), count = self._held(piece), 0
+        sends = self.ranks.rank == sender
+        for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(sender)):
+            place = local[number][within] if sends else target
+            wire = place
+            if not (place.is_contiguous() and place.device == flat.device and place.dtype == flat.dtype):
+                wire = self.scratch.next_block().take(Spec.of(target))
+            if sends and wire is not place:
+                with self._carrying_on():
+                    pieces.copy(wire, place)
+            dist.broadcast(wire.as_strided((wire.numel(),), (1,)).view(torch.uint8), sender, group=group)
+            if not sends and wire is not place:
+                place.copy_(wire)
+            count += target.numel()
+        return count
+
+    def _held(self, piece: Piece) -> tuple[Cut, list[torch.Tensor]]:
+        """The weight's cut, and this rank's chunks of it. What is not cut comes from rank 0."""
+        weight = self.weights[piece.name]
+        cut = weight.cut or tensors.all_on(weight.spec.shape, 0)
+        local = weight.local if weight.cut or weight.tensor is None else (weight.tensor,)
+        held = zip(cut.held_by(self.ranks.rank), (part for part in local if part.numel()))
+        return cut, [part.detach().reshape(chunk.sizes) for chunk, part in held]
 
 
-def _on_host(name: str, tensor: torch.Tensor | None, spec: Spec, allocate: arena.Allocate) -> torch.Tensor:
-    if tensor is None or tuple(tensor.shape) != spec.shape:
-        raise SaveError(f"{name} did not arrive with the shape that the model lists")
-    tensor = tensor.detach().cpu() if tensor.device.type == "xla" else tensor.detach()
-    return tensor if tensor.device.type == "cpu" and Spec.of(tensor) == spec else allocate(spec).copy_(tensor)
+def _size(parts: list[Piece]) -> int:
+    return arena.ALIGNMENT + sum(arena.aligned(part.spec.nbytes) for part in parts)
+
+
+def _laid_out(wire: torch.Tensor, parts: list[Piece]) -> list[torch.Tensor]:
+    """First a count of the elements put in, which shows that each came from one rank. Then the pieces."""
+    specs = [Spec((1,), "int32"), *(part.spec for part in parts)]
+    starts = itertools.accumulate((arena.aligned(spec.nbytes) for spec in specs), initial=0)
+    return [wire[start : start + spec.nbytes].view(spec.torch_dtype) for start, spec in zip(starts, specs)]

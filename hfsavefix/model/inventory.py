@@ -11,7 +11,7 @@ from torch import nn
 from hfsavefix.formats.tensors import DTYPES, Spec
 from hfsavefix.model import twin as twins
 from hfsavefix.model import wrappers
-from hfsavefix.model.tensors import Claims, Shape, Tensors, Weight
+from hfsavefix.model.tensors import Shape, Taken, Tensors, Weight
 
 _NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -73,7 +73,7 @@ class Inventory:
             tensor = values[weight].contiguous()
             return tensor.clone() if is_view(tensor) else tensor
 
-        return _twin(self.twin, {}, lambda held: weight_of[id(held)], value)[0]
+        return _twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)[0]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -85,8 +85,8 @@ def unlisted(model: nn.Module) -> Inventory:
     return Inventory(twin=twins.build(model), live=model)
 
 
-def take(model: nn.Module, claims: Claims) -> Inventory:
-    """`claims` has the tensors that a backend has taken. This rank holds the others whole."""
+def take(model: nn.Module, taken: Taken) -> Inventory:
+    """This rank holds whole whatever a backend has not taken."""
     whole: dict[object, Weight] = {}
 
     def held_whole(tensor: torch.Tensor) -> Weight:
@@ -102,7 +102,7 @@ def take(model: nn.Module, claims: Claims) -> Inventory:
         make = torch.zeros if weight.spec.dtype in DTYPES else torch.empty
         return make((), dtype=weight.spec.torch_dtype, device="cpu").expand(weight.spec.shape)
 
-    twin, made = _twin(model, claims, held_whole, stand_in)
+    twin, made = _twin(model, taken, held_whole, stand_in)
     weight_of = {id(tensor): weight for weight, tensor in made.items()}
     stand_ins: Tensors = {}
     placeholders = []
@@ -124,13 +124,13 @@ def take(model: nn.Module, claims: Claims) -> Inventory:
 
 def _twin(
     model: nn.Module,
-    claims: Claims,
+    taken: Taken,
     weight_of: Callable[[torch.Tensor], Weight],
     value: Callable[[Weight], torch.Tensor],
 ) -> tuple[nn.Module, dict[Weight, torch.Tensor]]:
     made: dict[Weight, torch.Tensor] = {}
     by_module: dict[int, dict[str, Weight]] = {}
-    for (owner, name), weight in claims.items():
+    for (owner, name), weight in taken.weights.items():
         by_module.setdefault(owner, {})[name] = weight
 
     def fill(module: nn.Module) -> tuple[twins.Slots, twins.Slots]:
@@ -146,7 +146,7 @@ def _twin(
             (buffers if name in buffers else parameters)[name] = made[weight]
         return parameters, buffers
 
-    return twins.build(model, fill), made
+    return twins.build(model, fill, taken.modules), made
 
 
 def _parameter_like(original: torch.Tensor | None, data: torch.Tensor) -> torch.Tensor:

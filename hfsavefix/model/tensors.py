@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from hfsavefix.errors import SaveError
@@ -15,11 +16,21 @@ from hfsavefix.formats.tensors import Spec, Stored, are_counts
 if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
+    from torch import nn
 
 Shape = tuple[int, ...]
 Tensors = dict[str, "torch.Tensor"]
-# A backend's answer to "what did you take from this model?": by (id of the owning module, attribute name).
-Claims = dict[tuple[int, str], "Weight"]
+Claims = dict[tuple[int, str], "Weight"]  # by (id of the owning module, attribute name)
+_MAX_CUT_AXES = 8
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A backend's answer to "what did you take from this model?"."""
+
+    weights: Claims = field(default_factory=dict)
+    # By id, the cut modules that it accounts for, each with what the whole model has in its place.
+    modules: dict[int, nn.Module] = field(default_factory=dict)
 
 
 class UnknownCutError(SaveError):
@@ -54,19 +65,41 @@ class Cut:
 
     def __post_init__(self) -> None:
         fits = are_counts(self.shape) and all(
-            are_counts(chunk.offsets)
+            are_counts(chunk.offsets + chunk.sizes)
             and len(chunk.offsets) == len(chunk.sizes) == len(self.shape)
             and all(part.stop <= size for part, size in zip(chunk.box, self.shape))
             for chunk in self.chunks
         )
-        if not fits or sum(math.prod(c.sizes) for c in self.chunks) != math.prod(self.shape) or self._overlaps():
+        if not fits or not self._tiles():
             raise ValueError(f"the chunks of a tensor do not make up its shape {list(self.shape)}")
 
-    def _overlaps(self) -> bool:
-        boxes = [chunk.box for chunk in sorted(self.chunks, key=lambda chunk: chunk.offsets)]
-        cut_axes = {axis for chunk in self.chunks for axis, size in enumerate(chunk.sizes) if size < self.shape[axis]}
-        pairs = zip(boxes, boxes[1:]) if len(cut_axes) <= 1 else itertools.combinations(boxes, 2)
-        return any(all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair)) for pair in pairs)
+    def _tiles(self) -> bool:
+        """Count each box's corners, with alternating signs. Inner ones cancel unless there is a gap or an overlap."""
+        axes = {axis for chunk in self.chunks for axis, size in enumerate(chunk.sizes) if size != self.shape[axis]}
+        if not math.prod(self.shape) or len(axes) > _MAX_CUT_AXES:
+            return not self.chunks
+        corners: collections.Counter[Shape] = collections.Counter()
+        whole = tuple(slice(0, size) for size in self.shape)
+        for sign, box in [(-1, whole), *((1, chunk.box) for chunk in self.chunks)]:
+            for ends in itertools.product((0, 1), repeat=len(axes)):
+                corner = tuple(box[axis].stop if end else box[axis].start for axis, end in zip(axes, ends))
+                corners[corner] += -sign if sum(ends) % 2 else sign
+        return not any(corners.values())
+
+    def held_by(self, rank: int) -> Sequence[Chunk]:
+        return self._by_holder.get(rank, ())
+
+    @functools.cached_property
+    def _by_holder(self) -> dict[object, list[Chunk]]:
+        chunks: dict[object, list[Chunk]] = {}
+        for chunk in self.chunks:
+            chunks.setdefault(chunk.holder, []).append(chunk)
+        return chunks
+
+
+@functools.lru_cache(maxsize=1024)
+def all_on(shape: Shape, holder: int) -> Cut:
+    return Cut(shape, (Chunk((0,) * len(shape), shape, holder),) if math.prod(shape) else ())
 
 
 @functools.lru_cache(maxsize=1024)  # layers repeat their shapes, and a cut has a chunk for each rank
@@ -88,8 +121,8 @@ class Weight:
     tensor: torch.Tensor | None = None  # what the live model holds in its place
     is_split: bool = False  # reading it takes every rank
     cut: Cut | None = None
-    local: torch.Tensor | None = None  # this rank's chunk
-    group: dist.ProcessGroup | None = None  # of the chunks' holders
+    local: tuple[torch.Tensor, ...] = ()  # this rank's chunks, in the order of `cut`
+    group: dist.ProcessGroup | None = None  # of this rank and the chunks' holders; None for all ranks
     stride: Shape | None = None  # if it was flattened in another order than row-major
     gather: Callable[[bool], torch.Tensor | None] | None = None  # the backend's own; told whether this rank wants it
     store: Callable[[torch.Tensor], None] | None = None  # loads values, where copying into `tensor` would not
@@ -105,10 +138,7 @@ class Weight:
         assert self.cut
         whole = torch.empty(self.cut.shape, dtype=(self.stored[0][1] if self.stored else self).spec.torch_dtype)
         for chunk, stored in self.stored:
-            if whole[chunk.box].is_contiguous() and stored.stride is None:
-                stored.read_into(whole[chunk.box])
-            else:
-                whole[chunk.box].copy_(stored.read())
+            stored.copy_to(whole[chunk.box])
         return whole.view(self.spec.shape)
 
 

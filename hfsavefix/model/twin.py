@@ -9,7 +9,7 @@ import contextlib
 import copy
 import copyreg
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Optional, TypeVar
 
 import torch
@@ -47,13 +47,20 @@ def shallow_copy(original: T, kind: type | None = None, /, **replacements: objec
     return clone
 
 
-def build(model: nn.Module, fill: Fill | None = None) -> nn.Module:
+def blank(model: Any) -> Any:
+    """The whole model as its config describes it, on the meta device."""
+    with torch.device("meta"):
+        return _class_before_fsdp2(type(model))(_copy_config(model.config, {}))
+
+
+def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, nn.Module] | None = None) -> nn.Module:
     """Without `fill`, the twin shares the live tensors, and keeps the hooks that it needs to run."""
     twins: dict[int, nn.Module] = {}
     copied_configs: dict[int, Any] = {}
 
     def twin_of(module: nn.Module, outermost: bool) -> nn.Module:
         module = wrappers.bare(module, outermost)
+        module = substitutes.get(id(module), module) if substitutes else module
         if isinstance(module, torch.jit.ScriptModule):
             return module
         if id(module) in twins:
@@ -83,6 +90,8 @@ def build(model: nn.Module, fill: Fill | None = None) -> nn.Module:
 
 def _make_alone(twin: nn.Module) -> None:
     """transformers 5 writes on global rank 0 only, and gathers what it has sharded. A twin is whole, on any rank."""
+    if vars(twin).get("_tp_size"):
+        vars(twin)["_tp_size"] = None
     if hasattr(type(twin), "should_save_on_this_rank"):
         vars(twin)["should_save_on_this_rank"] = bool  # given is_main_process. An override may pickle the twin
         getattr(vars(twin).get("config"), "__dict__", {}).pop("distributed_config", None)

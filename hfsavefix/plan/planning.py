@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,27 +16,36 @@ from torch import nn
 
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.log import logger
-from hfsavefix.model import wrappers
+from hfsavefix.model import pieces, wrappers
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.pieces import Piece
 from hfsavefix.options import Options
 from hfsavefix.plan import dtypes, layout
 from hfsavefix.plan.layout import Step
 from hfsavefix.storage import verify
 
 BATCH_BYTES = 16 * 2**20
-BATCH_ITEMS = 64  # bounds the number of transfers that one batch starts
+BATCH_ITEMS = 256
 T = TypeVar("T")
+Files = dict[str, dict[str, Spec]]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One writer's part of a save."""
+
+    steps: list[Step] = field(default_factory=list)
+    batches: list[list[Piece]] = field(default_factory=list)  # the steps' inputs, in order
+    files: Files = field(default_factory=dict)  # none if another writer is handed the tensors
 
 
 @dataclass(frozen=True)
 class Plan:
-    inputs: dict[str, Spec] = field(default_factory=dict)  # the model's tensors, in the dtype in which they are saved
-    batches: list[list[Step]] = field(default_factory=list)
-    files: dict[str, dict[str, Spec]] = field(default_factory=dict)  # none if another writer is handed the tensors
+    shares: list[Share] = field(default_factory=lambda: [Share()])
 
-    @property
-    def requests(self) -> list[list[str]]:
-        return [list(dict.fromkeys(name for step in batch for name in step.inputs)) for batch in self.batches]
+    @functools.cached_property
+    def files(self) -> Files:
+        return {file: specs for share in self.shares for file, specs in share.files.items()}
 
     @functools.cached_property
     def outputs(self) -> dict[str, Spec]:
@@ -56,19 +66,39 @@ def streamed(inventory: Inventory, options: Options, file_name: str, folder: Pat
         logger.warning(f"the model is gathered whole, because it cannot be streamed: {error}")
         return None
     steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
-    specs = layout.specs_of(steps)
-    shards = _runs(specs, lambda name: specs[name].nbytes, options.max_shard_bytes, math.inf)
-    names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    files = zip(names if len(shards) > 1 else [file_name], shards)
-    return Plan(inputs, _batched(steps), {file: {name: specs[name] for name in shard} for file, shard in files})
+    return shared_out(steps, inventory, options, file_name, 1)
+
+
+def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_name: str, writers: int) -> Plan:
+    """Each writer gets whole files, of about as many bytes as the others. Some get none if there are few tensors."""
+    specs, inputs = layout.specs_of(steps), cast(inventory, options.dtype)
+    total, position = sum(spec.nbytes for spec in specs.values()) + 1, 0
+    owned: dict[int, list[str]] = {}
+    for name, spec in specs.items():
+        owned.setdefault((position + spec.nbytes // 2) * writers // total, []).append(name)
+        position += spec.nbytes
+    shards = [_runs(names, lambda n: specs[n].nbytes, options.max_shard_bytes, math.inf) for names in owned.values()]
+    count, numbers = sum(map(len, shards)), itertools.count(1)
+    share_of = {name: number for number, names in enumerate(owned.values()) for name in names}
+    own_steps: list[list[Step]] = [[] for _ in shards]
+    for step in steps:
+        for number, part in _split(step, lambda name: share_of[name]).items():
+            own_steps[number].append(part)
+    shares = []
+    for runs, own in zip(shards, own_steps):
+        names = [f"model-{next(numbers):05d}-of-{count:05d}.safetensors" if count > 1 else file_name for _ in runs]
+        files = {file: {name: specs[name] for name in run} for file, run in zip(names, runs)}
+        shares.append(Share(own, _batched(own, inventory, inputs), files))
+    return Plan(shares or [Share()])
 
 
 def gathered(inventory: Inventory, options: Options, wants_base: bool) -> Plan:
     """For a writer that takes the tensors in memory. Of an adapter, the frozen base stays where it is."""
     specs = cast(inventory, options.dtype)
     names = inventory.weights if wants_base or not wrappers.has_adapter(inventory.twin) else _of_adapters(inventory)
-    inputs = {name: specs[name] for name in {inventory.weights[name]: name for name in names}.values()}  # ties once
-    return Plan(inputs, _batched(layout.as_named(inputs)))
+    once = {inventory.weights[name]: name for name in names}.values()  # of each tie
+    steps = [Step((name,), {name: specs[name]}, dict) for name in once]
+    return Plan([Share(steps, _batched(steps, inventory, specs))])
 
 
 def can_stream(inventory: Inventory) -> bool:
@@ -117,14 +147,27 @@ def _widest_first(steps: list[Step]) -> list[Step]:
     """Readers map tensors in place, so each must start at a multiple of its element size."""
     parts: dict[int, list[Step]] = {8: [], 4: [], 2: [], 1: []}
     for step in steps:
-        for itemsize in {spec.itemsize for spec in step.outputs.values()}:
-            outputs = {name: spec for name, spec in step.outputs.items() if spec.itemsize == itemsize}
-            parts[itemsize].append(dataclasses.replace(step, outputs=outputs))
+        for itemsize, part in _split(step, lambda name: step.outputs[name].itemsize).items():  # noqa: B023
+            parts[itemsize].append(part)
     return [step for part in parts.values() for step in part]
 
 
-def _batched(steps: list[Step]) -> list[list[Step]]:
-    return _runs(steps, lambda step: sum(spec.nbytes for spec in step.outputs.values()), BATCH_BYTES, BATCH_ITEMS)
+def _split(step: Step, kind_of: Callable[[str], int]) -> dict[int, Step]:
+    """One step for each kind of output. Each of them fetches all the inputs."""
+    outputs: dict[int, dict[str, Spec]] = {}
+    for name, spec in step.outputs.items():
+        outputs.setdefault(kind_of(name), {})[name] = spec
+    return {kind: dataclasses.replace(step, outputs=part) for kind, part in outputs.items()}
+
+
+def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]) -> list[list[Piece]]:
+    def pieces_of(name: str) -> list[Piece]:
+        spec = inputs[name]
+        length = max(spec.numel if pieces.comes_whole(inventory.weights[name]) else BATCH_BYTES // spec.itemsize, 1)
+        return [Piece(name, i, min(i + length, spec.numel), spec.dtype) for i in range(0, spec.numel or 1, length)]
+
+    every = (piece for step in steps for name in step.inputs for piece in pieces_of(name))
+    return _runs(every, lambda piece: piece.spec.nbytes, BATCH_BYTES, BATCH_ITEMS)
 
 
 def _runs(items: Iterable[T], size: Callable[[T], int], max_size: int, max_items: float) -> list[list[T]]:

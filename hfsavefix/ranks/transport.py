@@ -1,8 +1,8 @@
-"""Moves tensors between ranks, over the process groups that training already uses."""
+"""Where a process group wants its tensors, and how they leave a device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -12,12 +12,13 @@ T = TypeVar("T")
 
 
 def device_of(group: dist.ProcessGroup | None) -> torch.device:
-    """Where the group's collectives want their tensors: NCCL takes none on the CPU."""
-    if dist.get_backend(group) == "gloo":
+    """NCCL takes no tensors on the CPU."""
+    kinds = [device.type for device in (group or dist.distributed_c10d._get_default_group())._device_types]
+    backend = str(dist.get_backend(group))
+    kind = next((kind for kind in kinds if kind != "cpu"), "cpu")
+    if kind == "cpu" or backend in ("gloo", "mpi", "fake") or not getattr(torch, kind).is_available():
         return torch.device("cpu")
-    from accelerate import PartialState
-
-    return PartialState().device
+    return torch.device(kind, getattr(torch, kind).current_device())
 
 
 def on_this_device(action: Callable[[], T]) -> Callable[[], T]:
@@ -26,39 +27,29 @@ def on_this_device(action: Callable[[], T]) -> Callable[[], T]:
     if device.type == "cpu":
         return action
     accelerator = getattr(torch, device.type)
-    index, stream = accelerator.current_device(), accelerator.current_stream()
+    stream = accelerator.current_stream()
 
     def run() -> T:
-        accelerator.set_device(index)
+        accelerator.set_device(device.index)
         with accelerator.stream(stream):
             return action()
 
     return run
 
 
-def connect(groups: Iterable[dist.ProcessGroup | None]) -> None:
-    """NCCL needs all of a group's ranks in its first operation, and a batch of transfers may involve only two."""
-    for group in dict.fromkeys([dist.group.WORLD, *filter(None, groups)]):
-        dist.all_reduce(torch.zeros(1, device=device_of(group)), group=group)
+class Downloads:
+    """Copies to pinned memory on a stream of their own, so that the next collective need not wait for them."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._accelerator = getattr(torch, device.type)
+        self._stream = self._accelerator.Stream()
 
-class Transfers:
-    """Nothing is sent before `run`."""
-
-    def __init__(self) -> None:
-        self._by_group: dict[dist.ProcessGroup | None, list[dist.P2POp]] = {}
-
-    def send(self, tensor: torch.Tensor, to: int, group: dist.ProcessGroup | None) -> None:
-        self._by_group.setdefault(group, []).append(dist.P2POp(dist.isend, _bytes(tensor), to, group))
-
-    def receive(self, tensor: torch.Tensor, sender: int, group: dist.ProcessGroup | None) -> None:
-        self._by_group.setdefault(group, []).append(dist.P2POp(dist.irecv, _bytes(tensor), sender, group))
-
-    def run(self) -> None:
-        # Batched, NCCL uses the group's communicator; one by one, it would build another for each pair of ranks.
-        for request in [request for batch in self._by_group.values() for request in dist.batch_isend_irecv(batch)]:
-            request.wait()
-
-
-def _bytes(contiguous: torch.Tensor) -> torch.Tensor:
-    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+    def start(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], object]:
+        """Of each (target, source), after what is queued so far. Returns a function that waits for them."""
+        self._stream.wait_stream(self._accelerator.current_stream())
+        with self._accelerator.stream(self._stream):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+            done = self._accelerator.Event()
+            done.record()
+        return done.synchronize

@@ -41,7 +41,10 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
         MASTER_PORT="1",  # looked at, but never used: the group exists already
     )
     if on_gpus:
-        torch.cuda.set_device(rank)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # logits are compared
+        if torch.cuda.device_count() < setup.ranks:  # NCCL lets ranks share a GPU only if they seem to be hosts
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", LOCAL_RANK="0")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     else:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # torch.load refuses accelerate's own "cpu:0"
     store = _loopback_store(rank, setup.ranks, scratch / "port")
@@ -50,6 +53,13 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
     )
     if not on_gpus and setup.backend.startswith("fsdp"):
         _allow_fsdp(per_node)
+    if not on_gpus and setup.backend == "distributed":
+        accelerate.Accelerator.multi_device = property(lambda _: True)  # it counts only accelerators
+    if not on_gpus and setup.parallel.get("cp_size"):  # no CPU kernel cuts the sequence; the weights are cut as ever
+        transformers.Trainer._prepare_context_parallel_inputs = lambda _, model, inputs: (
+            contextlib.nullcontext,
+            inputs,
+        )
     if not on_gpus and setup.backend.startswith("zero"):
         _allow_deepspeed()
     return None

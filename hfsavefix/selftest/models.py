@@ -21,6 +21,7 @@ _DECODER: dict[str, Any] = {
     "num_key_value_heads": 2,
     "use_cache": False,
 }
+_EVEN = {**_DECODER, "vocab_size": VOCABULARY + 3, "intermediate_size": 40, "num_hidden_layers": 3}
 _IMAGE_TOKEN = VOCABULARY - 1
 
 
@@ -31,6 +32,14 @@ def create(kind: str) -> Any:
     if kind in ("llama", "tied"):
         config = transformers.LlamaConfig(**_DECODER, tie_word_embeddings=kind == "tied")
         return transformers.LlamaForCausalLM(config)
+    if kind in ("even", "even-tied", "phi3"):  # tensor parallelism needs sizes that divide
+        sizes = {**_EVEN, "tie_word_embeddings": kind == "even-tied", "pad_token_id": 0}
+        if kind == "phi3":  # its gate and up projections are packed into one matrix
+            return transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes, bos_token_id=1, eos_token_id=2))
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    if kind == "experts":
+        config = transformers.MixtralConfig(**_EVEN, num_local_experts=4, num_experts_per_tok=2)
+        return transformers.MixtralForCausalLM(config)
     if kind == "neox":
         return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**_DECODER))
     # Every token goes to every expert: ZeRO-3 hangs if ranks use different ones.
@@ -101,10 +110,10 @@ def write_base(kind: str, where: str) -> None:
     create(kind).save_pretrained(where)
 
 
-def load(base: str, tuning: str) -> Any:
+def load(base: str, tuning: str, **loading: Any) -> Any:
     """The base model, made ready for one kind of fine-tuning."""
     architecture = json.loads(Path(base, "config.json").read_text())["architectures"][0]
-    model = getattr(transformers, architecture).from_pretrained(base)
+    model = getattr(transformers, architecture).from_pretrained(base, **loading)
     torch.manual_seed(2)
     # accelerate cannot put these two under FSDP2 as they come.
     if architecture.startswith("T5"):

@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Setup:
-    backend: str  # single, ddp, fsdp1, fsdp2, zero1, zero2, zero3, xla, xla-fsdp, xla-spmd, neuron
+    backend: str  # single, ddp, fsdp1, fsdp2, zero1, zero2, zero3, distributed, xla, xla-fsdp, xla-spmd, neuron
     ranks: int = 2
     ranks_per_node: int | None = None
     model: str = "llama"  # see models.py
@@ -21,6 +21,8 @@ class Setup:
     deepspeed: dict[str, Any] = field(default_factory=dict)
     zero: dict[str, Any] = field(default_factory=dict)
     zero_init: bool = False
+    # Under the backend `distributed`, transformers' DistributedConfig. Otherwise, accelerate's ParallelismConfig.
+    parallel: dict[str, Any] = field(default_factory=dict)
     args: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -39,6 +41,10 @@ class Setup:
             return "needs transformers 4.37"
         if self.backend == "fsdp2" and (version("transformers") < (4, 53) or version("accelerate") < (1, 6)):
             return "needs transformers 4.53 and accelerate 1.6"
+        if (self.parallel or self.deepspeed.keys() & {"tensor_parallel", "expert_parallel"}) and version(
+            "transformers"
+        ) < (5, 27):
+            return "needs transformers 5.27"
         if self.backend == "xla-spmd" and version("torch-xla") < (2, 3):
             return "needs torch-xla 2.3"
         return None

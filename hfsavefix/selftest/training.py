@@ -17,7 +17,7 @@ from hfsavefix.selftest.setups import Setup, version
 
 STEPS = 2
 _BLOCKS = {"t5": "T5Block", "resnet": "ResNetBasicLayer", "neox": "GPTNeoXLayer", "mixtral": "MixtralDecoderLayer"}
-_BLOCKS["qwen3-moe"] = "Qwen3MoeDecoderLayer"
+_BLOCKS.update({"qwen3-moe": "Qwen3MoeDecoderLayer", "experts": "MixtralDecoderLayer"})
 
 
 def arguments(setup: Setup, args_class: Any = None, **overrides: Any) -> Any:
@@ -40,12 +40,31 @@ def arguments(setup: Setup, args_class: Any = None, **overrides: Any) -> Any:
         **setup.args,
         **overrides,
     }
+    if setup.parallel and setup.backend != "distributed":
+        settings["parallelism_config"] = _parallelism_config(setup)
     accepted = inspect.signature(args_class).parameters
     if "average_tokens_across_devices" in accepted:  # it scales T5's loss by the number of ranks
         settings["average_tokens_across_devices"] = False
     if "eval_strategy" in settings and "eval_strategy" not in accepted:
         settings["evaluation_strategy"] = settings.pop("eval_strategy")
     return args_class(**settings)
+
+
+def _parallelism_config(setup: Setup) -> Any:
+    if setup.parallel.get("sp_backend") != "deepspeed":
+        return accelerate.ParallelismConfig(**setup.parallel)
+    handler = accelerate.utils.DeepSpeedSequenceParallelConfig(
+        sp_seq_length_is_variable=True, sp_attn_implementation="sdpa"
+    )
+    return accelerate.ParallelismConfig(**setup.parallel, sp_handler=handler)
+
+
+def load(setup: Setup, base: str) -> Any:
+    if setup.backend != "distributed":
+        return models.load(base, setup.tuning)
+    from transformers.distributed import DistributedConfig
+
+    return models.load(base, setup.tuning, distributed_config=DistributedConfig(**setup.parallel))
 
 
 def backend_settings(setup: Setup, block: str | None = None) -> dict[str, Any]:
@@ -105,7 +124,7 @@ def build(
 ) -> Any:
     # A model that is loaded once the DeepSpeed arguments exist is built under zero.Init.
     args = arguments(setup, **overrides) if setup.zero_init else None
-    model = models.load(base, setup.tuning) if model is None else model
+    model = load(setup, base) if model is None else model
     args = args or arguments(setup, **overrides)
     for wrapper in setup.wrap:
         if wrapper == "prepare":
@@ -115,6 +134,8 @@ def build(
         else:
             model = torch.compile(model, backend="eager")
     data = models.dataset(setup.model, rows)
+    if "sp_size" in setup.parallel:
+        data = [{**row, "position_ids": torch.arange(len(row["labels"]))} for row in data]
     trainer = (trainer_class or transformers.Trainer)(
         model=model,
         args=args,
@@ -125,6 +146,14 @@ def build(
     )
     if setup.tuning.startswith("lora"):
         fill_both_parameter_groups(trainer)
+    return trainer
+
+
+def cut(setup: Setup, base: str, **overrides: Any) -> Any:
+    """A Trainer whose model the backend has cut and, unless it is a pipeline, which Trainer cannot, trained."""
+    trainer = build(setup, base, **overrides)
+    if "pp_size" not in setup.parallel:
+        trainer.train()
     return trainer
 
 
@@ -164,9 +193,15 @@ def record_logits(trainer: Any, setup: Setup, path: str = "live.pt") -> None:
     model = trainer.model if setup.on_xla else trainer.model_wrapped
     inputs = models.batch(setup.model)
     was_training = model.training
+    if "sp_size" in setup.parallel:  # Ulysses' attention expects each rank to have a part of the sequence
+        trainer.model.config._attn_implementation = "eager"
     model.eval()
     with torch.no_grad(), without_tracing():
         logits = model(**trainer._prepare_inputs(dict(inputs)))["logits"].float().cpu()
+    if setup.deepspeed.get("tensor_parallel") and logits.shape[-1] < models.VOCABULARY:  # each rank has some words'
+        parts: list[Any] = [None] * setup.ranks
+        torch.distributed.all_gather_object(parts, logits)
+        logits = torch.cat(parts, -1)
     model.train(was_training)
     if trainer.args.process_index == 0:
         torch.save({"inputs": inputs, "logits": logits}, path)

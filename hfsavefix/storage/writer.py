@@ -16,21 +16,21 @@ from hfsavefix.formats import safetensors
 from hfsavefix.formats.tensors import Spec, raw_bytes
 from hfsavefix.storage import appending, manifest, verify
 
+Parts = list[tuple[str, torch.Tensor]]  # by tensor, its next elements: contiguous, and on the CPU
+
 
 class Writer:
-    """Within a `with` block, `put` the tensors in the order of `files`. The files are synced when they are sealed."""
+    """Within a `with` block, `put` the tensors in the order of `files`, whole or in parts."""
 
     def __init__(self, folder: Path, files: Mapping[str, Mapping[str, Spec]], progress: bool) -> None:
-        self.non_finite: list[str] = []
-        self.digests = {folder / file: manifest.Digest() for file in files}
-        self._file_of = {name: folder / file for file, specs in files.items() for name in specs}
-        self._headers = {next(iter(specs)): safetensors.header(specs) for specs in files.values()}
+        self.non_finite: dict[str, None] = {}
+        self.digests: dict[str, manifest.Digest] = {}
+        self._folder, self._headers = folder, {file: safetensors.header(specs) for file, specs in files.items()}
+        self._file_of = {name: file for file, specs in files.items() for name in specs}
         self._open: appending.CachedFile | appending.DirectFile | None = None
+        self._open_name = ""
         self._pending: list[Future] = []
         total = sum(spec.nbytes for specs in files.values() for spec in specs.values())
-        if len(files) > 1:
-            index = {"metadata": {"total_size": total}, "weight_map": {n: p.name for n, p in self._file_of.items()}}
-            (folder / folders.INDEX).write_bytes(folders.json_bytes(index))
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._close)
         bar = tqdm(total=total, desc="Saving model", unit="B", unit_scale=True, delay=1, disable=not progress)
@@ -45,11 +45,10 @@ class Writer:
             if error_type is None:
                 self.wait()
 
-    def put(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def put(self, parts: Parts) -> None:
         """Returns once the batch before this one is written, so that its memory may be used again."""
-        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        queued = [self._appender.submit(self._append, tensors), self._inspector.submit(self._inspect, tensors)]
-        self._bar.update(sum(tensor.nbytes for tensor in tensors.values()))
+        queued = [self._appender.submit(self._append, parts), self._inspector.submit(self._inspect, parts)]
+        self._bar.update(sum(tensor.nbytes for _, tensor in parts))
         self.wait()  # only now, so that the threads never wait for us
         self._pending = queued
 
@@ -57,12 +56,13 @@ class Writer:
         for job in self._pending:
             job.result()
 
-    def _append(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if name in self._headers:
+    def _append(self, parts: Parts) -> None:
+        for name, tensor in parts:
+            if self._file_of[name] != self._open_name:
                 self._close()
-                self._open = appending.create(self._file_of[name])
-                self._open.write(self._headers[name])
+                self._open_name = self._file_of[name]
+                self._open = appending.create(self._folder / self._open_name)
+                self._open.write(self._headers[self._open_name])
             assert self._open
             self._open.write(raw_bytes(tensor))
 
@@ -71,10 +71,19 @@ class Writer:
         if file:
             file.close()
 
-    def _inspect(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
-            digest = self.digests[self._file_of[name]]
-            digest.update(self._headers.get(name, b""))
-            digest.update(raw_bytes(tensor))
+    def _inspect(self, parts: Parts) -> None:
+        for name, tensor in parts:
+            file = self._file_of[name]
+            if file not in self.digests:
+                self.digests[file] = manifest.Digest(self._headers[file])
+            self.digests[file].update(raw_bytes(tensor))
             if not verify.is_finite(tensor):
-                self.non_finite.append(name)
+                self.non_finite[name] = None
+
+
+def write_index(folder: Path, files: Mapping[str, Mapping[str, Spec]]) -> None:
+    total = sum(spec.nbytes for specs in files.values() for spec in specs.values())
+    weight_map = {name: file for file, specs in files.items() for name in specs}
+    (folder / folders.INDEX).write_bytes(
+        folders.json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
+    )
