@@ -154,5 +154,5 @@ def stock_symptom(scenario):
         "load-best, mixture of experts": "wrong weights" if v5 else scenarios.RIGHT,
         "resume after a torn checkpoint": "crashes",
         "FSDP1, optimizer on resume": scenarios.RIGHT if old else "wrong weights",
-        "FSDP1, LoRA on resume": "wrong weights",
+        "FSDP1, LoRA on resume": "wrong weights" if v5 else scenarios.RIGHT,
     }[scenario.name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ ROWS = 3 * models.ROWS  # three steps an epoch
 
 
 def build(setup: Setup, base: str, **overrides: Any) -> Any:
-    model = overrides.pop("model", None) or models.load(base, setup.tuning)
+    model = overrides.pop("model", None) or training.load(setup, base)
     for module in model.modules():
         if hasattr(module, "attention_dropout"):
             module.attention_dropout = 0.3
@@ -24,21 +25,23 @@ def build(setup: Setup, base: str, **overrides: Any) -> Any:
 
 
 def train_through(setup: Setup, base: str) -> dict[str, Any]:
-    """The uninterrupted run. It leaves its answers, and the checkpoints of steps 2 and 4."""
+    """The uninterrupted run. It leaves its answers, and the checkpoint of step 2."""
     trainer = build(setup, base)
     trainer.train()
     training.record_logits(trainer, setup)
     trainer.accelerator.wait_for_everyone()
     if trainer.is_world_process_zero():
-        shutil.rmtree(f"run/checkpoint-{STEPS}")
+        for step in (4, 6):
+            shutil.rmtree(f"run/checkpoint-{step}")
     return {}
 
 
 def tear_a_checkpoint(setup: Setup, base: str) -> dict[str, Any]:
-    """Leaves step 4 as a run does that is killed before its last file."""
+    """Also leaves step 4, as a run does that is killed when it has just begun to write it."""
     train_through(setup, base)
-    Path("run/checkpoint-4/checkpoint-is-incomplete.txt").touch()
-    Path("run/checkpoint-4/trainer_state.json").unlink(missing_ok=True)
+    if int(os.environ["RANK"]) == 0:
+        Path("run/checkpoint-4").mkdir()
+        Path("run/checkpoint-4/checkpoint-is-incomplete.txt").touch()
     return {}
 
 

@@ -126,7 +126,7 @@ WRAPS = (
     Wrap(_TRAINER, "Trainer._save_optimizer_and_scheduler", "loading:save_optimizer", ("xla-fsdp", "safe-checkpoint")),
     Wrap(_TRAINER, "Trainer._load_optimizer_and_scheduler", "loading:load_optimizer", ("xla-fsdp", "safe-checkpoint")),
     *(
-        Wrap(module, "skip_first_batches", "xla_before_4_45:skip_first_batches", ("xla-fsdp",))
+        Wrap(module, "skip_first_batches", "loading:skip_first_batches", ("xla-fsdp", "safe-checkpoint"))
         for module in ("accelerate.data_loader", "accelerate", _TRAINER)
     ),
     Wrap(_TRAINER, "get_dataloader_sampler", "xla_before_4_45:get_dataloader_sampler", ("xla-fsdp",)),

@@ -96,3 +96,14 @@ def load_optimizer(wrapped: Callable, trainer: Trainer, checkpoint: str | None) 
     if registry.is_on("xla-fsdp"):
         return xla_before_4_45.load_optimizer(wrapped, trainer, checkpoint)
     return wrapped(checkpoint)
+
+
+def skip_first_batches(wrapped: Callable, dataloader: object, *args: object, **kwargs: object) -> object:
+    """Older releases of accelerate forget the epoch here, so a resume in a later epoch reads the first one's order."""
+    if registry.is_on("xla-fsdp"):
+        rest = xla_before_4_45.skip_first_batches(wrapped, dataloader, *args, **kwargs)
+    else:
+        rest = wrapped(dataloader, *args, **kwargs)
+    if registry.is_on("safe-checkpoint") and hasattr(rest, "iteration") and hasattr(dataloader, "iteration"):
+        rest.iteration = dataloader.iteration
+    return rest
