@@ -1,27 +1,28 @@
 """`check`: every fault that shows on disk is named, and healthy models raise no alarm."""
 
+# ruff: noqa: F811
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 import safetensors.torch
 import torch
-from support import CHECKPOINTS, SINGLE, read_json, tensors, trained
+from model_folders import copy_of, shelf  # noqa: F401
+from support import CHECKPOINTS, SINGLE, read_json, slow, tensors, trained
 
 import hfsavefix
 from hfsavefix import cli
+from hfsavefix.selftest import models
 from hfsavefix.selftest.setups import Setup
 
 
 @pytest.fixture
-def folder(lab):
-    hfsavefix.recover(lab.base(SINGLE), lab.folder / "my model")
-    return lab.folder / "my model"
+def folder(copy_of):
+    return copy_of("ours")
 
 
 def rewrite(change):
@@ -46,19 +47,16 @@ def truncate(folder):
 def leave_an_index(folder):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    os.utime(folder / "model.safetensors.index.json", (1, 1))
 
 
-def leave_an_adapter(folder, state=None):
+def leave_an_adapter_config(folder):
     (folder / "adapter_config.json").write_text("{}")
-    state = {"base_model.model.x.lora_A.weight": torch.ones(2, 2)} if state is None else state
-    safetensors.torch.save_file(state, folder / "adapter_model.safetensors")
-    os.utime(folder / "adapter_model.safetensors", (1, 1))
 
 
 def only_an_empty_adapter(folder):
     (folder / "model.safetensors").unlink()
-    leave_an_adapter(folder, {})
+    leave_an_adapter_config(folder)
+    safetensors.torch.save_file({}, folder / "adapter_model.safetensors")
 
 
 def only_a_stale_index(folder):
@@ -88,32 +86,30 @@ FAULTS = {
     "truncated": (truncate, "damaged-file", False),
     "stale index": (leave_an_index, "stale-file", True),
     "index alone": (only_a_stale_index, "damaged-file", False),
-    "stale adapter": (leave_an_adapter, "stale-file", True),
+    "stale adapter config": (leave_an_adapter_config, "stale-file", True),
     "empty adapter": (only_an_empty_adapter, "empty-adapter", False),
     "interrupted": (lambda folder: (folder / "_stage-hfsavefix-0").mkdir(), "interrupted-save", True),
 }
 
 
 @pytest.mark.parametrize(("spoil", "code", "recoverable"), FAULTS.values(), ids=FAULTS)
-def test_each_fault_is_named_and_the_printed_command_mends_it(lab, folder, capsys, spoil, code, recoverable):
-    assert cli.main(["check", str(folder)]) == 0
+def test_each_fault_is_named_and_the_printed_command_mends_it(shelf, folder, capsys, spoil, code, recoverable):
     spoil(folder)
-    capsys.readouterr()
     assert cli.main(["check", str(folder), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert [problem["code"] for problem in report["problems"]] == [code]
     assert bool(report["command"]) == recoverable and report["remedy"]
     if recoverable:
-        command = shlex.split(report["command"].replace("BASE", shlex.quote(str(lab.base(SINGLE)))))
+        command = shlex.split(report["command"].replace("BASE", shlex.quote(str(shelf / "single"))))
         assert cli.main(command[1:]) == 0
-        torch.testing.assert_close(tensors(command[3]), tensors(lab.base(SINGLE)), atol=0, rtol=0)
+        torch.testing.assert_close(tensors(command[3]), tensors(shelf / "single"), atol=0, rtol=0)
 
 
 def save_on_stock(setup, base):
     trained(setup, base, **CHECKPOINTS).save_model("run/final")
 
 
-@pytest.mark.parametrize(("backend", "code"), [("fsdp1", "no-weights"), ("zero3", "raw-checkpoint")])
+@pytest.mark.parametrize(("backend", "code"), [("fsdp1", "no-weights"), slow("zero3", "raw-checkpoint")])
 def test_what_stock_leaves(lab, backend, code):
     lab.run(save_on_stock, Setup(backend))
     report = hfsavefix.check(lab.folder / "run/final")
@@ -131,7 +127,6 @@ def test_deep_finds_damage_and_non_finite_values(folder):
 
 
 def test_a_manifest_outdated_by_another_tool_is_a_note(folder):
-    time.sleep(0.01)
     rewrite(lambda state: {name: tensor + 1 for name, tensor in state.items()})(folder)
     report = hfsavefix.check(folder, deep=True)
     assert report.ok and "outdated" in report.notes[0]
@@ -145,8 +140,9 @@ def test_remote_code_is_never_run(folder):
 
 
 @pytest.mark.parametrize("model", ["tied", "t5", "resnet", "mixtral", "llava", "neox"])
-def test_what_save_pretrained_writes_is_healthy(lab, model):
-    report = hfsavefix.check(lab.base(Setup("single", model=model)))
+def test_what_save_pretrained_writes_is_healthy(tmp_path, model):
+    models.write_base(model, tmp_path)
+    report = hfsavefix.check(tmp_path)
     assert report.ok and not report.notes, report
 
 

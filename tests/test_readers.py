@@ -23,7 +23,7 @@ from hfsavefix.formats.tensors import Spec
 from hfsavefix.job import SaveJob
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
-from hfsavefix.offline import discovery
+from hfsavefix.offline import choosing
 from hfsavefix.options import Options
 from hfsavefix.selftest.setups import Setup
 
@@ -75,7 +75,7 @@ def test_altered_checkpoints(lab, setup, file):
         (folder / file).write_bytes(content[:cut])
         try:
             with memory_cap():
-                for tensor in discovery.find(folder).tensors.values():
+                for tensor in choosing.find(folder).tensors.values():
                     assert tensor.read().shape == tensor.spec.shape
         except SaveError as error:
             assert str(folder) in str(error) or "shards lack" in str(error)
@@ -154,4 +154,4 @@ def test_a_header_may_not_claim_more_than_the_file_holds(tmp_path):
     for length in (len(header), 2**50):
         (tmp_path / "model.safetensors").write_bytes(length.to_bytes(8, "little") + header)
         with memory_cap(), pytest.raises(SaveError, match="truncated"):
-            discovery.find(tmp_path)
+            choosing.find(tmp_path)

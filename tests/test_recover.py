@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import sys
-import time
 
 import pytest
 import safetensors.torch
@@ -41,6 +40,7 @@ CASES = named(
         "fsdp1-buffers": Setup("fsdp1", model="resnet"),
         "fsdp1-hybrid": Setup("fsdp1", ranks=4, ranks_per_node=2, fsdp={"strategy": "hybrid_shard"}),
         "fsdp1-lora": Setup("fsdp1", tuning="lora-head"),
+        "zero2-resized": Setup("zero2", tuning="lora-resized"),
         "fsdp1-llava": Setup("fsdp1", model="llava"),
         "fsdp2": Setup("fsdp2", ranks=3, model="t5"),
         "fsdp2-experts": Setup("fsdp2", model="mixtral"),
@@ -211,11 +211,12 @@ def test_a_tie_is_written_once(lab, stores_both_names):
     assert sorted(files) == sorted(path.name for path in saved.glob("*.safetensors"))
 
 
-def test_the_newer_of_two_saves_in_one_folder_is_recovered(lab):
+def test_of_two_saves_in_one_folder_the_user_chooses(lab):
     folder = shutil.copytree(lab.base(SINGLE), lab.folder / "mixed")
     hfsavefix.recover(lab.reference(SINGLE), lab.folder / "new", max_shard_size="15KB")
     shutil.copytree(lab.folder / "new", folder, dirs_exist_ok=True)
-    os.utime(folder / "model.safetensors", (time.time() - 500,) * 2)
     assert [problem.code for problem in hfsavefix.check(folder).problems] == ["stale-file"]
-    hfsavefix.recover(folder, lab.folder / "saved")
+    with pytest.raises(hfsavefix.SaveError, match="ambiguous"):
+        hfsavefix.recover(folder, lab.folder / "saved")
+    hfsavefix.recover(folder / "model.safetensors.index.json", lab.folder / "saved")
     assert_same_tensors(lab.folder / "saved", lab.reference(SINGLE))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 
 
 def require(paths: Iterable[Path]) -> None:
@@ -27,5 +27,6 @@ def understood(folder: Path, kind: str) -> Iterator[None]:
         raise SaveError(f"{folder} is damaged, or is not {kind} that hfsavefix knows ({describe(error)}).") from error
 
 
-def not_read(folder: Path, kind: str, way_out: str) -> SaveError:
-    return SaveError(f"{folder} holds {kind}, which hfsavefix does not read. To get the model, {way_out}.")
+def not_read(folder: Path, kind: str, way_out: str) -> UnknownFormatError:
+    """Not damage, so `recover` stops at it and does not go on to an older checkpoint."""
+    return UnknownFormatError(f"{folder} holds {kind}, which hfsavefix does not read. To get the model, {way_out}.")

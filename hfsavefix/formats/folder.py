@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -20,6 +21,11 @@ INDEX = "model.safetensors.index.json"
 MODEL_ENTRIES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"(model|pytorch_model)(-alt\d+)?-\d{5}-of-\d{5}\.(safetensors|bin)")
+# Diffusers' names, and variants such as model.fp16.safetensors, which load only when asked for.
+_STEMS = "model|pytorch_model|diffusion_pytorch_model|pytorch_lora_weights"
+_OTHER_ENTRY = re.compile(rf"({_STEMS})((\.\w+)?\.(safetensors|bin)|\.(safetensors|bin)\.index(\.\w+)?\.json)")
+_ANY_SHARD = re.compile(rf"({_STEMS})(\.\w+|-alt\d+)?-\d+-of-\d+(\.\w+)?\.(safetensors|bin)")
+NAMED_WEIGHTS = "transformers_weights"  # a config's own name for its entry point
 
 
 def present(folder: Path, entries: tuple[str, ...]) -> list[Path]:
@@ -31,24 +37,47 @@ def entry_point(folder: Path) -> Path | None:
     return next(iter(present(folder, ADAPTER_ENTRIES + MODEL_ENTRIES)), None)
 
 
+def model_entries(folder: Path) -> list[Path]:
+    """The entry points of the model that loads by default, most preferred first."""
+    with contextlib.suppress(SaveError, OSError):
+        if (name := read_json(folder / CONFIG).get(NAMED_WEIGHTS)) is not None:
+            return list(filter(Path.is_file, [inside(folder, name, folder / CONFIG)]))
+    return present(folder, MODEL_ENTRIES)
+
+
+def other_entries(folder: Path) -> list[Path]:
+    """Variants, and diffusers' entry points."""
+    paths = (path for path in folder.iterdir() if _OTHER_ENTRY.fullmatch(path.name) and path.is_file())
+    return sorted(path for path in paths if path.name not in MODEL_ENTRIES)
+
+
+def is_any_weight_file(path: Path) -> bool:
+    """As `is_weight_file`, and those that a save leaves alone."""
+    return is_weight_file(path) or any(pattern.fullmatch(path.name) for pattern in (_OTHER_ENTRY, _ANY_SHARD))
+
+
 def shards_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _SHARD.fullmatch(path.name))
 
 
 def is_index(path: Path) -> bool:
-    return path.name.endswith(".index.json")
+    return ".index." in path.name and path.suffix == ".json"
 
 
 def is_weight_file(path: Path) -> bool:
     return path.name in MODEL_ENTRIES + ADAPTER_ENTRIES or bool(_SHARD.fullmatch(path.name))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(path: Path) -> object:
     """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
         raise SaveError(f"{path} is not valid JSON in plain UTF-8 ({describe(error)}). Correct the file.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = parse_json(path)
     if not isinstance(content, dict):
         raise SaveError(f"{path} does not hold a JSON object. Correct the file.")
     return content

@@ -52,6 +52,12 @@ def read(path: Path) -> dict[str, Stored]:
     return tensors
 
 
+def metadata(path: Path) -> object:
+    """Of a file that `read` accepts."""
+    with open(path, "rb") as file:
+        return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
+
+
 def _stored(entry: dict, path: Path, data_start: int) -> Stored:
     if not (are_counts(entry["shape"]) and are_counts(entry["data_offsets"])):
         raise ValueError("a shape or an offset is not a count")

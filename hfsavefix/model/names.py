@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import TypeVar
@@ -11,6 +12,7 @@ T = TypeVar("T")
 _NEVER_REAL = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_orig_module"}
 )
+_ADAPTER = re.compile(r"(?:^|\.)(?:lora_A|lora_embedding_A|ia3_l|modules_to_save|prompt_encoder)\.([^.]+)")
 
 
 def without_wrappers(tensors: Mapping[str, T], real_names: Collection[str] = ()) -> dict[str, T]:
@@ -28,12 +30,21 @@ def _module_depth(names: Collection[str]) -> int:
     return depth
 
 
-def adapter_only(tensors: Mapping[str, T]) -> dict[str, T]:
-    """A live LoRA model's own tensors, under the names of an adapter file. Empty for any other state dict."""
-    adapters = {found[1] for name in tensors if (found := re.search(r"\.lora_(?:embedding_)?A\.([^.]+)", name))}
-    adapters -= {"weight", "bias"}  # in an adapter file the adapter's name is gone already
-    if not adapters:
-        return {}
-    adapter = "default" if "default" in adapters else min(adapters)
-    own = re.compile(rf"(?:(\.lora_\w+)|\.modules_to_save)\.{re.escape(adapter)}(?=\.|$)")
-    return {own.sub(lambda found: found[1] or "", name): value for name, value in tensors.items() if own.search(name)}
+def common_prefixes(names: Collection[str]) -> list[str]:
+    """The attributes under which all of these names lie, shortest first: "", "net.", "net.model."."""
+    columns = zip(*(name.split(".")[:-1] for name in names))
+    parts = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    return ["".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def adapters_in(names: Collection[str]) -> list[str]:
+    """The adapters in a live PEFT model's state dict, `default` first. In an adapter file their names are gone."""
+    found = {match[1] for name in names if (match := _ADAPTER.search(name))} - {"weight", "bias"}
+    found |= {"default"} if any("default" in name.split(".") for name in names) else set()
+    return sorted(found, key=lambda name: (name != "default", name))
+
+
+def without_adapter(name: str, adapter: str) -> str:
+    """A live tensor's name in an adapter file. PEFT is the authority on that, wherever the model can be built."""
+    name = re.sub(rf"(\.lora_magnitude_vector\.{re.escape(adapter)})\.weight$", r"\1", name)
+    return re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)

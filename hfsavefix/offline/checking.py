@@ -1,259 +1,175 @@
-"""`check`: does this folder load as a complete model? Reads headers only, unless asked to go deep."""
+"""`check`: does this folder load as a complete model? Reads little but headers, unless asked to go deep."""
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import os
-import shlex
 from pathlib import Path
 
 from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
+from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
-from hfsavefix.formats.tensors import Stored
-from hfsavefix.model import names
-from hfsavefix.offline import discovery, side_files
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
+from hfsavefix.offline import advice, bases, check_side_files, check_weights, discovery, records, rivals, side_files
+from hfsavefix.offline.records import State
 from hfsavefix.offline.report import Report
-from hfsavefix.storage import manifest, staging, verify
+from hfsavefix.storage import manifest, staging
 
-_NOT_GATHERED = "a sharded model was written without gathering it, as by _save(state_dict=model.state_dict())."
-_CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
+_LEFT_OVER = "a later save to the same folder did not remove the earlier one's files."
 
 
 def check(path: Path, deep: bool, base: str | os.PathLike[str] | None = None) -> Report:
-    report = Report(str(path))
-    folder = _snapshot(path)
+    report, folder = Report(str(path)), bases.snapshot(path).absolute()
+    try:
+        base_folder = bases.folder(base) if base else None
+    except SaveError as error:
+        report.add("no-base", str(error), "a misspelt path, or no access to the Hub.")
+        return report
     if not folder.is_dir():
         cause = "FSDP with a sharded state dict makes no folder, and no error. Or the path is wrong."
         report.add("no-weights", f"{path} {'is not a folder' if path.exists() else 'does not exist'}.", cause)
     else:
         try:
-            _inspect(folder, report, deep)
+            _inspect(folder, base_folder, deep, report)
+            _check_resuming(folder, report)
+            if report.ok:
+                advice.note_later_steps(folder, base_folder, report)
         except OSError as error:
-            report.add(
-                "damaged-file", f"A file cannot be read ({describe(error)}).", "its permissions, or a broken link."
-            )
+            cause = "its permissions, or a broken link."
+            report.add("damaged-file", f"A file cannot be read ({describe(error)}).", cause)
     if not report.ok:
-        _advise(folder, report)
+        with contextlib.suppress(OSError):  # reported above
+            advice.add(folder, base_folder, report)
     return report
 
 
-def _snapshot(path: Path) -> Path:
-    """The current revision, if `path` is a model's top folder in the Hub cache."""
-    revision = path / "refs/main"
-    return path / "snapshots" / revision.read_text().strip() if revision.is_file() else path
-
-
-def _inspect(folder: Path, report: Report, deep: bool) -> None:
-    stages = staging.stages_in(folder)
-    if stages:
-        message = f"A save did not finish and left {stages[0].name}. The folder may still hold the model from before."
-        if any(map(staging.sealed_in, stages)):
-            message = (
-                f"A save stopped while it was moving {stages[0].name} into place. Each weight file is whole, but "
-                "subfolders may be from different saves. Save again."
-            )
-        report.add("interrupted-save", message, "the process was killed while saving, or is saving right now.")
-    adapters, models = folders.present(folder, ADAPTER_ENTRIES), folders.present(folder, MODEL_ENTRIES)
-    if not adapters + models:
+def _inspect(folder: Path, base: Path | None, deep: bool, report: Report) -> None:
+    _check_stages(folder, report)
+    has_parts = folders.present(folder, (side_files.MODULES, check_side_files.PIPELINE))
+    has_own = _check_level(folder, base, deep, report)
+    if not (has_own or (has_parts and not (folder / CONFIG).exists()) or discovery.named_adapters(folder)):
+        return _explain_absence(folder, report)
+    try:
+        files = side_files.listing(folder)
+    except side_files.TooManyFilesError as error:
+        report.skip("the other files", error)
+        files = {}
+    # Other subfolders are only checked for damage: no loader is known to read them.
+    levels = {path.parent for path in files.values() if folders.is_any_weight_file(path)}
+    parts = [level for level in sorted(levels) if has_parts or (level / ADAPTER_CONFIG).exists()]
+    for part in parts:
+        _check_level(part, base, deep, report)
+    if not (has_own or parts):
         _explain_absence(folder, report)
-        return
-    _check_leftovers(adapters, models, report)
-    for entry in adapters[:1] + models[:1]:
-        _check_weights(entry, report, deep)
-    if models and not adapters and (folder / ADAPTER_CONFIG).exists():
-        message = f"{ADAPTER_CONFIG} has no adapter weights, and makes from_pretrained look for them."
-        report.add("stale-file", message, "a full model was saved over an adapter.")
+    check_side_files.check(files, report)
     if (folder / manifest.MANIFEST).exists():
-        _check_manifest(folder, report, deep)
+        _check_manifest(folder, deep, report)
     elif deep:
         report.notes.append("There is no hfsavefix.json, so no digests were checked.")
 
 
+def _check_stages(folder: Path, report: Report) -> None:
+    stages = staging.stages_in(folder)
+    if not stages:
+        return
+    message = f"A save did not finish and left {stages[0].name}. The folder may still hold the model from before."
+    if any(map(staging.sealed_in, stages)):
+        message = (
+            f"A save stopped while it was moving {stages[0].name} into place. Each weight file is whole, but "
+            "subfolders may be from different saves. Save again."
+        )
+    report.add("interrupted-save", message, "the process was killed while saving, or is saving right now.")
+
+
+def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) -> bool:
+    """The weight files in one folder. Returns whether there are any."""
+    adapters, models = folders.present(folder, ADAPTER_ENTRIES), folders.model_entries(folder)
+    others = [] if adapters or models else folders.other_entries(folder)
+    for entry in adapters[:1] + models[:1] + others:
+        check_weights.check(entry, base or (folder if models else None), deep, report)
+    if variants := [entry.name for entry in others if entry.name.count(".") > 1 + 2 * folders.is_index(entry)]:
+        report.notes.append(f"from_pretrained needs variant= to load {some(variants)}.")
+    for entries in (adapters, models):
+        _check_rivals(entries, deep, report)
+    if adapters and models:
+        is_base = rivals.is_base_of(adapters[0], models[0], base)
+        if is_base is False:
+            message = (
+                f"{adapters[0].name} lies beside {models[0].name}, which is not its base, and is attached on loading."
+            )
+            report.add(
+                "stale-file", message, "a full or merged model was saved over an adapter, or the other way round."
+            )
+        elif is_base is None:
+            report.skip(f"whether {models[0].name} is the adapter's base", "pass --base with a folder that holds it")
+    elif models and (folder / ADAPTER_CONFIG).exists():
+        message = f"{ADAPTER_CONFIG} has no adapter weights, and makes from_pretrained look for them."
+        report.add("stale-file", message, "a full model was saved over an adapter.")
+    return bool(adapters or models or others)
+
+
+def _check_rivals(entries: list[Path], deep: bool, report: Report) -> None:
+    if len(entries) < 2:
+        return
+    if other := rivals.differing(entries, thorough=deep and report.has("comparing all values", "torch")):
+        report.add("stale-file", f"{entries[0]} is loaded, and {other.name} beside it has other weights.", _LEFT_OVER)
+    for entry in entries[1:]:
+        try:
+            folders.read_weights(entry)
+        except UnknownFormatError as error:
+            report.skip(f"the comparison of {entries[0].name} with {entry.name}", error)
+        except SaveError as error:
+            if entry.name == folders.INDEX:  # servers that read the index first fail on it
+                report.add(
+                    "stale-file", f"{entries[0]} is loaded, and {entry.name} describes another save.", _LEFT_OVER
+                )
+            else:
+                report.notes.append(f"{entries[0].name} is loaded, so this does not matter to it: {error}")
+
+
 def _explain_absence(folder: Path, report: Report) -> None:
-    source = next(discovery.sources_in(folder), None)
+    source = next(discovery.sources_in(folder), None) or foreign.checkpoint_in(folder)
+    stray = sorted(filter(folders.is_any_weight_file, folder.iterdir()))
     if source:
         cause = "a sharded backend wrote its own checkpoint, which from_pretrained does not read."
         report.add("raw-checkpoint", f"The folder holds {source.kind}, not a model.", cause)
-    elif folders.shards_in(folder):
-        report.add("damaged-file", "There are weight shards, but no index.", _CUT_SHORT)
+    elif broken := [path.name for path in stray if not path.exists()]:
+        report.add("damaged-file", f"{some(broken)}: broken links.", "they were copied out of the Hub cache as links.")
+    elif unnamed := [path.name for path in folders.present(folder, folders.MODEL_ENTRIES)]:
+        message = f"{folders.NAMED_WEIGHTS} in {folder / CONFIG} names a file that is not there, and not {unnamed[0]}."
+        report.add("bad-config", message, "the config is from another save.")
+    elif stray:
+        report.add("damaged-file", "There are weight shards, but no index.", check_side_files.CUT_SHORT)
+    elif discovery.unknown_in(folder) and not checkpoints.newest_first(folder):
+        cause = "another program wrote its files, or the models are in subfolders."
+        report.add("unknown-format", "The folder has no weight file that hfsavefix knows.", cause)
     else:
         cause = "FSDP with a sharded state dict saves nothing, and a refused generation config stops a save halfway."
         report.add("no-weights", "The folder holds no weight file.", cause)
 
 
-def _check_leftovers(adapters: list[Path], models: list[Path], report: Report) -> None:
-    cause = "a later save to the same folder did not remove the earlier one's files."
-    for entry in adapters[:1] + models[:1]:
-        if discovery.is_stale(entry, adapters + models) and (
-            entry in models or not entry.with_name(".gitattributes").exists()
-        ):
-            effect = "is attached to" if entry in adapters else "is loaded in place of"
-            report.add("stale-file", f"The older {entry.name} {effect} the newer weights beside it.", cause)
-    if [entry.name for entry in models[:2]] == [folders.SINGLE_FILE, folders.INDEX] and report.ok:
-        message = f"{folders.SINGLE_FILE} is loaded, and {folders.INDEX} beside it describes another save."
-        report.add("stale-file", message, cause)
-
-
-def _check_weights(entry: Path, report: Report, deep: bool) -> None:
-    is_adapter = entry.name in ADAPTER_ENTRIES
-    config = entry.with_name(ADAPTER_CONFIG if is_adapter else CONFIG)
-    has_config = _check_config(config, report)
-    try:
-        tensors = folders.read_weights(entry)
-    except UnknownFormatError as error:
-        report.notes.append(f"Skipped all tensor checks: {error}")
-        return
-    except SaveError as error:
-        report.add("damaged-file", str(error), _CUT_SHORT + " An index may also be left from an earlier save.")
-        return
-    report.tensors += len(tensors)
-    shapes = {name: stored.spec.shape for name, stored in tensors.items()}
-    if not tensors:
-        cause = "ZeRO-3 without the gather flag, or a PEFT model that was wrapped before Trainer saw it."
-        report.add("empty-adapter" if is_adapter else "no-weights", f"{entry.name} holds no tensors.", cause)
-    elif (empty := verify.placeholders(shapes)) and not _is_as_we_wrote_it(entry):
-        report.add("placeholders", f"{len(empty)} tensors have shape [0], such as {some(empty, 2)}.", _NOT_GATHERED)
-    elif flat := discovery.flattened(tensors) or [n for n in tensors if ".lora_A." in n and len(shapes[n]) == 1]:
-        report.add("flattened", f"The tensors are one rank's flat shards, such as {some(flat, 1)}.", _NOT_GATHERED)
-    else:
-        _check_names(tensors, config if has_config and not is_adapter else None, report)
-        if is_adapter:
-            report.notes.append("This is an adapter; it was not compared with its base model.")
-    if deep and _has("torch", report, "the search for NaN and infinity"):
-        non_finite = [name for name, stored in tensors.items() if not verify.is_finite(stored.read())]
-        if non_finite:
-            report.add(
-                "non-finite", f"NaN or infinite values in {some(non_finite)}.", "training diverged or overflowed."
-            )
-
-
-def _is_as_we_wrote_it(entry: Path) -> bool:
-    """Then its empty tensors are empty in the model too."""
-    try:
-        listed = manifest.read(entry.parent)[entry]
-    except (SaveError, OSError, KeyError):
-        return False
-    return manifest.outline(entry).items() <= listed.items()
-
-
-def _check_config(config: Path, report: Report) -> bool:
-    if not config.is_file():
-        report.add(
-            "no-config", f"{config.name} is missing.", "the model was wrapped, so only its state dict was saved."
-        )
-        return False
-    try:
-        folders.read_json(config)
-    except SaveError as error:
-        report.add("bad-config", str(error), "it was edited by hand, or cut short.")
-        return False
-    return True
-
-
-def _has(package: str, report: Report, purpose: str) -> bool:
-    if importlib.util.find_spec(package) is None:
-        report.notes.append(f"Skipped {purpose}: {package} is not installed.")
-        return False
-    return True
-
-
-def _check_names(tensors: dict[str, Stored], config: Path | None, report: Report) -> None:
-    purpose = "the comparison of names and shapes with the architecture"
-    clean, found = names.without_wrappers(tensors), None
-    if config and _has("torch", report, purpose) and _has("transformers", report, purpose):
-        from hfsavefix.offline.quiet import quiet
-        from hfsavefix.plan import architecture
-
-        try:
-            with quiet():
-                model = architecture.build(folders.read_json(config))
-                clean = names.without_wrappers(tensors, model.state_dict())
-                found = architecture.compare(model, {name: stored.spec for name, stored in clean.items()})
-        except architecture.NotBuiltError as reason:
-            report.notes.append(f"Skipped {purpose}: {reason}.")
-        except architecture.BadConfigError as error:
-            report.add("bad-config", str(error), "it was edited by hand, or written by a newer transformers.")
-    prefixed = tensors.keys() - clean.keys()
-    if prefixed:
-        message = f"{len(prefixed)} tensors will not load: they have a wrapper's prefix, as in {min(prefixed)}."
-        report.add("wrapper-prefix", message, "the model was wrapped by DDP, torch.compile or FSDP when it was saved.")
-    if found is None:
-        return
-    if found.missing:
-        message = f"{len(found.missing)} tensors of {type(model).__name__} are missing: {some(found.missing)}."
-        report.add(
-            "missing-tensors", message, "FSDP with torch_compile loses tensors. Or the config is another model's."
-        )
-    if found.wrong_shape:
-        name, (actual, expected) = next(iter(found.wrong_shape.items()))
-        message = (
-            f"{len(found.wrong_shape)} shapes are wrong: {name} is {list(actual.shape)}, not {list(expected.shape)}."
-        )
-        if len(actual.shape) == 1 < len(expected.shape):
-            report.add("flattened", message, _NOT_GATHERED)
-        else:
-            report.add("wrong-shape", message, "one rank's shards were saved, or the config is another model's.")
-    if found.absent_but_optional:
-        report.notes.append(f"Not in the file, and rarely needed: {some(found.absent_but_optional)}.")
-    recorded = {folders.read_json(config).get(key) for key in ("dtype", "torch_dtype")} - {None} if config else set()
-    if recorded and not recorded & {stored.spec.dtype for stored in tensors.values()}:
-        report.notes.append(f"config.json says {some(recorded)}, but no tensor is. Pass a dtype to from_pretrained.")
-
-
-def _check_manifest(folder: Path, report: Report, deep: bool) -> None:
+def _check_manifest(folder: Path, deep: bool, report: Report) -> None:
     try:
         listed = manifest.read(folder)
     except SaveError as error:
-        report.notes.append(f"The manifest was ignored: {error}")
-        return
-    written = (folder / manifest.MANIFEST).stat().st_mtime
-    resaved = any(path.stat().st_mtime > written for path in folders.present(folder, (CONFIG, ADAPTER_CONFIG)))
-    outdated = []
-    for path, entry in listed.items():
-        if not path.is_file() or manifest.outline(path) != {key: entry.get(key) for key in manifest.outline(path)}:
-            outdated.append(path.name)
-        elif deep and manifest.digest(path) != entry["crc32"]:
-            # Another tool's save rewrites the config too; damage does not.
-            if folders.is_weight_file(path) and not (resaved and path.stat().st_mtime > written):
-                report.add(
-                    "digest", f"{path.name} differs from what was saved.", "it was damaged on disk or in a copy."
-                )
-            else:
-                outdated.append(path.name)
-    if outdated:
+        return report.notes.append(f"The manifest was ignored: {error}")
+    states = {str(path.relative_to(folder)): records.state_of(path, entry, deep) for path, entry in listed.items()}
+    if damaged := [name for name, state in states.items() if state is State.DAMAGED]:
+        cause = "damage on disk or in a copy. If another tool has saved here since, delete hfsavefix.json."
+        report.add("digest", f"{some(damaged)} differs from what was saved.", cause)
+    if outdated := [name for name, state in states.items() if state is State.REWRITTEN]:
         report.notes.append(f"hfsavefix.json is outdated: {some(outdated)} changed since, as by another tool's save.")
 
 
-def _advise(folder: Path, report: Report) -> None:
-    codes = {problem.code for problem in report.problems}
-    if "bad-config" in codes:
-        report.remedy = "Correct that file, then check again."
+def _check_resuming(folder: Path, report: Report) -> None:
+    judgement = checkpoints.judge(folder)
+    if judgement is None:
         return
-    spoilt = codes & {"missing-tensors", "wrong-shape", "flattened", "non-finite", "digest"}
-    failure = None
-    for place in (folder, folder.parent) if not folder.exists() or "no-weights" in codes else (folder,):
-        try:
-            found = discovery.find(place, skip_own_files=bool(spoilt) or place != folder)
-        except (SaveError, OSError) as error:
-            failure = failure or str(error)
-            continue
-        source = found.homes[0]
-        is_adapter = discovery.is_adapter(found)
-        has_config = (ADAPTER_CONFIG if is_adapter else CONFIG) in side_files.collect(found.homes, is_adapter)
-        target = folder.absolute().with_name(folder.absolute().name + "-recovered")
-        report.command = f"hfsavefix recover {shlex.quote(str(source))} {shlex.quote(str(target))}"
-        report.remedy = f"The weights are in {found.place} ({found.kind}). To recover them"
-        if not has_config:
-            report.command += " --base BASE"
-            report.remedy += ", with BASE " + (
-                f"a folder with its {ADAPTER_CONFIG}" if is_adapter else "the model you fine-tuned"
-            )
-        report.remedy += ":"
-        return
-    if failure and ("raw-checkpoint" in codes or "hfsavefix does not read" in failure):
-        report.remedy = failure
-    else:
-        report.remedy = (
-            "The complete weights are not here. If the run left a checkpoint, run `hfsavefix check` on that."
-        )
+    report.resumable = judgement.resumable
+    lines = [f"{torn.name} lacks {'; '.join(lacks)}." for torn, lacks in judgement.torn.items()]
+    verdict = (
+        f"can resume from step {judgement.step}, in {judgement.checkpoint}"
+        if judgement.resumable
+        else "cannot resume from here"
+    )
+    report.resume = "\n  ".join([f"Training {verdict}.", *lines])

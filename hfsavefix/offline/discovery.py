@@ -8,18 +8,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hfsavefix import backends
-from hfsavefix.errors import SaveError, some
+from hfsavefix.backends import checkpoint_files
+from hfsavefix.errors import SaveError, UnknownFormatError, some
+from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.model import names
 from hfsavefix.model.tensors import Weight
+from hfsavefix.offline import records, rivals, side_files
+from hfsavefix.offline.side_files import Files
 from hfsavefix.storage import staging, verify
+
+_SHARD_FOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
+_NUMBERED = re.compile(r"(?:checkpoint-|_rescue-step-|global_step)(\d+)(?:-(\d+))?")
+_PEFTS_OWN = re.compile(r"\.base_layer\.|\.lora_(embedding_)?[AB](\.|$)|^prompt_(encoder\.|embeddings$)")
+
+
+class NoWeightsError(SaveError):
+    """There are none, or they are damaged, so an earlier step may be tried."""
 
 
 @dataclass
 class Source:
     kind: str
     place: Path  # where the weights are
-    backend: backends.Backend
+    backend: backends.Backend = backends.whole
 
 
 @dataclass
@@ -27,92 +40,142 @@ class Found:
     kind: str
     place: Path
     tensors: dict[str, Weight]
-    homes: list[Path]  # where to look for its config and tokenizer, nearest first
+    folder: Path  # of the save that they belong to
+    stage: Path | None = None  # of that save, if it stopped while publishing
     passed_over: list[str] = field(default_factory=list)
 
+    @property
+    def weight_files(self) -> set[Path]:
+        return {stored.path for weight in self.tensors.values() for _, stored in weight.stored}
 
-def find(path: Path, skip_own_files: bool = False) -> Found:
-    """The newest complete set of weights at or below `path`."""
-    if not path.is_dir():
-        raise SaveError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
-    failures = []
-    for folder in _newest_first(path):
-        for source in sources_in(folder):
-            if skip_own_files and source.place.parent == path and folders.is_weight_file(source.place):
-                continue
-            try:
-                tensors = _usable(source)
-            except (SaveError, OSError) as error:
-                failures.append(str(error))
-                continue
-            homes = [folder]
-            while _is_part(homes[-1]):
-                homes.append(homes[-1].parent)
-            return Found(source.kind, source.place, tensors, homes, failures)
-    raise SaveError(" ".join(failures) or f"{path} holds no weights, in any layout that hfsavefix knows.")
+    @property
+    def homes(self) -> list[Path]:
+        """The save's folder, then those that it lies in, up to the run folder."""
+        homes = [self.folder]
+        while _NUMBERED.fullmatch(homes[-1].name) or homes[-1].name.startswith("_rescue-"):
+            homes.append(homes[-1].parent)
+        return homes
 
-
-def is_adapter(found: Found) -> bool:
-    return found.place.name in folders.ADAPTER_ENTRIES or any(".lora_" in name for name in found.tensors)
-
-
-def _is_part(folder: Path) -> bool:
-    return folder.parent.name.startswith(staging.PREFIX) or bool(
-        re.fullmatch(r"checkpoint-\d+|global_step\d+|pytorch_model_fsdp_\d+|_rescue-.*|_stage-.*", folder.name)
-    )
+    def own_files(self) -> Files:
+        """The save's other files."""
+        files = side_files.listing(self.folder)
+        if self.stage:  # each file of the save is still in the stage, or in its place already
+            listed = records.listed(self.stage)
+            return {name: path for name, path in files.items() if name in listed} | side_files.listing(self.stage)
+        if self.place.is_dir() and self.place != self.folder:
+            files |= side_files.listing(self.place)
+        if ADAPTER_CONFIG not in files and len(named := named_adapters(self.folder)) == 1:  # it moves to the top
+            files = {name: path for name, path in files.items() if named[0] not in path.parents}
+            files |= side_files.listing(named[0])
+        return files
 
 
-def _newest_first(path: Path) -> list[Path]:
-    """The folder's own weights come first: a final save is no older than the last checkpoint, unless it says so."""
-    steps = {}
-    for child in path.iterdir():
-        numbered = re.fullmatch(r"(?:checkpoint|_rescue-step)-(\d+)(?:-(\d+))?", child.name)
-        if numbered and child.is_dir():
-            steps[child] = int(numbered[1]), int(numbered[2] or 0)
-    checkpoints = sorted(steps, key=steps.__getitem__, reverse=True)
-    complete_stages = filter(None, map(staging.sealed_in, staging.stages_in(path)))
-    own = [source.place.stat().st_mtime for source in sources_in(path)]
-    newer = [folder for folder in checkpoints[:1] if own and folder.stat().st_mtime > max(own) + 60]
-    return list(dict.fromkeys([*complete_stages, *newer, path, *checkpoints]))
+def named_adapters(folder: Path) -> list[Path]:
+    """PEFT saves any adapter that is not called `default` in a subfolder."""
+    places = (path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}")))
+    return [place for place in places if side_files.is_part(place)]
+
+
+def number_of(folder: Path) -> tuple[int, int] | None:
+    """The step in a checkpoint's name, and which rescue of that step it is."""
+    match = _NUMBERED.fullmatch(folder.name)
+    return (int(match[1]), int(match[2] or 0)) if match else None
 
 
 def sources_in(folder: Path) -> Iterator[Source]:
-    entries = [place for _, place in backends.whole.find_checkpoints(folder)]
-    found = [
-        Source(kind, place, backend) for backend in backends.ALL for kind, place in backend.find_checkpoints(folder)
+    """What the loader would take comes first, and last what cannot be read."""
+    entries = folders.present(folder, ADAPTER_ENTRIES) or folders.model_entries(folder)
+    entries = entries or sorted(folders.other_entries(folder), key=lambda path: -path.stat().st_size)
+    if not entries and len(named := named_adapters(folder)) == 1:
+        entries = folders.present(named[0], ADAPTER_ENTRIES)
+    yield from (Source("weight files", entry) for entry in entries[:1])
+    unread = (backends.fsdp1, backends.neuron)
+    for backend in sorted(backends.ALL, key=lambda backend: (backend is not backends.whole, backend in unread)):
+        for kind, place in backend.find_checkpoints(folder):
+            if not folders.is_weight_file(place):
+                yield Source(kind, place, backend)
+
+
+def unknown_in(folder: Path) -> UnknownFormatError | None:
+    """For a folder with no source. Files that we do not understand may well be the weights."""
+    if known := foreign.checkpoint_in(folder):
+        return checkpoint_files.not_read(known.place, known.kind, known.way_out)
+    files = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.suffix in foreign.SUFFIXES]
+    unknown = [
+        path.relative_to(folder)
+        for path in files
+        if not side_files.is_of_training(path)
+        and (side_files.is_part(path.parent) if path.parent != folder else not folders.is_any_weight_file(path))
     ]
-    # Weight files first, and last those that the backend cannot read.
-    order: dict[object, int] = {backends.whole: -1, backends.fsdp1: 1, backends.neuron: 1}
-    return iter(
-        sorted(found, key=lambda s: (order.get(s.backend, 0), s.place in entries and is_stale(s.place, entries)))
+    if not unknown:
+        return None
+    return UnknownFormatError(
+        f"{folder} holds {some(unknown)}, which hfsavefix does not read as one model. The weights may be in there: "
+        "keep them, and name the subfolder that you want, or use the program that wrote them."
     )
 
 
-def is_stale(entry: Path, entries: list[Path]) -> bool:
-    """Whether a later save put its weights beside this file without removing it."""
-    if entry.is_symlink():  # the Hub cache, where times are those of the downloads
-        return False
-    later = [
-        other
-        for other in entries
-        if other.name in folders.MODEL_ENTRIES and other.stat().st_mtime > entry.stat().st_mtime
-    ]
-    # Published models often have the same weights in both formats. Only a Trainer's folder is suspect for that.
-    by_trainer = (entry.parent / "training_args.bin").exists() and not (entry.parent / ".gitattributes").exists()
-    return any(by_trainer or ("safetensors" in entry.name) == ("safetensors" in other.name) for other in later)
+def in_file(path: Path) -> Found:
+    return _read(Source("weight files", path), path.parent)
+
+
+def in_folder(folder: Path, base: Path | None, thorough: bool, skip_own_files: bool = False) -> Iterator[Found | str]:
+    """Each set of weights in one save's folder, best first, or else why it cannot be used."""
+    home = folder.parent if _SHARD_FOLDER.fullmatch(folder.name) else folder
+    if (home / checkpoints.MARKER).exists():
+        yield f"{home} is marked as incomplete by {checkpoints.MARKER}."
+        return
+    sources, unread = list(sources_in(folder)), None
+    has_any = False
+    for source in sources:
+        if skip_own_files and source.place.is_file():
+            continue
+        try:
+            found = _read(source, home)
+        except UnknownFormatError as error:
+            unread = unread or error
+        except (SaveError, OSError) as error:
+            yield str(error)
+        else:
+            if found.place.is_file():
+                rivals.require_one_model(found.place.parent, base, thorough)
+            has_any = True
+            yield found
+    if not has_any and (unread := unread if sources else unknown_in(folder)):
+        raise unread
+
+
+def is_adapter(found: Found, files: Files) -> bool:
+    clean = names.without_wrappers(found.tensors)
+    if found.place.name in ADAPTER_ENTRIES:
+        return True
+    if any(name.startswith("base_model.model.") for name in clean) and ADAPTER_CONFIG in files:
+        return True
+    # Remote code may have LoRA layers of its own.
+    is_remote = CONFIG in files and "auto_map" in folders.read_json(files[CONFIG]) and ADAPTER_CONFIG not in files
+    wrapped = [name for name in clean if not is_remote or name.startswith("base_model.")]
+    return any(map(_PEFTS_OWN.search, wrapped))
 
 
 def flattened(tensor_names: Iterable[str]) -> list[str]:
     return [name for name in tensor_names if re.search(r"_fsdp_shard|(^|\.)_?flat_param(_\d+)?$", name)]
 
 
-def _usable(source: Source) -> dict[str, Weight]:
-    tensors = source.backend.read_checkpoint(source.place)
-    wanted = names.adapter_only(tensors) or tensors
-    shapes = {name: tensor.spec.shape for name, tensor in wanted.items()}
-    unusable = verify.placeholders(shapes) + flattened(wanted)
+def require_weights(tensors: dict[str, Weight], place: Path) -> None:
+    unusable = verify.placeholders({name: weight.spec.shape for name, weight in tensors.items()}) + flattened(tensors)
     if unusable:
-        raise SaveError(f"{source.place} holds placeholders or one rank's shards, not weights ({some(unusable, 2)}).")
+        raise SaveError(f"{place} holds placeholders or one rank's shards, not weights ({some(unusable, 2)}).")
     if not tensors:
-        raise SaveError(f"{source.place} holds no tensors.")
-    return tensors
+        raise SaveError(f"{place} holds no tensors.")
+
+
+def _read(source: Source, folder: Path) -> Found:
+    tensors = source.backend.read_checkpoint(source.place)
+    # The frozen base of an adapter need not be there.
+    adapters = set(names.adapters_in(tensors))
+    own = {name: weight for name, weight in tensors.items() if adapters.intersection(name.split("."))}
+    require_weights(own or tensors, source.place)
+    if folder.name.startswith(staging.PREFIX) or folder.parent.name.startswith(staging.PREFIX):
+        root = folder if folder.name.startswith(staging.PREFIX) else folder.parent
+        return Found(source.kind, source.place, tensors, root.parent, stage=folder)
+    return Found(source.kind, source.place, tensors, folder)

@@ -3,132 +3,144 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from hfsavefix import engine
-from hfsavefix.errors import SaveError, some
+from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats import foreign
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
-from hfsavefix.model import names
-from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.offline import discovery, side_files
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.offline import (
+    bases,
+    check_side_files,
+    choosing,
+    discovery,
+    records,
+    recover_adapter,
+    recover_model,
+    side_files,
+)
+from hfsavefix.offline.discovery import Found
 from hfsavefix.offline.quiet import quiet
+from hfsavefix.offline.report import Report
+from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
-from hfsavefix.plan import architecture, layout
+from hfsavefix.plan import layout
 from hfsavefix.storage.staging import Stage
 
 
-def recover(source: Path, target: Path, base: str | os.PathLike | None, options: Options, overwrite: bool) -> Path:
-    found = discovery.find(source.absolute())
-    _guard(source, found, target, overwrite)
-    for reason in found.passed_over:
-        logger.warning(f"passed over: {reason}")
-    logger.info(f"recovering from {found.place} ({found.kind})")
+def recover(
+    source: Path, target: Path, base: str | os.PathLike[str] | None, options: Options, overwrite: bool
+) -> Path:
+    try:
+        with quiet():
+            source, base_folder = bases.snapshot(source).absolute(), _base_folder(base)
+            found = choosing.find(source, base_folder)
+            for reason in found.passed_over:
+                logger.warning(f"passed over: {reason}")
+            logger.info(f"recovering from {found.place} ({found.kind})")
+            files, is_adapter = files_of(found, base_folder, target)
+            _guard(source, found, files, target, overwrite)
+            _require_undamaged(found, files)
+            engine.save(_job(found, files, is_adapter, base_folder, target.absolute(), options))
+    except OSError as error:
+        raise SaveError(f"Could not recover {source} to {target} ({describe(error)}).") from error
+    return found.place
 
-    is_adapter = discovery.is_adapter(found)
-    files = side_files.required(found.homes, base, is_adapter)
+
+def _base_folder(base: str | os.PathLike[str] | None) -> Path | None:
+    try:
+        return bases.folder(base) if base else None
+    except SaveError as error:
+        logger.warning(str(error))  # the source may need nothing from it
+        return None
+
+
+def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool]:
+    """The files that go with the weights, and whether those are an adapter's."""
+    files = {name: path for name, path in found.own_files().items() if not _is_earlier_result(path, target, found)}
+    is_adapter = discovery.is_adapter(found, files)
+    config = ADAPTER_CONFIG if is_adapter else CONFIG
+    if not is_adapter:
+        files.pop(ADAPTER_CONFIG, None)
+    elif beside := [entry for entry in folders.model_entries(found.folder) if entry != found.place]:
+        files.pop(CONFIG, None)  # with it, transformers would look for the base's weights in the result
+        logger.warning(f"passed over: {beside[0]}, which the adapter may need as its base")
+    if others := [entry.name for entry in folders.other_entries(found.folder) if entry != found.place]:
+        logger.warning(f"passed over: {some(others)}")
+    files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
+    if config not in files:
+        remedy = "a folder that holds it" if is_adapter else "the model you fine-tuned"
+        raise SaveError(f"{found.folder} has no {config}, and no base supplied one. Pass --base with {remedy}.")
+    return files, is_adapter
+
+
+def _is_earlier_result(path: Path, target: Path, found: Found) -> bool:
+    target = target.absolute()
+    return found.folder in target.parents and target in path.parents
+
+
+def _guard(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
+    if target.resolve() in {path.resolve() for path in (source, found.place, found.folder)}:
+        raise SaveError(f"{target} is the source, which is never changed. Choose another folder.")
+    if overwrite or not target.is_dir():
+        return
+    held = [path.name for path in target.iterdir() if folders.is_any_weight_file(path)]
+    held += [source.place.name for source in discovery.sources_in(target)]
+    held += [name for name, path in files.items() if path.suffix in foreign.SUFFIXES and (target / name).exists()]
+    if held or discovery.unknown_in(target):
+        raise SaveError(
+            f"{target} already holds weights{f' ({some(set(held), 2)})' if held else ''}. Pass --overwrite to write "
+            "the model there, or choose another folder."
+        )
+
+
+def _require_undamaged(found: Found, files: Files) -> None:
+    listed = records.listed(found.stage or found.folder)
+    own = {name: path for name, path in files.items() if found.folder in path.parents}
+    for name, path in (own | {path.name: path for path in found.weight_files}).items():
+        if name in listed and records.state_of(path, listed[name], deep=True) is records.State.DAMAGED:
+            raise SaveError(
+                f"{path} differs from what was saved. Copy it again, or recover a checkpoint. If another tool has "
+                "saved there since, delete hfsavefix.json."
+            )
+    report = Report(str(found.folder))
+    check_side_files.check(files, report)
+    if not report.ok:
+        raise SaveError(
+            f"{report.problems[0].message} Nothing was written. Mend that, or pass --base, which supplies a config, "
+            "a tokenizer and remote code where the source has none."
+        )
+
+
+def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target: Path, options: Options) -> SaveJob:
     config_file = files[ADAPTER_CONFIG if is_adapter else CONFIG]
     config = folders.read_json(config_file)
 
     def write(stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
         layout.save_weights(stage.path, model, state)
-        for name, path in files.items():
-            shutil.copyfile(path, stage.path / name)
+        side_files.copy(files, stage.path)
         if config != folders.read_json(config_file):
             (stage.path / config_file.name).write_bytes(folders.json_bytes(config))
 
-    with quiet():
-        if is_adapter:
-            inventory, options = (
-                _as_named(_adapter(found.tensors, config)),
-                options._replace(max_shard_bytes=sys.maxsize),
-            )
-        else:
-            inventory = _model(found.tensors, config, config_file)
-        file_name = folders.ADAPTER_ENTRIES[0] if is_adapter else folders.SINGLE_FILE
-        engine.save(SaveJob(inventory, target.absolute(), options, write, file_name=file_name))
-    return found.place
-
-
-def _guard(source: Path, found: discovery.Found, target: Path, overwrite: bool) -> None:
-    if target.resolve() in {path.resolve() for path in (source, found.place, found.homes[0])}:
-        raise SaveError(f"{target} is the source, which is never changed. Choose another folder.")
-    if target.is_dir() and folders.entry_point(target) and not overwrite:
-        raise SaveError(f"{target} already holds a model. Pass --overwrite to replace it, or choose another folder.")
-
-
-def _adapter(tensors: dict[str, Weight], config: dict) -> dict[str, Weight]:
-    tensors = names.without_wrappers(tensors)
-    own = names.adapter_only(tensors)
-    if own and config.get("bias", "none") != "none":
-        own |= {name: tensor for name, tensor in tensors.items() if name.endswith(".bias") and tensor.spec.numel}
-    return {
-        name if name.startswith(("base_model.", "prompt_")) else f"base_model.model.{name}": t
-        for name, t in (own or tensors).items()
-    }
-
-
-def _as_named(tensors: dict[str, Weight], model: nn.Module | None = None) -> Inventory:
-    return Inventory(tensors, model, state=[], as_named=list(tensors))
-
-
-def _model(tensors: dict[str, Weight], config: dict, config_source: Path) -> Inventory:
+    if is_adapter:
+        inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base))
+        options = options._replace(max_shard_bytes=sys.maxsize)
+        return SaveJob(inventory, target, options, write, file_name=folders.ADAPTER_ENTRIES[0])
+    discovery.require_weights(found.tensors, found.place)
+    is_borrowed = config_file.parent not in (found.folder, found.place, found.stage)
+    scratch = next(place for place in (target, *target.parents) if place.is_dir())  # TMPDIR may be unusable
     try:
-        model = architecture.build(config)
-        state = architecture.state_of(model)
-        clean = names.without_wrappers(tensors, state)
-        if _follow_vocabulary(model, state, clean, config):
-            model = architecture.build(config)
-        found = architecture.compare(model, {name: tensor.spec for name, tensor in clean.items()})
-    except architecture.NotBuiltError as reason:
-        logger.warning(f"the tensors keep their names and were not compared with the architecture: {reason}")
-        return _as_named(names.without_wrappers(tensors))
-    if found.missing or found.wrong_shape:
-        problem = (
-            f"lacks {some(found.missing)}" if found.missing else f"has another shape for {some(found.wrong_shape)}"
-        )
+        inventory = recover_model.inventory(found.tensors, config, is_borrowed, scratch)
+    except recover_model.MisfitError as error:
         raise SaveError(
-            f"Compared with the {type(model).__name__} in {config_source}, the checkpoint {problem}. Nothing was "
-            "written. If that is the wrong config, put the right one in its place."
-        )
-    return _in_the_models_names(model, clean)
-
-
-def _follow_vocabulary(model: nn.Module, state: Tensors, tensors: dict[str, Weight], config: dict) -> bool:
-    """A base model's config knows nothing of the tokens that were added for fine-tuning."""
-    text = config["text_config"] if "vocab_size" in (config.get("text_config") or {}) else config
-    embeddings = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)]
-    for name in (f"{embedding}.weight" for embedding in embeddings):
-        if name in tensors and name in state and state[name].shape[0] == text.get("vocab_size"):
-            shape = tensors[name].spec.shape
-            if shape[1:] == state[name].shape[1:] and shape[0] != text["vocab_size"]:
-                logger.warning(f"vocab_size is set to {shape[0]}, as in {name}; the tokenizer may lack the new tokens")
-                text["vocab_size"] = shape[0]
-                return True
-    return False
-
-
-def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight]) -> Inventory:
-    """To be laid out as by `save_pretrained`, if the checkpoint has the names that the model has in memory."""
-    state, weights = architecture.state_of(model), {}
-    for group in architecture.aliases(state):
-        stored = [name for name in group if name in tensors and tensors[name].spec.shape == state[name].shape]
-        if not stored:
-            return _as_named(tensors, model)
-        is_tied = all(_same(tensors[stored[0]], tensors[name]) for name in stored[1:])
-        weights.update({name: tensors[name if name in stored and not is_tied else stored[0]] for name in group})
-    others = [name for name in tensors if name not in state]
-    return Inventory({**tensors, **weights}, model, list(state), as_named=others)
-
-
-def _same(first: Weight, second: Weight) -> bool:
-    """FSDP stores a tied weight once under each name. If training untied the two, both must be kept."""
-    return first.cut == second.cut or torch.equal(first.read(), second.read())
+            f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
+            f"put the right one in {found.folder}."
+        ) from error
+    return SaveJob(inventory, target, options, write)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,13 +26,27 @@ class Report:
     tensors: int = 0
     remedy: str | None = None
     command: str | None = None  # the command that recovers the model, if one does
+    resumable: bool | None = None  # None: it is neither a checkpoint nor a run folder
+    resume: str | None = None  # from which step, and what the torn checkpoints lack
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
     def add(self, code: str, message: str, cause: str) -> None:
-        self.problems.append(Problem(code, message, cause))
+        if all(problem.message != message for problem in self.problems):
+            self.problems.append(Problem(code, message, cause))
+
+    def skip(self, what: str, reason: object) -> None:
+        if (note := f"Skipped {what}: {str(reason).rstrip('.')}.") not in self.notes:
+            self.notes.append(note)
+
+    def has(self, purpose: str, *packages: str) -> bool:
+        """Whether these are installed. If not, the check that needs them is noted as skipped."""
+        absent = [package for package in packages if importlib.util.find_spec(package) is None]
+        if absent:
+            self.skip(purpose, f"{absent[0]} is not installed")
+        return not absent
 
     def as_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **dataclasses.asdict(self)}
@@ -39,10 +54,14 @@ class Report:
     def __str__(self) -> str:
         verdict = "loads as a complete model" if self.ok else "is NOT a sound, complete model"
         if self.ok and any(note.startswith("Skipped") for note in self.notes):
-            verdict += ", as far as could be checked"
+            verdict = "shows no fault, as far as could be checked"
+        elif {problem.code for problem in self.problems} in ({"unknown-format"}, {"no-base"}):
+            verdict = "could not be judged"
         lines = [f"{self.path} {verdict}."]
         for problem in self.problems:
             lines += ["", f"Problem: {problem.message}", f"Likely cause: {problem.cause}"]
         if self.remedy:
             lines += ["", self.remedy, *([f"  {self.command}"] if self.command else [])]
+        if self.resume:
+            lines += ["", self.resume]
         return "\n".join(lines + [""] * bool(self.notes) + [f"Note: {note}" for note in self.notes])

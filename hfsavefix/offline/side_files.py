@@ -1,64 +1,136 @@
-"""The files that go with the weights: config, generation config and tokenizer."""
+"""The files that go with the weights: everything in their folder but other weights and the state of training."""
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import os
+import re
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from hfsavefix.errors import SaveError, describe
-from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG, read_json
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import checkpoints, foreign
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
+from hfsavefix.storage import manifest, staging
 
-_MODEL = (CONFIG, "generation_config.json", "modeling_*.py", "configuration_*.py")
+Files = dict[str, Path]  # by path inside the model's folder
+MAX_FILES = 10_000
+ARGUMENTS = "training_args.bin"
+MODULES = "modules.json"  # sentence-transformers' list of its parts
+_OF_TRAINING = (
+    *(".*", "__pycache__", "runs", "wandb", "mlruns", "events.out.*", "zero_to_fp32.py", ARGUMENTS),
+    *("checkpoint-*", "tmp-checkpoint-*", "_rescue-*", "global_step*", "*.distcp", "*_states.pt", "rank*-of-*"),
+    *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
+    *(f"{staging.PREFIX}*", staging.LOCK, manifest.MANIFEST),
+)
+_OTHER_FORMATS = ("tf_model*", "flax_model*", "rust_model.ot", "*.gguf")
 _TOKENIZER = (
-    "tokenizer*",
-    "tokenization_*.py",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "normalizer.json",
-    "chat_template.*",
-    "*processor_config.json",
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "normalizer.json", "tekken.json"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"),
 )
 
 
-def _base_folder(base: str | os.PathLike) -> Path:
-    if os.path.isdir(base):
-        return Path(base)
-    import huggingface_hub
-
-    try:
-        patterns = [ADAPTER_CONFIG, *_MODEL, *_TOKENIZER]  # never weights
-        return Path(huggingface_hub.snapshot_download(os.fspath(base), allow_patterns=patterns))
-    except Exception as error:
-        reason = describe(error).strip().splitlines()[0]
-        raise SaveError(f"--base {base} is neither a folder nor a model that the Hub serves ({reason}).") from error
+class TooManyFilesError(SaveError):
+    pass
 
 
-def required(homes: list[Path], base: str | os.PathLike | None, is_adapter: bool) -> dict[str, Path]:
-    """As `collect`, but with `base` as the last resort, and with a config that can be read."""
-    config = ADAPTER_CONFIG if is_adapter else CONFIG
-    files = collect(homes, is_adapter)
-    if base and not {config, "tokenizer_config.json"} <= files.keys():
-        files = collect([*homes, _base_folder(base)], is_adapter)
-    if config not in files:
-        remedy = "a folder that holds it" if is_adapter else "the model you fine-tuned"
-        raise SaveError(f"{homes[0]} has no {config}. Pass --base with {remedy}.")
-    read_json(files[config])
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _is_weights(path: Path) -> bool:
+    return folders.is_any_weight_file(path) or _matches(path.name, _OTHER_FORMATS)
+
+
+def is_of_training(path: Path) -> bool:
+    return checkpoints.is_training_state(path.name) or _matches(path.name, _OF_TRAINING)
+
+
+def listing(folder: Path) -> Files:
+    """The folder's files, without its own weights. Subfolders keep theirs, unless they are another Trainer save."""
+    files, own_weights, seen = {}, folders.model_entries(folder), {folder.resolve()}
+    for entry in filter(folders.is_index, own_weights[:1]):
+        with contextlib.suppress(SaveError):
+            own_weights += folders.weight_map(entry).values()
+    pending = [folder]
+    while pending:
+        for path in sorted(pending.pop().iterdir()):
+            if (path.parent == folder and _is_weights(path)) or path in own_weights or is_of_training(path):
+                continue
+            if not path.is_dir():
+                files[path.relative_to(folder).as_posix()] = path
+            elif path.resolve() not in seen and is_part(path):
+                seen.add(path.resolve())
+                pending.append(path)
+        if len(files) + len(seen) > MAX_FILES:
+            raise TooManyFilesError(f"{folder} has over {MAX_FILES:,} files. Move out those that are not the model's.")
     return files
 
 
-def collect(homes: list[Path], is_adapter: bool) -> dict[str, Path]:
-    """Each set comes whole from the first folder that has it: half of one tokenizer does not fit another."""
-    files: dict[str, Path] = {}
-    for patterns in ((ADAPTER_CONFIG,) if is_adapter else _MODEL, _TOKENIZER):
-        for home in homes:
-            found = [p for p in home.iterdir() if p.is_file() and any(fnmatch.fnmatch(p.name, x) for x in patterns)]
-            if found and (patterns is _TOKENIZER or (home / patterns[0]).is_file()):
-                files.update({path.name: path for path in found})
-                break
+def is_part(folder: Path) -> bool:
+    """Whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
+    marks = (ARGUMENTS, checkpoints.STATE, manifest.MANIFEST, "global_step*", "pytorch_model_fsdp*", "checkpoint-*")
+    return os.access(folder, os.R_OK) and not is_of_training(folder) and not any(any(folder.glob(m)) for m in marks)
+
+
+def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
+    """With the config, the tokenizer and the remote code that `files` lack, from the first folder that has them.
+
+    Each comes whole, since half of one tokenizer does not fit another. No weights are borrowed.
+    """
+    files = dict(files)
+    for lender in lenders:
+        paths = (path for path in (*lender.iterdir(), *lender.glob("additional_chat_templates/*")) if path.is_file())
+        spare = {
+            path.relative_to(lender).as_posix(): path
+            for path in paths
+            if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_of_training(path))
+        }
+        tokenizer = {name: path for name, path in spare.items() if _matches(name, _TOKENIZER)}
+        borrowed = {name: path for name, path in spare.items() if name.endswith("processor_config.json")}
+        if not any(_matches(name, _TOKENIZER) for name in files):
+            borrowed |= tokenizer
+        if config not in files and config in spare:
+            rest = spare.keys() - tokenizer.keys() - {MODULES, "README.md", CONFIG, ADAPTER_CONFIG}
+            borrowed |= {name: spare[name] for name in (config, *rest)}
+        if absent_code(borrowed | files):
+            borrowed |= {name: path for name, path in spare.items() if path.suffix == ".py"}
+        files = borrowed | files
     return files
+
+
+def _code_named_by(files: Files) -> dict[str, str]:
+    """The Python files that the configs' `auto_map` expect beside them, each with the config that names it."""
+    named = {}
+    for name in filter(lambda name: name.endswith("config.json"), files):
+        with contextlib.suppress(SaveError, OSError):
+            auto_map = folders.read_json(files[name]).get("auto_map")
+            for value in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+                for reference in value if isinstance(value, list) else [value]:
+                    if isinstance(reference, str) and "--" not in reference:  # that names another repository
+                        named[(Path(name).parent / f"{reference.rpartition('.')[0]}.py").as_posix()] = name
+    return named
+
+
+def absent_code(files: Files) -> dict[str, Path]:
+    """The Python files that are named or imported but not there, each with the file that needs it. Nothing is run."""
+    pending, seen, absent = list(_code_named_by(files).items()), set(), {}
+    while pending:
+        name, named_by = pending.pop()
+        if name not in files:
+            absent[name] = files[named_by]
+        elif name not in seen and files[name].is_file():
+            seen.add(name)
+            imported = re.findall(rb"^\s*from\s+\.(\w+)\s+import", files[name].read_bytes(), re.MULTILINE)
+            pending += [(str(Path(name).with_name(f"{module.decode()}.py")), name) for module in imported]
+    return absent
+
+
+def copy(files: Files, target: Path) -> None:
+    for name, path in files.items():
+        if path.is_file():  # not a socket or a broken link
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target / name)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import transformers
 
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model.tensors import Tensors
+from hfsavefix.model.names import common_prefixes
+from hfsavefix.model.tensors import Shape, Tensors
 from hfsavefix.plan import layout
 
 # Names from before a rename, which from_pretrained still accepts.
@@ -24,6 +26,8 @@ _LEGACY = {
 }
 # Many published models lack these, and work.
 _OPTIONAL = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$)")
+# Buffers that older releases saved.
+_RETIRED = re.compile(r"(position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$")
 
 
 class NotBuiltError(Exception):
@@ -77,6 +81,26 @@ def _inert(values: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def accepts(metadata: object) -> bool:
+    """Whether `from_pretrained` opens a safetensors file that has this metadata."""
+    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    if metadata is None:
+        return release >= (4, 47)
+    return release >= (5,) or (isinstance(metadata, dict) and "format" in metadata)
+
+
+def follow_vocabulary(model: torch.nn.Module, shapes: Mapping[str, Shape], values: dict[str, Any]) -> int | None:
+    """A base model's config knows nothing of added tokens. Sets and returns the size of the stored embeddings."""
+    text = values["text_config"] if "vocab_size" in (values.get("text_config") or {}) else values
+    for name, module in model.named_modules():
+        shape = shapes.get(f"{name}.weight", ())
+        is_vocabulary = isinstance(module, torch.nn.Embedding) and module.num_embeddings == text.get("vocab_size")
+        if is_vocabulary and shape[1:] == (module.embedding_dim,) and shape[0] != text["vocab_size"]:
+            text["vocab_size"] = shape[0]
+            return shape[0]
+    return None
+
+
 def state_of(model: torch.nn.Module) -> Tensors:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
 
@@ -94,10 +118,50 @@ class Comparison:
     missing: list[str] = field(default_factory=list)
     absent_but_optional: list[str] = field(default_factory=list)
     wrong_shape: dict[str, tuple[Spec, Spec]] = field(default_factory=dict)  # found, expected
+    unused: list[str] = field(default_factory=list)  # the loader drops these, as it does another task's head
+    surplus: list[str] = field(default_factory=list)  # those of them that are further layers or experts
+
+    @property
+    def fits(self) -> bool:
+        return not (self.missing or self.wrong_shape)
 
 
 def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> Comparison:
     """Accepts what `from_pretrained` accepts: saved or in-memory names, either name of a tie, a base-model prefix."""
+    return _compare(model, _saved_as(model, None), specs)
+
+
+def reading(
+    model: transformers.PreTrainedModel, specs: Mapping[str, Spec], scratch: Path | None = None
+) -> tuple[str, Comparison]:
+    """As `compare`, without the prefix that a user's wrapper put before every name, if that makes them fit."""
+    saved_as, tried = _saved_as(model, scratch), {}
+    for prefix in common_prefixes(specs):
+        tried[prefix] = _compare(model, saved_as, {name.removeprefix(prefix): spec for name, spec in specs.items()})
+        if not tried[prefix].missing:
+            return prefix, tried[prefix]
+    return "", tried[""]
+
+
+def _saved_as(model: transformers.PreTrainedModel, scratch: Path | None) -> dict[str, dict[str, Spec]]:
+    """Planned as if untied, to learn the saved name of every alias."""
+    specs = {name: Spec.of(tensor) for name, tensor in state_of(model).items()}
+    try:
+        steps = layout.of(model, {name: name for name in specs}, specs, scratch)
+    except layout.UnplannableError as error:
+        raise NotBuiltError(str(error)) from error
+    return {name: step.outputs for step in steps for name in step.inputs}
+
+
+def _is_ignored(model: torch.nn.Module, kind: str) -> Callable[[str], bool]:
+    lists = (getattr(module, f"_keys_to_ignore_on_load_{kind}", None) for module in model.modules())
+    patterns = {pattern for patterns in lists for pattern in patterns or ()}
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def _compare(
+    model: transformers.PreTrainedModel, saved_as: dict[str, dict[str, Spec]], specs: Mapping[str, Spec]
+) -> Comparison:
     state = state_of(model)
     prefix = f"{model.base_model_prefix}."
 
@@ -114,18 +178,7 @@ def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> C
         pairs = {name: (specs[find(name) or name], expected) for name, expected in form.items()}
         return {name: (found, expected) for name, (found, expected) in pairs.items() if found.shape != expected.shape}
 
-    ignored = [
-        pattern
-        for module in model.modules()
-        for pattern in getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
-    ]
-    # Planned as if untied, to learn the saved name of every alias.
-    try:
-        steps = layout.of(model, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()})
-    except layout.UnplannableError as error:
-        raise NotBuiltError(str(error)) from error
-    saved_as = {name: step.outputs for step in steps for name in step.inputs}
-    result = Comparison()
+    result, may_lack = Comparison(), _is_ignored(model, "missing")
     for names in aliases(state):
         tensor = state[names[0]]
         forms = [saved_as[name] for name in names if name in saved_as]
@@ -135,10 +188,18 @@ def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> C
         mismatches = [wrong_shapes(form) for form in forms if all(find(name) for name in form)]
         if mismatches:
             result.wrong_shape.update(mismatches[0] if all(mismatches) else {})
-        elif not any(re.search(pattern, names[0]) for pattern in ignored):
+        elif not may_lack(names[0]):
             is_learnt = isinstance(tensor, torch.nn.Parameter) or "running_" in names[0]
             absent = [name for name in forms[0] if not find(name)]
             (result.missing if is_learnt and not _OPTIONAL.search(names[0]) else result.absent_but_optional).extend(
                 absent
             )
+
+    saved = (name for form in saved_as.values() for name in form)
+    known = {plain(name) for name in (*state, *dict(model.named_buffers()), *saved)}
+    may_have = _is_ignored(model, "unexpected")
+    result.unused = [n for n in specs if plain(n) not in known and not may_have(n) and not _RETIRED.search(n)]
+    if not getattr(model.config, "num_nextn_predict_layers", 0):  # such layers follow the model's own
+        kinds = {re.sub(r"\.\d+\.", ".N.", name) for name in known}
+        result.surplus = [name for name in result.unused if re.sub(r"\.\d+\.", ".N.", plain(name)) in kinds]
     return result

@@ -1,0 +1,210 @@
+"""Asks PEFT, on the meta device, which tensors an adapter has and whether stored ones would load."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import peft
+import torch
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.tensors import Spec
+from hfsavefix.model import names
+from hfsavefix.plan import architecture
+from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
+
+Specs = Mapping[str, Spec]
+PREFIX = "base_model.model."
+_TASKS = {
+    "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_2_SEQ_LM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+}
+_INSIDE_PEFT = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
+
+
+@dataclass
+class Fit:
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    wrong_shape: str = ""
+
+
+def read_config(path: Path) -> peft.PeftConfig:
+    values = folders.read_json(path)
+    try:
+        config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[values["peft_type"]].from_pretrained(str(path.parent))
+    except ImportError as error:
+        raise NotBuiltError(_brief(error)) from error
+    except Exception as error:
+        raise _refused(path, error) from error
+    if values.get("megatron_config") or values["peft_type"] == "XLORA":  # they import or download what they name
+        raise NotBuiltError("the adapter depends on other code or other adapters")
+    config.inference_mode = True
+    config.base_model_name_or_path = None  # or PEFT asks the Hub about it
+    return config
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(describe(error).split())[:300]
+
+
+def _refused(path: Path, error: Exception) -> BadConfigError:
+    return BadConfigError(f"PEFT {peft.__version__} refuses {path} ({_brief(error)}). Correct the file.")
+
+
+def _attached(base: nn.Module, config: peft.PeftConfig, name: str, path: Path) -> peft.PeftModel:
+    config = copy.deepcopy(config)
+    # The other ways of initialising need the base's values.
+    if str(getattr(config, "init_lora_weights", "")).lower().startswith(("pissa", "olora", "loftq", "orthogonal")):
+        vars(config)["init_lora_weights"] = True
+    try:
+        with torch.device("meta"):
+            model: Any = peft.get_peft_model(base, config, name)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise NotBuiltError(f"the adapter could not be built ({_brief(error)})") from error
+    except Exception as error:
+        raise _refused(path, error) from error
+    model.peft_config[name].base_model_name_or_path = None
+    return model
+
+
+def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator[tuple[nn.Module, bool]]:
+    """The classes that the adapter may have been trained on, likeliest first, and whether the vocabulary has grown."""
+    values = folders.read_json(base_config)
+    values.pop("quantization_config", None)  # an adapter has the same shapes either way
+    recorded = config.auto_mapping if isinstance(config.auto_mapping, dict) else {}
+    if not str(recorded.get("parent_library", "transformers.")).startswith("transformers."):
+        raise NotBuiltError(f"it was trained on {recorded.get('base_model_class')}, which is not transformers' own")
+    task, kind = str(getattr(config.task_type, "value", config.task_type)), str(values.get("model_type"))
+    for_task = _TASKS[task].get(kind) if task in _TASKS else None
+    headless = modeling_auto.MODEL_MAPPING_NAMES.get(kind)
+    classes = [recorded.get("base_model_class"), for_task, *(values.get("architectures") or ())[:1], headless]
+    shapes = {_INSIDE_PEFT.sub("", name.removeprefix(PREFIX)): spec.shape for name, spec in specs.items()}
+    for head in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
+        if len(shapes.get(head, ())) == 2:  # from_pretrained is told the number of labels
+            labels = range(shapes[head][0])
+            values |= {"id2label": {str(n): str(n) for n in labels}, "label2id": {str(n): n for n in labels}}
+            values.pop("num_labels", None)
+    for name in dict.fromkeys(name for name in classes if isinstance(name, str)):
+        named = copy.deepcopy(values) | {"architectures": [name]}
+        try:
+            model = architecture.build(named)
+        except BadConfigError as error:  # no fault of the adapter's
+            raise NotBuiltError(f"in {base_config.parent}, {error}") from error
+        is_resized = bool(architecture.follow_vocabulary(model, shapes, named))
+        yield architecture.build(named) if is_resized else model, is_resized
+
+
+def _selected(model: peft.PeftModel, name: str, embeddings: bool | Literal["auto"]) -> dict[str, list[str]]:
+    """What PEFT would save, each with the names that the live model has for it."""
+    state = architecture.state_of(model)
+    live = {id(state[group[0]]): group for group in architecture.aliases(state)}
+    saved = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=embeddings)
+    return {key: live.get(id(tensor), []) for key, tensor in saved.items()}
+
+
+def _load(model: peft.PeftModel, specs: Specs) -> Fit:
+    needed = _selected(model, "default", embeddings=False)
+    stored = {name: torch.empty(spec.shape, device="meta") for name, spec in specs.items()}
+    try:
+        result: Any = peft.set_peft_model_state_dict(model, stored)
+    except KeyError as error:
+        return Fit(sorted(needed.keys() - specs.keys()) or [str(error)], sorted(specs.keys() - needed.keys()))
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise NotBuiltError(f"the adapter could not be tried ({_brief(error)})") from error
+        return Fit(wrong_shape=next(line.strip() for line in str(error).splitlines() if "size mismatch" in line))
+    absent = set(result.missing_keys)
+    missing = [key for key, live in needed.items() if key not in specs and live and absent.issuperset(live)]
+    return Fit(
+        missing, [names.without_adapter(name, "default") for name in result.unexpected_keys if name not in needed]
+    )
+
+
+def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
+    """How an adapter file's tensors load, with the config at `path`."""
+    config, fits, refusal = read_config(path), [], None
+    for base, _ in _bases(base_config, config, specs):
+        try:
+            fits.append(_load(_attached(base, config, "default", path), specs))
+        except BadConfigError as error:
+            refusal = refusal or error
+        except AttributeError as error:
+            raise NotBuiltError(f"the adapter could not be tried ({_brief(error)})") from error
+        if fits and not fits[-1].unused:  # the names are this class's
+            return fits[-1]
+        if fits and getattr(base, "_checkpoint_conversion_mapping", None):
+            raise NotBuiltError("the base renames tensors as they load")
+    if not fits:
+        raise refusal or NotBuiltError(f"{base_config} names no architecture")
+    return min(fits, key=lambda fit: len(fit.unused))
+
+
+def fit_alone(path: Path, specs: Specs) -> Fit:
+    """Without a base, LoRA's matrices still show which layers it has, and PEFT can be tried on just those."""
+    config, base = read_config(path), nn.Module()
+    if type(config) is not peft.LoraConfig or getattr(config, "target_parameters", None):
+        is_lora = isinstance(config, peft.LoraConfig)
+        return Fit(unused=[] if is_lora else [name for name in specs if name.endswith(".lora_A.weight")])
+    own = {name: spec for name, spec in specs.items() if ".lora_" in name}
+    for name, first in own.items():
+        if match := re.fullmatch(rf"{PREFIX}(.+)\.lora_(embedding_A|A\.weight)", name):
+            second = own.get(name[: match.start(2)] + match[2].replace("A", "B"))
+            if second is None or len(first.shape) != 2 or len(second.shape) != 2:
+                return Fit()
+            kind = nn.Linear if match[2] == "A.weight" else nn.Embedding
+            _plant(base, match[1], kind(first.shape[1], second.shape[0], device="meta"))
+    if not list(base.children()):
+        return Fit(unused=list(specs))
+    # These settings speak of parts of the base that are not there.
+    vars(config).update(task_type=None, modules_to_save=None, trainable_token_indices=None, layer_replication=None)
+    vars(config).update(ensure_weight_tying=False)
+    if config.target_modules in (None, "all-linear"):
+        config.target_modules = [name for name, module in base.named_modules() if hasattr(module, "weight")]
+    fit = _load(_attached(base, config, "default", path), own)
+    fit.missing = [name for name in fit.missing if ".lora_" in name]
+    return fit
+
+
+def _plant(root: nn.Module, path: str, layer: nn.Module) -> None:
+    *parents, leaf = path.split(".")
+    for name in parents:
+        root = root._modules.setdefault(name, nn.Module())  # type: ignore[assignment]
+    root._modules[leaf] = layer
+
+
+def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[str, str]:
+    """From a live model's state dict: the name of each tensor that PEFT would save, by its name in the file."""
+    config, problem = read_config(path), None
+    own = {key for key in specs if name in key.split(".")}
+    for base, is_resized in _bases(base_config, config, specs):
+        try:
+            model = _attached(base, config, name, path)
+        except BadConfigError as error:
+            problem = problem or str(error)
+            continue
+        state = architecture.state_of(model)
+        live = _selected(model, name, embeddings=True if is_resized else "auto")
+        chosen = {key: next((alias for alias in group if alias in specs), "") for key, group in live.items()}
+        lacking = [key for key, alias in chosen.items() if not alias or specs[alias].shape != state[alias].shape]
+        if not lacking and own <= state.keys():
+            return chosen
+        what = (
+            f"lacks, or has another shape for, {some(lacking)}" if lacking else f"also has {some(own - state.keys())}"
+        )
+        problem = problem or (
+            f"Compared with {path} on the {type(base).__name__} in {base_config}, the checkpoint {what}. If that is "
+            "the wrong config or base, pass the right one with --base."
+        )
+    raise SaveError(problem) if problem else NotBuiltError(f"{base_config} names no architecture")

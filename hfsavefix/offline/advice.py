@@ -1,0 +1,87 @@
+"""What to do about the problems that `check` found."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
+from hfsavefix.offline import check_side_files, choosing, discovery, side_files
+from hfsavefix.offline.discovery import Found, NoWeightsError
+from hfsavefix.offline.report import Report
+
+_SPOILT = {"missing-tensors", "extra-tensors", "wrong-shape", "flattened", "non-finite", "digest"}
+
+
+def add(folder: Path, base: Path | None, report: Report) -> None:
+    codes = {problem.code for problem in report.problems}
+    if "bad-config" in codes:
+        report.remedy = "Correct that file, then check again."
+        return
+    report.remedy = "The complete weights are not here. If the run left a checkpoint, run `hfsavefix check` on that."
+    if codes & {"missing-tensors", "extra-tensors", "wrong-shape"}:
+        report.remedy = f"If the config is another model's, put the right one in its place. Otherwise: {report.remedy}"
+    for place in (folder, folder.parent) if "no-weights" in codes else (folder,):
+        try:
+            found = choosing.find(place, base, thorough=False, skip_own_files=bool(codes & _SPOILT) or place != folder)
+            return _recommend(found, folder, base, report)
+        except NoWeightsError as error:
+            if place == folder and folder.is_dir():
+                report.remedy = str(error) if "raw-checkpoint" in codes else _elsewhere(folder) or report.remedy
+        except (SaveError, OSError) as error:
+            if place == folder:
+                report.remedy = str(error)
+                return
+
+
+def _elsewhere(folder: Path) -> str | None:
+    """Other files that may hold the weights, which must not be declared lost."""
+    entries = folders.present(folder, ADAPTER_ENTRIES) + folders.model_entries(folder) + folders.other_entries(folder)
+    if len(entries) > 1:
+        return (
+            f"The folder also has {entries[1].name}, which may be of another save. If that is the one you want, run "
+            f"`hfsavefix recover {shlex.quote(str(entries[1]))} DST`."
+        )
+    unknown = discovery.unknown_in(folder)
+    return str(unknown) if unknown else None
+
+
+def note_later_steps(folder: Path, base: Path | None, report: Report) -> None:
+    """A model that loads is no reason to delete checkpoints that are further on."""
+    if not any(map(discovery.number_of, folder.iterdir())):
+        return
+    try:
+        found = choosing.find(folder, base, thorough=False)
+    except SaveError as error:
+        return report.skip("the comparison with the checkpoints", error)
+    if found.folder != folder or found.place.is_dir():
+        report.notes.append(f"{found.place} is further on than this model. `hfsavefix recover` would take that.")
+
+
+def _recommend(found: Found, folder: Path, base: Path | None, report: Report) -> None:
+    files = found.own_files()
+    is_adapter = discovery.is_adapter(found, files)
+    config = ADAPTER_CONFIG if is_adapter else CONFIG
+    files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
+    lacks_code, beside = side_files.absent_code(files), Report("")
+    check_side_files.check(files, beside)
+    if not beside.ok and not lacks_code:
+        report.remedy = (
+            f"The weights in {found.place} can be read, but the model needs more. {beside.problems[0].message}"
+        )
+        report.remedy += " Copy that again from where it was saved."
+        return
+    source = found.place if found.place.is_dir() else found.stage or found.folder
+    if found.place.is_file() and source == folder and any(map(discovery.number_of, folder.iterdir())):
+        source = found.place  # and no checkpoint beside it
+    command = ["hfsavefix", "recover", str(source), str(folder.with_name(folder.name + "-recovered"))]
+    report.remedy = f"The weights are in {found.place} ({found.kind}). To recover them"
+    if config not in files or lacks_code:
+        command += ["--base", "BASE"]
+        report.remedy += ", with BASE " + (f"a folder with its {config}" if is_adapter else "the model you fine-tuned")
+    elif base:
+        command += ["--base", str(base.absolute())]
+    report.command = shlex.join(command)
+    report.remedy += ":"

@@ -1,0 +1,47 @@
+"""Finds a base model: a folder, or a name on the Hub."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from hfsavefix.errors import SaveError, describe
+from hfsavefix.formats import foreign
+from hfsavefix.formats.folder import CONFIG
+
+_LARGE = (*foreign.SUFFIXES, ".ot", ".tflite", ".mlmodel", ".onnx_data", ".npz", ".tar", ".zip")
+
+
+def snapshot(path: Path) -> Path:
+    """The current revision, if `path` is a model's top folder in the Hub cache."""
+    revision = path / "refs/main"
+    return path / "snapshots" / revision.read_text().strip() if revision.is_file() else path
+
+
+def folder(base: str | os.PathLike[str]) -> Path:
+    """Of a model on the Hub, everything but the weights is downloaded."""
+    if os.path.isdir(base):
+        return snapshot(Path(base))
+    try:
+        import huggingface_hub
+
+        return Path(huggingface_hub.snapshot_download(os.fspath(base), ignore_patterns=[f"*{end}" for end in _LARGE]))
+    except Exception as error:
+        reason = describe(error).strip().splitlines()[0]
+        raise SaveError(f"--base {base} is neither a folder nor a model that the Hub serves ({reason}).") from error
+
+
+def named_by(adapter_config: dict[str, object]) -> Path | None:
+    """The base that an adapter's config names, if it is on this machine. Nothing is downloaded."""
+    name, revision = adapter_config.get("base_model_name_or_path"), adapter_config.get("revision")
+    if not name or not isinstance(name, str):
+        return None
+    if os.path.isfile(os.path.join(name, CONFIG)):
+        return Path(name)
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(name, CONFIG, revision=str(revision) if revision else None)
+        return Path(cached).parent if isinstance(cached, str) else None
+    return None

@@ -1,0 +1,80 @@
+"""Checks an adapter's tensors against its config, and against its base where that is known."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from hfsavefix.errors import SaveError, some
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import CONFIG
+from hfsavefix.formats.tensors import Spec
+from hfsavefix.offline import bases
+from hfsavefix.offline.report import Report
+
+_OTHER_CONFIG = "the config or the base is another adapter's, or the config was edited by hand."
+_OTHER_HALF = {"A": "B", "B": "A"}
+_ON_BASE = "the comparison of the adapter with its base"
+
+
+def check(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
+    values = folders.read_json(config)
+    if not isinstance(values.get("peft_type"), str):
+        return report.add("bad-config", f"{config} names no peft_type. Correct the file.", _OTHER_CONFIG)
+    halves = {re.sub(r"(\.lora_(?:embedding_)?)([AB])(?=\.weight$|$)", _other_half, name) for name in specs}
+    if absent := halves - specs.keys():
+        message = f"The adapter in {config.parent} has one half of a LoRA pair, and lacks {some(absent, 2)}."
+        return report.add("missing-tensors", message, "the tensors were filtered by name before they were saved.")
+    base = base or bases.named_by(values)
+    if report.has("trying the adapter with PEFT", "torch", "transformers", "peft"):
+        _try(config, specs, base, report)
+    if base:
+        _note_added_tokens(config.with_name("tokenizer.json"), specs, base, report)
+
+
+def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, report: Report) -> None:
+    """Backends leave frozen embeddings out of an adapter's checkpoint. Only a hint: not every added token is used."""
+    with contextlib.suppress(SaveError, OSError, LookupError, TypeError, ValueError):
+        last = max(token["id"] for token in folders.read_json(tokenizer)["added_tokens"])
+        has_embeddings = any(spec.shape[0] > last for spec in specs.values() if spec.shape)
+        if last >= folders.read_json(base / CONFIG)["vocab_size"] and not has_embeddings:
+            report.notes.append(
+                f"{tokenizer} has tokens that the base lacks, and the adapter has no embeddings for them. If the "
+                "embeddings were resized for training, keep them from that run."
+            )
+
+
+def _other_half(match: re.Match[str]) -> str:
+    return match[1] + _OTHER_HALF[match[2]]
+
+
+def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
+    from hfsavefix.offline import adapters
+    from hfsavefix.offline.quiet import quiet
+    from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
+
+    fit, where = None, f"The adapter in {config.parent}"
+    try:
+        with quiet():
+            try:
+                if base is None or not (base / CONFIG).is_file():
+                    raise NotBuiltError("no config.json of it is at hand. Pass --base")
+                fit, where = adapters.fit_on_base(config, specs, base / CONFIG), f"{where}, on the base in {base},"
+            except NotBuiltError as reason:
+                report.skip(_ON_BASE, reason)
+                fit = adapters.fit_alone(config, specs)
+    except NotBuiltError as reason:
+        return report.skip("trying the adapter with PEFT", reason)
+    except BadConfigError as error:
+        return report.add("bad-config", str(error), "it was edited by hand, or written by a newer PEFT.")
+    if fit.wrong_shape:
+        report.add("wrong-shape", f"{where} does not fit its config: {fit.wrong_shape}", _OTHER_CONFIG)
+    if fit.missing:
+        report.add(
+            "missing-tensors", f"{where} lacks {len(fit.missing)} tensors: {some(fit.missing, 2)}.", _OTHER_CONFIG
+        )
+    if fit.unused:
+        message = f"{where} has {len(fit.unused)} tensors that PEFT would not load: {some(fit.unused, 2)}."
+        report.add("extra-tensors", message, _OTHER_CONFIG)

@@ -1,0 +1,131 @@
+"""Checks what a loader reads beside the weights: tokenizer, settings, remote code and the parts in subfolders."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import zipfile
+from pathlib import Path
+
+from hfsavefix.errors import SaveError, UnknownFormatError, describe
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats import foreign
+from hfsavefix.offline import side_files
+from hfsavefix.offline.report import Report
+from hfsavefix.offline.side_files import MODULES, Files
+
+PIPELINE = "model_index.json"  # diffusers' list of its parts
+CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
+EDITED = "it was edited by hand, or cut short."
+_NOT_COPIED = "only some of the model's files were copied."
+_TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
+_SETTINGS = re.compile(
+    r"((generation_|adapter_|scheduler_|sentence_bert_|\w*processor_)?config|config_sentence_transformers)\.json"
+)
+
+
+def check(files: Files, report: Report) -> None:
+    for path in files.values():
+        _check_file(path, report)
+    for name, named_by in side_files.absent_code(files).items():
+        report.add("missing-file", f"{named_by} needs {name}, which is not there.", _NOT_COPIED)
+    _check_parts(files, report)
+    if report.ok:
+        _load_tokenizer(files, report)
+        _load_generation_config(files, report)
+
+
+def _check_file(path: Path, report: Report) -> None:
+    is_settings = _SETTINGS.fullmatch(path.name) or path.name in (MODULES, PIPELINE)
+    try:
+        if not path.exists():
+            if path.suffix in (*foreign.SUFFIXES, ".json", ".jinja", ".model", ".py", ".txt"):
+                report.add(
+                    "missing-file", f"{path} is a broken link.", "it was copied out of the Hub cache as a link."
+                )
+        elif path.name == MODULES:
+            folders.parse_json(path)
+        elif is_settings or _TOKENIZER_JSON.fullmatch(path.name):
+            folders.read_json(path)
+        elif path.suffix == ".safetensors" or folders.is_any_weight_file(path):
+            with contextlib.suppress(UnknownFormatError):
+                folders.read_weights(path)
+        elif path.suffix in (".bin", ".pt", ".pth") and _is_cut_archive(path):
+            raise SaveError(f"{path} is truncated.")
+    except SaveError as error:
+        report.add(*(("bad-config", str(error), EDITED) if is_settings else ("damaged-file", str(error), CUT_SHORT)))
+
+
+def _is_cut_archive(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
+
+
+def _check_parts(files: Files, report: Report) -> None:
+    """A part of a sentence-transformer or of a diffusers pipeline, or a named adapter, lies in a subfolder."""
+    needs_weights = {name.rpartition("/")[0]: name for name in files if name.endswith(f"/{folders.ADAPTER_CONFIG}")}
+    needs_files: dict[str, str] = {}
+    with contextlib.suppress(SaveError, OSError, LookupError, TypeError, AttributeError):
+        modules = folders.parse_json(files[MODULES])
+        for module in modules if isinstance(modules, list) else ():
+            kind = module["type"].rpartition(".")[2]
+            if module["path"] and kind != "Normalize":  # it has no files
+                is_learnt = kind in ("Dense", "LayerNorm", "Transformer")
+                (needs_weights if is_learnt else needs_files)[module["path"]] = MODULES
+    with contextlib.suppress(SaveError, OSError, LookupError):
+        for part, kind in folders.read_json(files[PIPELINE]).items():
+            if isinstance(kind, list) and len(kind) == 2 and all(isinstance(word, str) for word in kind):
+                (needs_weights if f"{part}/{folders.CONFIG}" in files else needs_files)[part] = PIPELINE
+    for part, named_by in (needs_files | needs_weights).items():
+        suffixes = {path.suffix for name, path in files.items() if name.startswith(f"{part}/")}
+        if not suffixes or (part in needs_weights and suffixes.isdisjoint(foreign.SUFFIXES)):
+            what = "weights" if suffixes else "files"
+            report.add(
+                "missing-file", f"{files[named_by]} needs the {what} of {part}, which are not there.", _NOT_COPIED
+            )
+
+
+def _load_tokenizer(files: Files, report: Report) -> None:
+    config, purpose = files.get("tokenizer_config.json"), "loading the tokenizer"
+    if config is None or not report.has(purpose, "transformers"):
+        return
+    import transformers
+
+    from hfsavefix.offline.quiet import quiet
+
+    values = folders.read_json(config)
+    try:
+        with quiet():
+            if values.get("auto_map") or not hasattr(transformers, str(values.get("tokenizer_class"))):
+                return report.skip(purpose, "its class is not one of transformers' own")
+            # With a config, the model's own is not read, whose class may be remote code.
+            neutral = transformers.PretrainedConfig()
+            transformers.AutoTokenizer.from_pretrained(
+                config.parent, config=neutral, trust_remote_code=False, local_files_only=True
+            )
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        # 4.57 imports protobuf while it handles any error, and so hides that error if protobuf is absent.
+        first = error.__context__ if isinstance(error, ImportError) and error.__context__ else error
+        reason = " ".join(describe(first).split())
+        has_vocabulary = any(path.suffix in (".model", ".spm", ".tiktoken") for path in files.values())
+        if isinstance(first, ImportError) or (has_vocabulary and "install" in reason):
+            return report.skip(purpose, reason[:200])
+        message = f"The tokenizer in {config.parent} does not load ({reason[:200]})."
+        report.add("damaged-file", message, "a file is missing or cut short, or a newer release wrote it.")
+
+
+def _load_generation_config(files: Files, report: Report) -> None:
+    path = files.get("generation_config.json")
+    if path is None or not report.has("loading the generation config", "transformers"):
+        return
+    import transformers
+
+    from hfsavefix.offline.quiet import quiet
+
+    try:
+        with quiet():
+            transformers.GenerationConfig.from_dict(folders.read_json(path))
+    except (ImportError, OSError, RuntimeError) as error:
+        report.skip("loading the generation config", describe(error))
+    except Exception as error:
+        report.add("bad-config", f"{path} is refused ({describe(error)[:200]}). Correct the file.", EDITED)

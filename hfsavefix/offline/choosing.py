@@ -1,0 +1,154 @@
+"""Chooses among the saves in a run folder: the highest whole step. File times play no part."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+from collections.abc import Iterator
+from pathlib import Path
+
+from hfsavefix.errors import SaveError, UnknownFormatError
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats import folder as folders
+from hfsavefix.offline import discovery, likeness, records, rivals, side_files
+from hfsavefix.offline.discovery import Found, NoWeightsError
+from hfsavefix.storage import staging
+
+Step = tuple[int, int]
+
+
+def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
+    """The best weights at or below `path`. Unless `thorough`, little data is read, and torch is not needed."""
+    if path.is_file():
+        return discovery.in_file(path)
+    if not path.is_dir():
+        raise NoWeightsError(f"{path} does not exist.")
+    search = _Search(path, base, thorough, skip_own_files)
+    found = search.best()
+    if found is None:
+        raise NoWeightsError(
+            " ".join(search.remarks) or f"{path} holds no weights, in any layout that hfsavefix knows."
+        )
+    found.passed_over = list(dict.fromkeys(search.remarks))
+    return found
+
+
+class _Search:
+    def __init__(self, path: Path, base: Path | None, thorough: bool, skip_own_files: bool) -> None:
+        self.path, self.base, self.thorough, self.skip_own_files = path, base, thorough, skip_own_files
+        self.remarks: list[str] = []
+        self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
+        numbered = {child: number for child in path.iterdir() if (number := discovery.number_of(child))}
+        numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
+        self.steps = dict(
+            sorted(((p, n) for p, n in numbered.items() if p.is_dir()), key=lambda item: item[::-1])[::-1]
+        )
+
+    def best(self) -> Found | None:
+        if discovery.number_of(self.path):  # all that is in a checkpoint is of one step
+            return self._first_in(self.path)
+        try:
+            own = self._own()
+        except UnknownFormatError as error:
+            if not self.steps or any(discovery.sources_in(self.path)):
+                raise
+            own = None
+            self.remarks.append(str(error))
+        own_step = self._recorded_step(own) if own else None
+        for step, found in self._numbered(own, own_step):
+            if own and own_step is None and self._is_final(own, found, step):
+                break
+            if own:
+                of_step = "an earlier save" if own_step is None else f"of step {own_step}"
+                self.remarks.append(f"{own.place} is {of_step}, and {found.place} is of step {step}.")
+            return found
+        if own and own.stage is None:
+            for stage in self.stages:
+                if any("/" in name and folders.is_weight_file(Path(name)) for name in records.listed(stage)) and (
+                    own_step is None or (records.step_in(stage) or own_step) >= own_step
+                ):
+                    raise SaveError(
+                        f"A save stopped while it was moving {stage} into place, so the subfolders of {self.path} "
+                        "may be from different saves. Save again, or recover a checkpoint."
+                    )
+        if own and (others := [place for place in self.steps if place not in (own.stage, own.place)]):
+            self.remarks.append(f"{others[0]} has no later weights that are whole than {own.place}.")
+        return own
+
+    def _first_in(self, folder: Path) -> Found | None:
+        for result in discovery.in_folder(
+            folder, self.base, self.thorough, self.skip_own_files and folder == self.path
+        ):
+            if isinstance(result, Found):
+                return result
+            self.remarks.append(result)
+        return None
+
+    def _own(self) -> Found | None:
+        """The save in the folder itself. One that stopped while publishing has some of its files in a stage."""
+        for stage in self.stages:
+            if stage not in self.steps and (found := self._first_in(stage)):
+                return found
+        own = self._first_in(self.path)
+        if own is None or own.place in self.steps:
+            return None
+        for stage in self.stages:
+            if not folders.entry_point(stage) and records.describes(stage, own.weight_files, self.thorough):
+                own.stage = stage
+        return own
+
+    def _recorded_step(self, own: Found) -> int | None:
+        record = own.stage or own.folder
+        # Another tool may have saved since, with the same header.
+        is_current = records.describes(record, own.weight_files, self.thorough and bool(self.steps))
+        return records.step_in(record) if is_current else None
+
+    def _numbered(self, own: Found | None, own_step: int | None) -> Iterator[tuple[int, Found]]:
+        """The whole saves that have a step, highest first, as far as they can be later than `own`."""
+        for place, (step, _) in self.steps.items():
+            # A stage was being published over the folder's own files, so it is the later of the same step.
+            if own_step is not None and step < own_step + (place not in self.stages):
+                return
+            if own and place == own.stage:
+                continue
+            if place in self.stages and not folders.entry_point(place):
+                continue
+            if found := self._first_in(place):
+                yield step, found
+            elif not any(str(place) in remark for remark in self.remarks):
+                self.remarks.append(f"{place} holds no weights.")
+
+    def _is_final(self, own: Found, last: Found, step: int) -> bool:
+        """Whether a model that does not record its step is at least as late as `last`, the highest whole one."""
+        if likeness.are_same(own.tensors, last.tensors, self.thorough):
+            return last.stage is None
+        state = _state(last.folder) if last.folder != self.path else {}
+        for place in self.steps:
+            with contextlib.suppress(SaveError):
+                older = next((f for f in discovery.in_folder(place, self.base, False) if isinstance(f, Found)), None)
+                if (
+                    older
+                    and older.place != last.place
+                    and likeness.are_same(own.tensors, older.tensors, self.thorough)
+                ):
+                    # load_best_model_at_end makes an earlier step the final model.
+                    is_best = Path(str(state.get("best_model_checkpoint"))).name == place.name
+                    return is_best and self._has_same_arguments(last)
+        root_step = _state(self.path).get("global_step")  # only a bound: save_state() runs even if no model was saved
+        if (isinstance(root_step, int) and root_step < step) or state.get("max_steps") == step:
+            return False
+        if self._has_same_arguments(last):  # the run went on after its last checkpoint
+            return True
+        why = f"{own.place} does not record its step and differs from {last.place}"
+        raise rivals.ambiguous(why, (own.place, last.place))
+
+    def _has_same_arguments(self, last: Found) -> bool:
+        ours, theirs = self.path / side_files.ARGUMENTS, last.folder / side_files.ARGUMENTS
+        return ours != theirs and ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False)
+
+
+def _state(folder: Path) -> dict[str, object]:
+    try:
+        return folders.read_json(folder / checkpoints.STATE)
+    except (SaveError, OSError):
+        return {}

@@ -1,0 +1,61 @@
+"""What a folder's manifest says of the files that are there now. File times play no part."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.storage import manifest
+
+Entry = Mapping[str, object]
+# Nobody edits these by hand, and some load without an error when cut short.
+_VOCABULARIES = ("vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken")
+
+
+class State(enum.Enum):
+    AS_SAVED = enum.auto()
+    REWRITTEN = enum.auto()  # by another tool, or by hand
+    DAMAGED = enum.auto()
+
+
+def state_of(path: Path, entry: Entry, deep: bool) -> State:
+    if not path.is_file():
+        return State.REWRITTEN
+    outline, size = manifest.outline(path), entry["size"]
+    if not outline.items() <= entry.items():
+        is_cut = any(map(path.match, _VOCABULARIES)) and isinstance(size, int) and path.stat().st_size < size
+        return State.DAMAGED if is_cut else State.REWRITTEN
+    if not deep or manifest.digest(path) == entry["crc32"]:
+        return State.AS_SAVED
+    if path.suffix == ".bin":  # an archive has checksums of its own, which another tool's save would have renewed
+        with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+            return State.DAMAGED if archive.testzip() else State.REWRITTEN
+        return State.DAMAGED
+    is_data = path.suffix == ".safetensors" or any(map(path.match, _VOCABULARIES))
+    return State.DAMAGED if is_data else State.REWRITTEN
+
+
+def listed(folder: Path) -> dict[str, Entry]:
+    """By path inside the folder. Empty without a manifest that can be read."""
+    try:
+        return {path.relative_to(folder).as_posix(): entry for path, entry in manifest.read(folder).items()}
+    except (SaveError, OSError):
+        return {}
+
+
+def step_in(folder: Path) -> int | None:
+    with contextlib.suppress(SaveError, OSError):
+        step = folders.read_json(folder / manifest.MANIFEST).get("step")
+        return step if isinstance(step, int) else None
+    return None
+
+
+def describes(folder: Path, files: set[Path], deep: bool) -> bool:
+    """Whether these weight files are the ones that the manifest in `folder` lists."""
+    entries = listed(folder)
+    return all(path.name in entries and state_of(path, entries[path.name], deep) is State.AS_SAVED for path in files)
