@@ -80,6 +80,7 @@ FAULTS = [
     ("named adapter", "mine/adapter_config.json", lambda path: edit(path, r=3), "wrong-shape"),
     ("single", "tokenizer.json", cut, "damaged-file"),
     ("single", "tokenizer.json", lambda path: edit(path, drop=["model"]), "damaged-file"),
+    ("single", "tokenizer_config.json", lambda path: edit(path, model_max_length="512"), "damaged-file"),
     ("single", "tokenizer.json", break_link, "missing-file"),
     ("single", "model.safetensors", break_link, "damaged-file"),
     ("single", "generation_config.json", cut, "bad-config"),

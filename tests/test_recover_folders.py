@@ -203,6 +203,15 @@ def test_a_leftover_stage_counts_by_its_step(tmp_path, saved, is_of_0_1_0):
     assert hfsavefix.recover(run, saved, overwrite=True).parent.name == "checkpoint-6"
 
 
+def test_a_stage_without_a_step_beside_another_tools_save_is_ambiguous(copy_of, saved):
+    folder = copy_of("single")
+    stage = leave_a_stage(folder, llama(1), step=None)
+    with pytest.raises(SaveError, match="ambiguous"):
+        hfsavefix.recover(folder, saved)
+    hfsavefix.recover(stage.path / "model.safetensors", saved)
+    assert_same_tensors(saved, stage.path)
+
+
 def test_a_crash_while_publishing_never_gives_parts_of_two_saves(copy_of, tmp_path, monkeypatch):
     def write(folder, value):
         shutil.copytree(copy_of("parts"), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*token*"))

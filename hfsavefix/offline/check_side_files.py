@@ -96,13 +96,17 @@ def _load_tokenizer(files: Files, report: Report) -> None:
     values = folders.read_json(config)
     try:
         with quiet():
-            if values.get("auto_map") or not hasattr(transformers, str(values.get("tokenizer_class"))):
+            kind = values.get("tokenizer_class")
+            is_own = hasattr(transformers, str(kind)) if kind else _has_own_model_type(config.parent)
+            if values.get("auto_map") or not is_own:
                 return report.skip(purpose, "its class is not one of transformers' own")
-            # With a config, the model's own is not read, whose class may be remote code.
-            neutral = transformers.PretrainedConfig()
-            transformers.AutoTokenizer.from_pretrained(
+            # Given a config, it does not read the model's, whose class may be remote code.
+            neutral = transformers.PretrainedConfig() if kind else None
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
                 config.parent, config=neutral, trust_remote_code=False, local_files_only=True
             )
+            if isinstance(tokenizer.model_max_length, str):  # it would raise at its first use
+                raise TypeError("model_max_length is not a number")
     except Exception as error:  # the tokenizers library raises nothing narrower
         # 4.57 imports protobuf while it handles any error, and so hides that error if protobuf is absent.
         first = error.__context__ if isinstance(error, ImportError) and error.__context__ else error
@@ -112,6 +116,13 @@ def _load_tokenizer(files: Files, report: Report) -> None:
             return report.skip(purpose, reason[:200])
         message = f"The tokenizer in {config.parent} does not load ({reason[:200]})."
         report.add("damaged-file", message, "a file is missing or cut short, or a newer release wrote it.")
+
+
+def _has_own_model_type(folder: Path) -> bool:
+    import transformers
+
+    values = folders.read_json(folder / folders.CONFIG) if (folder / folders.CONFIG).is_file() else {}
+    return not values.get("auto_map") and str(values.get("model_type")) in transformers.CONFIG_MAPPING
 
 
 def _load_generation_config(files: Files, report: Report) -> None:

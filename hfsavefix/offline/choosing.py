@@ -14,8 +14,6 @@ from hfsavefix.offline import discovery, likeness, records, rivals, side_files
 from hfsavefix.offline.discovery import Found, NoWeightsError
 from hfsavefix.storage import staging
 
-Step = tuple[int, int]
-
 
 def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
     """The best weights at or below `path`. Unless `thorough`, little data is read, and torch is not needed."""
@@ -40,9 +38,8 @@ class _Search:
         self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
         numbered = {child: number for child in path.iterdir() if (number := discovery.number_of(child))}
         numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
-        self.steps = dict(
-            sorted(((p, n) for p, n in numbered.items() if p.is_dir()), key=lambda item: item[::-1])[::-1]
-        )
+        highest_first = sorted(numbered, key=lambda place: (numbered[place], place), reverse=True)
+        self.steps = {place: numbered[place][0] for place in highest_first if place.is_dir()}
 
     def best(self) -> Found | None:
         if discovery.number_of(self.path):  # all that is in a checkpoint is of one step
@@ -63,17 +60,20 @@ class _Search:
                 self.remarks.append(f"{own.place} is {of_step}, and {found.place} is of step {step}.")
             return found
         if own and own.stage is None:
-            for stage in self.stages:
-                if any("/" in name and folders.is_weight_file(Path(name)) for name in records.listed(stage)) and (
-                    own_step is None or (records.step_in(stage) or own_step) >= own_step
-                ):
-                    raise SaveError(
-                        f"A save stopped while it was moving {stage} into place, so the subfolders of {self.path} "
-                        "may be from different saves. Save again, or recover a checkpoint."
-                    )
+            self._require_unmixed(own_step)
         if own and (others := [place for place in self.steps if place not in (own.stage, own.place)]):
-            self.remarks.append(f"{others[0]} has no later weights that are whole than {own.place}.")
+            self.remarks.append(f"{others[0]}, because {own.place} is the latest whole save.")
         return own
+
+    def _require_unmixed(self, own_step: int | None) -> None:
+        """Subfolders are published first, so they may be a stage's while the weights around them are still old."""
+        for stage in self.stages:
+            has_parts = any("/" in name and folders.is_weight_file(Path(name)) for name in records.listed(stage))
+            if has_parts and (own_step is None or (records.step_in(stage) or own_step) >= own_step):
+                raise SaveError(
+                    f"A save stopped while it was moving {stage} into place, so the subfolders of {self.path} may be "
+                    "from different saves. Save again, or recover a checkpoint."
+                )
 
     def _first_in(self, folder: Path) -> Found | None:
         for result in discovery.in_folder(
@@ -86,10 +86,14 @@ class _Search:
 
     def _own(self) -> Found | None:
         """The save in the folder itself. One that stopped while publishing has some of its files in a stage."""
-        for stage in self.stages:
-            if stage not in self.steps and (found := self._first_in(stage)):
-                return found
         own = self._first_in(self.path)
+        for stage in self.stages:
+            if stage not in self.steps and folders.entry_point(stage) and (found := self._first_in(stage)):
+                # A later save of ours would have removed the stage. Another tool's would not.
+                is_foreign = own and not records.describes(self.path, own.weight_files, deep=False)
+                if own and is_foreign and not likeness.are_same(own.tensors, found.tensors, self.thorough):
+                    raise rivals.ambiguous(f"{own.place} differs from {found.place}", (own.place, found.place))
+                return found
         if own is None or own.place in self.steps:
             return None
         for stage in self.stages:
@@ -105,7 +109,7 @@ class _Search:
 
     def _numbered(self, own: Found | None, own_step: int | None) -> Iterator[tuple[int, Found]]:
         """The whole saves that have a step, highest first, as far as they can be later than `own`."""
-        for place, (step, _) in self.steps.items():
+        for place, step in self.steps.items():
             # A stage was being published over the folder's own files, so it is the later of the same step.
             if own_step is not None and step < own_step + (place not in self.stages):
                 return

@@ -60,8 +60,9 @@ class Found:
         """The save's other files."""
         files = side_files.listing(self.folder)
         if self.stage:  # each file of the save is still in the stage, or in its place already
-            listed = records.listed(self.stage)
-            return {name: path for name, path in files.items() if name in listed} | side_files.listing(self.stage)
+            staged = side_files.listing(self.stage)
+            listed = records.listed(self.stage) or staged
+            return {name: path for name, path in (files | staged).items() if name in listed}
         if self.place.is_dir() and self.place != self.folder:
             files |= side_files.listing(self.place)
         if ADAPTER_CONFIG not in files and len(named := named_adapters(self.folder)) == 1:  # it moves to the top
