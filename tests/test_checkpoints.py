@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 import transformers
-from support import SINGLE, TRANSFORMERS, Lab, refusal, slow, warnings_in
+from support import SINGLE, TRANSFORMERS, Lab, read_json, refusal, slow, warnings_in
 from test_push import hub  # noqa: F401
 
 import hfsavefix
@@ -230,7 +230,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_costs_no_checkpoint(lab):
 def terminated(setup, base, fixed, signalled_at, resume=None, **settings):
     if fixed:
         hfsavefix.apply()
-    trainer = resuming.build(setup, base, save_strategy="no", enable_jit_checkpoint=True, **settings)
+    trainer = resuming.build(setup, base, enable_jit_checkpoint=True, **{"save_strategy": "no", **settings})
     (manager,) = (c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
     manager.kill_wait = 0
 
@@ -254,7 +254,10 @@ def test_ranks_agree_on_one_step_after_sigterm(lab):
 
     setup = Setup("fsdp2")
     _, losses = lab.run(terminated, setup, fixed=False, signalled_at=[None, None]).results[0]
-    assert [step for step, _ in lab.run(terminated, setup, fixed=True, signalled_at=[None, 1]).results] == [2, 2]
+    first = lab.run(terminated, setup, fixed=True, signalled_at=[None, 1], save_strategy="epoch")
+    assert [step for step, _ in first.results] == [2, 2]
+    # Not written again for the end of the epoch, after the step's loss was logged.
+    assert len(read_json(lab.folder / "run/checkpoint-2" / STATE)["log_history"]) == 1
     later = lab.run(terminated, setup, fixed=True, signalled_at=[3, 4], resume=True)
     assert [(step, since[-2:]) for step, since in later.results] == [(4, losses[2:4])] * 2
     assert steps_in(lab.folder / "run") == [2, 4] and checkpoints.judge(lab.folder / "run").torn == {}

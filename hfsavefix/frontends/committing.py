@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from hfsavefix.frontends import trainers
 from hfsavefix.log import logger
 from hfsavefix.ranks.agreement import Ranks, RanksMissingError
 from hfsavefix.storage import disk
+
+_PROBE = "_probe-hfsavefix"
 
 
 def keeps_a_disk(trainer: Trainer) -> bool:
@@ -63,8 +66,7 @@ def marked(trainer: Trainer, folder: Path, ranks: Ranks) -> Iterator[None]:
     if is_keeper:
         is_torn = folder.is_dir() and checkpoints.lacks(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARKER).write_text("This checkpoint is being written, or its run died. Do not resume from it.\n")
-        disk.sync(folder)
+        _mark(folder)
         if is_torn and not is_alone:  # alone, it cannot know that the others have not begun to write
             _clear(folder)
     ranks.exchange("marked")
@@ -82,9 +84,28 @@ def marked(trainer: Trainer, folder: Path, ranks: Ranks) -> Iterator[None]:
                     disk.sync(path)
     ranks.exchange("synced")
     if is_keeper:
-        with contextlib.suppress(FileNotFoundError):  # on a shared disk, another node's keeper was first
-            (folder / MARKER).unlink()
-            disk.sync(folder)
+        if (folder / MARKER).exists():
+            (folder / MARKER).unlink(missing_ok=True)  # on a shared disk, another node's keeper may be first
+        disk.sync(folder)
+
+
+def _mark(folder: Path) -> None:
+    """Not on a mount that cannot delete files, where the marker would stay for good."""
+    probe = folder / _PROBE
+    with contextlib.suppress(FileExistsError):
+        probe.touch(exist_ok=False)
+    try:
+        probe.unlink(missing_ok=True)
+    except OSError as error:
+        return _warn_once(error.strerror)
+    with contextlib.suppress(FileExistsError), open(folder / MARKER, "x") as marker:
+        marker.write("This checkpoint is being written, or its run died. Do not resume from it.\n")
+    return disk.sync(folder)
+
+
+@functools.cache
+def _warn_once(cause: str | None) -> None:
+    logger.warning(f"this filesystem cannot delete files ({cause}), so a torn checkpoint is known only by its files")
 
 
 def _clear(folder: Path) -> None:
@@ -94,7 +115,8 @@ def _clear(folder: Path) -> None:
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # it is overwritten then, as on stock
+                    path.unlink()
 
 
 def counted(ordered: list[str], written: Path | None, best: str | None) -> list[str]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from hfsavefix.frontends import choosing, committing, trainers
 from hfsavefix.frontends.trainers import Folder
@@ -34,6 +35,7 @@ class _Writing(NamedTuple):
 
 
 _writing: ContextVar[_Writing | None] = ContextVar("writing", default=None)
+_terminated_at: weakref.WeakKeyDictionary[JITCheckpointCallback, int] = weakref.WeakKeyDictionary()
 
 
 def _is_ours(trainer: Trainer) -> bool:
@@ -150,7 +152,23 @@ def jit_at_step_end(wrapped: Callable, callback: JITCheckpointCallback, *args: o
         if not accelerator.reduce(wishes, "sum").item():
             return None
         manager.is_checkpoint_requested = True
+        _terminated_at[callback] = manager.trainer.state.global_step
     return wrapped(*args, **kwargs)
+
+
+def jit_at_epoch_end(
+    wrapped: Callable,
+    callback: JITCheckpointCallback,
+    args: TrainingArguments,
+    state: TrainerState,
+    control: TrainerControl,
+    **kwargs: object,
+) -> object:
+    if not _shares_the_decision(callback):
+        return wrapped(args, state, control, **kwargs)
+    if _terminated_at.get(callback) == state.global_step:
+        control.should_save = False  # stopping ends the epoch, whose save would tear the checkpoint just written
+    return None
 
 
 def _shares_the_decision(callback: JITCheckpointCallback) -> bool:

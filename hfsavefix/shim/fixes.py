@@ -110,7 +110,7 @@ WRAPS = (
             (_TRAINER, "get_last_checkpoint", "get_last_checkpoint"),
             (_JIT, "JITCheckpointCallback.on_step_begin", "jit_within_a_step"),
             (_JIT, "JITCheckpointCallback.on_pre_optimizer_step", "jit_within_a_step"),
-            (_JIT, "JITCheckpointCallback.on_epoch_end", "jit_within_a_step"),
+            (_JIT, "JITCheckpointCallback.on_epoch_end", "jit_at_epoch_end"),
             (_JIT, "JITCheckpointCallback.on_step_end", "jit_at_step_end"),
         )
     ),
