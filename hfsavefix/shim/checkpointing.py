@@ -102,7 +102,7 @@ def _all_ranks_will_come(trainer: Trainer, trial: object) -> bool:
     if _needs_all_ranks(trainer) or not isinstance(ranks, StoreRanks):
         return True
     stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", "transformers.trainer")
-    signed_in = set(ranks.store.compare_set(_SIGNED_IN, "", "").split())  # get() would wait for the key
+    signed_in = set(ranks.store.compare_set(_SIGNED_IN, "?", "?").split())  # reads; get() would wait for the key
     return (stores_flos or trainer.hp_search_backend is not None) and len(signed_in) == ranks.size
 
 
