@@ -1,91 +1,94 @@
-"""The diffs in `patches/`: each applies alone, and with its series it gives the tensors that the shim gives.
+"""The diffs in `patches/`: they give the tensors that the shim gives, and break nothing that works on stock.
 
 A series is tested on the stack that has its release. The base releases are fetched into `.upstream/`.
 """
 
-import contextlib
-import os
+import dataclasses
 import re
 import subprocess
-import sys
 
+import diffs
 import pytest
+import test_working_programs as programs
 import torch
 import transformers
-from releases import CACHE, ROOT, key
-from support import CHECKPOINTS, Lab, stock_symptom, tensors, trained
+from diffs import FIXES, SERIES
+from pins import PARTLY_PATCHED
+from support import CHECKPOINTS, FULL, SINGLE, TRANSFORMERS, Lab, assert_same_tensors, tensors, trained
 
+import hfsavefix
 import patches
-from hfsavefix.selftest import training
-from hfsavefix.selftest.launcher import Launcher
+from hfsavefix.selftest import models, training
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 from hfsavefix.selftest.setups import Setup, version
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("patches")]
-ON_NEURON = bool(version("optimum-neuron"))
-
-
-def is_installed(series):
-    distribution, release = series.split("/")
-    digits = 3 if distribution == "optimum-neuron" else 2
-    return version(distribution)[:digits] == key(release)[:digits] and (distribution == "optimum-neuron") == ON_NEURON
-
-
-# Of two series for one minor release, the newer.
-SERIES = list({s.split("/")[0]: s for s in sorted(patches.all_series(), key=key) if is_installed(s)}.values())
-if not any(series.startswith(("transformers", "optimum")) for series in SERIES):
-    SERIES = []
-FIXES = {path.stem[5:] for series in SERIES for path in patches.patches_of(series)}
-
-
-def tree(kind, series):
-    return CACHE / f"{kind}-{os.path.basename(sys.prefix)}" / series
-
-
-def launcher_on(kind):
-    roots = [patches.checkout(s, tree(kind, s), patches.patches_of(s) if kind == "patched" else ()) for s in SERIES]
-    return contextlib.closing(Launcher(env={"PYTHONPATH": os.pathsep.join(map(str, roots))}, preload=["pytest"]))
-
-
-@pytest.fixture(scope="module")
-def unpatched():
-    with launcher_on("unpatched") as launcher:
-        yield launcher
 
 
 @pytest.fixture(scope="module")
 def patched():
-    with launcher_on("patched") as launcher:
+    with diffs.launcher_on("patched", lambda patch: True) as launcher:
         yield launcher
 
 
+def without_the_shim(setup, script, **arguments):
+    hfsavefix.apply = lambda *_, **__: {}
+    module, _, name = script.partition(":")
+    return getattr(__import__(module), name)(setup, **arguments)
+
+
+class DiffLab(Lab):
+    """Runs a test's script on the patched libraries, where `hfsavefix.apply()` does nothing."""
+
+    def start(self, script, setup, /, **arguments):
+        return super().start(without_the_shim, setup, script=f"{script.__module__}:{script.__name__}", **arguments)
+
+
+@pytest.fixture
+def diff_lab(request, workspace, tmp_path):
+    if "ddp-unwrap" not in FIXES:
+        pytest.skip("no transformers series for this stack")
+    return DiffLab(request.getfixturevalue("patched"), workspace, tmp_path)
+
+
 @pytest.mark.parametrize("series", SERIES)
-def test_each_patch_applies_alone(series):
-    for patch in patches.patches_of(series):
-        patches.checkout(series, tree("unpatched", series), [patch])
-        assert patches.git(tree("unpatched", series), "rev-list", "--count", "base..HEAD").strip() == "1"
-    patches.checkout(series, tree("unpatched", series))
+def test_each_fix_applies_alone(series):
+    every = patches.patches_of(series)
+    for fix in dict.fromkeys(map(patches.fix_of, every)):
+        patches.checkout(series, diffs.tree("chosen", series), [p for p in every if patches.fix_of(p) == fix])
 
 
 @pytest.mark.parametrize(
     "scenario",
-    [scenario for scenario in SCENARIOS if scenario.fix in FIXES],
+    # With the diff, save_pretrained only refuses what the shim saves.
+    [scenario for scenario in SCENARIOS if scenario.fix in FIXES - {"save-pretrained"}],
     ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}",
 )
-def test_stock_shim_and_diff(scenario, unpatched, patched, workspace, tmp_path):
+def test_shim_and_diff(scenario, launcher, patched, workspace, tmp_path):
+    """test_scenarios.py has the third mode: stock shows the symptom."""
     if scenario.unavailable():
         pytest.skip(scenario.unavailable())
-    modes = {"stock": (unpatched, False), "shim": (unpatched, True), "diff": (patched, False), "both": (patched, True)}
+    modes = {"shim": (launcher, True), "diff": (patched, False), "both": (patched, True)}
     got = {mode: play(scenario, fixed, on, workspace, tmp_path / mode) for mode, (on, fixed) in modes.items()}
-    assert got.pop("stock").symptom == stock_symptom(scenario)
     for outcome in got.values():
         assert outcome.symptom == RIGHT, outcome.detail
-        torch.testing.assert_close(
-            tensors(outcome.folder / "saved"), tensors(tmp_path / "shim/saved"), atol=1e-7, rtol=0
-        )
+    expected = tensors(tmp_path / "shim/saved")
+    if scenario.setup.backend == "xla-fsdp" and TRANSFORMERS < (5,):  # the shim leaves stock's gradients as they are
+        expected = tensors(Lab(launcher, workspace, tmp_path).reference(scenario.setup))
+    for mode in ("diff", "both"):
+        torch.testing.assert_close(tensors(tmp_path / mode / "saved"), expected, atol=1e-7, rtol=0)
     assert got["shim"].result["status"][scenario.fix] == "applied"
-    # The diff mends stale files only, so safe-write stays on against crashes.
-    assert got["both"].result["status"][scenario.fix] == ("applied" if scenario.fix == "safe-write" else "not needed")
+    assert got["both"].result["status"][scenario.fix] == (
+        "applied" if scenario.fix in PARTLY_PATCHED else "not needed"
+    )
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5,), reason="only the newest PEFT has a diff")
+def test_an_adapter_resumes_from_a_sharded_checkpoint(diff_lab):
+    scenario = next(s for s in SCENARIOS if s.fix == "fsdp-resume" and s.setup.tuning == "lora")
+    sharded = dataclasses.replace(scenario, setup=Setup("fsdp1", tuning="lora", fsdp={"use_orig_params": "false"}))
+    outcome = play(sharded, False, diff_lab.launcher, diff_lab.workspace, diff_lab.folder)
+    assert outcome.symptom == RIGHT, outcome.detail
 
 
 def resume(setup, base, checkpoint=None):
@@ -118,89 +121,181 @@ def convert_with_deepspeed(setup, base):
 
 
 @pytest.mark.skipif("zero1-frozen" not in FIXES, reason="needs DeepSpeed 0.20")
-def test_zero_to_fp32_keeps_frozen_weights(unpatched, patched, workspace, tmp_path):
+def test_zero_to_fp32_keeps_frozen_weights(launcher, patched, workspace, tmp_path):
     setup = Setup("zero1", tuning="frozen")
-    lost = Lab(unpatched, workspace, tmp_path / "stock").run(convert_with_deepspeed, setup).results[0]
+    lost = Lab(launcher, workspace, tmp_path / "stock").run(convert_with_deepspeed, setup).results[0]
     assert lost and all(".0." in name for name in lost)
     assert Lab(patched, workspace, tmp_path / "diff").run(convert_with_deepspeed, setup).results[0] == []
 
 
-def run_pytest(file):
-    return int(pytest.main(["-q", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir", ".", file]))
+def ids(setup):
+    return setup.backend if isinstance(setup, Setup) else setup.__name__.removeprefix("test_")
 
 
 @pytest.mark.parametrize(
-    ("series", "file"),
+    ("test", "setup"),
     [
-        ("transformers/5.27.1", "tests/trainer/test_trainer_save_wrapped.py"),
-        ("transformers/5.27.1", "tests/utils/test_save_over_single_file.py"),
-        ("accelerate/1.16.0", "tests/test_unwrap_compiled.py"),
+        (programs.test_an_unsharded_save_from_rank_0_alone, PREPARED),
+        (programs.test_an_unsharded_save_from_rank_0_alone, Setup("zero2")),
+        (programs.test_a_second_trainer_on_all_ranks_saves_the_model, Setup("fsdp1", fsdp=FULL)),
+        (programs.test_an_overridden_writer_that_ignores_the_state_dict, Setup("ddp")),
+        *[(programs.test_bin_output, Setup(backend)) for backend in ("fsdp1", "zero3") if TRANSFORMERS < (5,)],
     ],
+    ids=ids,
 )
-def test_regression_tests_that_need_no_accelerator_fail_before_and_pass_after(series, file, request, tmp_path):
-    if series not in SERIES:
-        pytest.skip("another stack's series")
-    for name, expected in (("patched", 0), ("unpatched", 1)):
-        run = request.getfixturevalue(name).call(
-            "test_patches:run_pytest", tmp_path, file=tree("patched", series) / file
-        )
-        assert run.checked().results[0] == expected, run.logs[0]
+def test_a_working_program_keeps_working(diff_lab, test, setup):
+    test(diff_lab, setup)
+
+
+@pytest.mark.parametrize("setup", [Setup("ddp"), Setup("fsdp1"), Setup("fsdp2")], ids=ids)
+def test_the_wandb_pattern(diff_lab, setup):
+    """On stock it hangs under FSDP with a full state dict, and raises under DeepSpeed."""
+    run = diff_lab.run(programs.train_with_a_logging_callback, setup, from_all_ranks=False)
+    diff_lab.assert_right(setup)
+    if setup.backend == "ddp":
+        diff_lab.assert_right(setup, "artifact")
+    else:
+        assert "No weights were saved" in run.logs[0]
+
+
+def test_a_model_that_only_upstream_can_save(diff_lab):
+    diff_lab.run(programs.save_a_model_that_cannot_be_listed, SINGLE)
+    assert_same_tensors(diff_lab.folder / "saved", diff_lab.base(SINGLE))
+
+
+def checkpoint_through_an_override(setup, base):
+    class IgnoresTheStateDict(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            self.model.save_pretrained(output_dir)
+
+    trained(setup, base, trainer_class=IgnoresTheStateDict, **CHECKPOINTS)
+
+
+def test_zero3_checkpoints_through_a_writer_that_ignores_the_state_dict(diff_lab):
+    diff_lab.run(checkpoint_through_an_override, Setup("zero3"))
+    assert (diff_lab.folder / "run/checkpoint-2/global_step2").is_dir()
+
+
+def train_and_save(setup, base):
+    trainer = trained(setup, base)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.skipif(version("deepspeed") < (0, 16, 4), reason="needs AutoTP")
+def test_autotp_still_leaves_a_deepspeed_checkpoint(diff_lab):
+    setup = Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})
+    diff_lab.run(save_with_even_sizes, setup)
+    assert (diff_lab.folder / "saved/global_step2").is_dir()
+
+
+def save_with_even_sizes(setup, base):
+    config = transformers.AutoConfig.from_pretrained(base, intermediate_size=38)
+    model = transformers.LlamaForCausalLM(config)
+    trained(setup, base, model=model, per_device_train_batch_size=models.ROWS).save_model("saved")
+
+
+def save_a_refused_generation_config(setup, base):
+    trainer = trained(setup, base)
+    trainer.model.generation_config.temperature = 0.5
+    try:
+        trainer.save_model("refused")
+    except ValueError:
+        return "raised"
+    return "returned"
+
+
+def test_an_error_in_the_zero3_writer_starts_no_gather(diff_lab):
+    run = diff_lab.run(save_a_refused_generation_config, Setup("zero3"), timeout=30)
+    assert run.results == ["raised", "returned"]
+
+
+def count_gathered_tensors(setup, base):
+    class Counts(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            names.extend(state_dict or ())
+            super()._save(output_dir, state_dict)
+
+    names = []
+    training.record_logits(trained(setup, base, trainer_class=Counts, **CHECKPOINTS), setup)
+    return names
+
+
+def test_a_zero3_checkpoint_of_an_adapter_does_not_gather_the_base(diff_lab):
+    setup = Setup("zero3", tuning="lora")
+    names = diff_lab.run(count_gathered_tensors, setup).results[0]
+    assert names and all("lora_" in name for name in names)
+    diff_lab.assert_right(setup, "run/checkpoint-2")
+
+
+def test_a_compiled_model_under_zero2(diff_lab):
+    setup = dataclasses.replace(PREPARED, backend="zero2", wrap=("compile",))
+    diff_lab.run(save_without_tracing, setup)
+    diff_lab.assert_right(setup)
+
+
+def save_without_tracing(setup, base):
+    torch._dynamo.config.disable = True
+    assert hasattr(torch.compile(torch.nn.Identity(), backend="eager"), "_orig_mod")
+    train_and_save(setup, base)
+
+
+def load_older_checkpoints(setup, base):
+    """One file and shards, as stock writes them for a wrapped model."""
+    best = models.load(base, "full")
+    prefixed = {f"module.{name}": tensor + 1 for name, tensor in best.state_dict().items()}
+    for size in ("1GB", "10KB"):
+        best.save_pretrained(size, state_dict=dict(prefixed), max_shard_size=size, safe_serialization=size == "1GB")
+        for load in (lambda trainer, path: trainer._load_from_checkpoint(path), load_best):
+            model = torch.nn.DataParallel(models.load(base, "full"))
+            load(training.build(setup, base, model=model), size)
+            torch.testing.assert_close(dict(model.state_dict()), prefixed)
+
+
+def load_best(trainer, path):
+    trainer.state.best_model_checkpoint = path
+    trainer._load_best_model()
+
+
+def test_older_checkpoints_with_prefixed_keys_still_load(diff_lab):
+    diff_lab.run(load_older_checkpoints, SINGLE)
+
+
+def test_xla_fsdp_clips_by_the_norm_of_the_whole(diff_lab):
+    setup = Setup("xla-fsdp", args={"max_grad_norm": 0.1, "max_steps": 1})
+    diff_lab.run(train_and_save, setup)
+    before, after = tensors(diff_lab.base(setup)), tensors(diff_lab.folder / "saved")
+    step = torch.cat([(after[name] - before[name]).flatten() for name in before])
+    assert step.norm().item() / models.LEARNING_RATE == pytest.approx(0.1, rel=1e-3)
+
+
+@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=diffs.name_of)
+def test_each_patchs_own_test_fails_on_stock_and_passes_with_the_series(patch, launcher, patched, tmp_path):
+    if diffs.SETUPS[diffs.name_of(patch)][0].unavailable():
+        pytest.skip("another stack's")
+    diffs.run_its_test(patched, patch, tmp_path / "after").checked()
+    assert 1 in diffs.run_its_test(launcher, patch, tmp_path / "before").codes
+
+
+@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=diffs.name_of)
+def test_each_reproduction_prints_what_its_text_says(patch, launcher, patched, tmp_path):
+    setup = diffs.SETUPS[diffs.name_of(patch)][1]
+    if setup.unavailable():
+        pytest.skip("another stack's")
+    code, *outputs = re.findall(r"^```(?:python|text)\n(.*?)\n```", diffs.text_of(patch).read_text(), re.M | re.S)
+    runs = [on.call("diffs:last_line_of", tmp_path / str(id(on)), setup, code=code) for on in (launcher, patched)]
+    assert [run.checked().results[0] for run in runs] == outputs
 
 
 @pytest.mark.skipif("accelerate/1.16.0" not in SERIES, reason="once is enough")
 def test_edit_export_and_rebase(tmp_path, monkeypatch):
     series = "accelerate/1.16.0"
-    original = patches.patches_of(series)[0].read_text()
+    original = [patch.read_text() for patch in patches.patches_of(series)]
     subprocess.run(["cp", "-r", patches.PATCHES, tmp_path], check=True)
     monkeypatch.setattr(patches, "PATCHES", tmp_path / "patches")
     monkeypatch.setattr(patches, "CACHE", tmp_path / "cache")
     patches.edit(series)
     patches.export(series)
-    assert patches.patches_of(series)[0].read_text() == original
+    assert [patch.read_text() for patch in patches.patches_of(series)] == original
     patches.rebase(series, "1.15.0")
     assert "_with_orig_mod" in patches.patches_of("accelerate/1.15.0")[0].read_text()
-
-
-def run_reproducer(setup, code):
-    """As its text launches it, but on the CPU harness."""
-    if setup.backend in ("ddp", "fsdp2"):
-        transformers.TrainingArguments.__post_init__ = on_the_cpu(transformers.TrainingArguments.__post_init__)
-    names = {"__name__": "reproducer"}
-    exec(code, names)
-    names.get("main", lambda index: None)(0)
-
-
-def on_the_cpu(post_init):
-    def run(args):
-        args.use_cpu, args.ddp_backend = True, "gloo"
-        post_init(args)
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("series", "fix", "backend"),
-    [
-        ("transformers/5.27.1", "ddp-unwrap", "ddp"),
-        ("transformers/5.27.1", "fsdp-sharded", "fsdp2"),
-        ("transformers/5.27.1", "zero3-gather", "zero3"),
-        ("transformers/5.27.1", "xla-fsdp", "xla-fsdp"),
-        ("transformers/5.27.1", "safe-write", "single"),
-        ("accelerate/1.16.0", "fsdp-compile", "single"),
-        ("accelerate/0.28.0", "xla-fsdp", "xla"),
-        ("optimum-neuron/0.4.5", "neuron-save", "neuron"),
-        ("deepspeed/0.20.3", "zero1-frozen", "zero1"),
-    ],
-)
-def test_each_pull_requests_reproducer_fails_before_and_passes_after(series, fix, backend, request, tmp_path):
-    setup = Setup(backend, ranks=1 if backend == "single" else 2)
-    if series not in SERIES or setup.unavailable():
-        pytest.skip("another stack's")
-    text = (ROOT / "upstream_prs" / series.split("/")[0] / f"{fix}.md").read_text()
-    code = text.split("```python\n")[1].split("```")[0]
-    before, after = (
-        request.getfixturevalue(name).call("test_patches:run_reproducer", tmp_path / name, setup, code=code)
-        for name in ("unpatched", "patched")
-    )
-    after.checked()
-    assert before.codes[0] == 1 and re.search(r"^(Assertion|Attribute)Error", before.logs[0], re.MULTILINE)

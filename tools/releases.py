@@ -17,6 +17,7 @@ UPSTREAMS = {
     "accelerate": ("accelerate", "src"),
     "optimum-neuron": ("optimum", "."),
     "deepspeed": ("deepspeed", "."),
+    "peft": ("peft", "src"),
 }
 
 
