@@ -122,6 +122,29 @@ def test_saving_at_every_step_changes_no_training_result(lab):
         lab.assert_loads_as_live(V1)
 
 
+def take_one_step(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base, max_steps=1)
+    trainer.save_model("saved")
+    return trainer.state.log_history[0]["grad_norm"]
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5, 3), reason="stock trains here, and the shim changes no result")
+@pytest.mark.parametrize("limit", [0.1, 0.0])
+def test_gradients_are_clipped_and_logged_by_the_norm_of_the_whole(lab, limit):
+    setup = dataclasses.replace(V1, args={"max_grad_norm": limit})
+    logged = lab.run(take_one_step, setup).results
+    before = tensors(lab.base(V1))
+
+    def norm_of_step(folder):
+        after = tensors(folder)
+        return torch.cat([(after[name] - before[name]).flatten() for name in before]).norm() / models.LEARNING_RATE
+
+    whole = norm_of_step(lab.reference(V1, steps=1)).item()
+    assert logged == pytest.approx([whole] * 2, rel=1e-3)
+    assert norm_of_step(lab.folder / "saved").item() == pytest.approx(limit or whole, rel=1e-3)
+
+
 def train_without_accelerates_averaging(setup, base):
     class GradientsAreSynced(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
