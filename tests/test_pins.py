@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import diffs
+import pins as generator
 import pytest
 import transformers
 from releases import ROOT
@@ -73,24 +75,39 @@ def test_the_installed_stack_is_known():
     assert [function for fix in FIXES.keys() - {"neuron-save"} for function in pins.verdict(fix)[1]] == []
 
 
+# Upstream has its own pull request for the first, and no small change mends the second.
+WITHOUT_A_DIFF = {"load-best", "parallel-save"}
+
+
 @pytest.mark.parametrize("fix", FIXES)
-def test_each_fix_has_its_scenario_pin_patch_and_pull_request(fix):
+def test_each_fix_has_its_scenario_pin_and_patch(fix):
     assert any(scenario.fix == fix for scenario in SCENARIOS)
-    assert all(pins._table()["known"][function] for function in FIXES[fix].relies_on)
+    assert all(pins._table()["known"][fix][function] for function in FIXES[fix].relies_on)
     assert f"`{fix}`" in (ROOT / "README.md").read_text()
-    has_patch = any(path.stem[5:] == fix for series in patches.all_series() for path in patches.patches_of(series))
-    assert has_patch == (fix != "load-best")  # upstream has its own pull request for that one
+    patched = {patches.fix_of(path) for series in patches.all_series() for path in patches.patches_of(series)}
+    assert (fix in patched) == (fix not in WITHOUT_A_DIFF)
 
 
 @pytest.mark.parametrize("series", patches.all_series())
-def test_each_patch_is_listed_and_has_its_pull_request_text(series):
+def test_each_patch_is_listed_and_the_newest_have_a_test_and_a_text(series):
     assert patches.patches_of(series) == sorted((patches.PATCHES / series).glob("*.patch"))
     for patch in patches.patches_of(series):
-        text = f"{series.split('/')[0]}/{patch.stem[5:]}.md"
-        assert f"patches/{series}/{patch.name}" in (ROOT / "upstream_prs" / text).read_text()
-        assert f"({text})" in (ROOT / "upstream_prs/README.md").read_text()
         assert not re.search(r"^\+.*hfsavefix", patch.read_text(), re.MULTILINE)
         assert "Signed-off-by" not in patch.read_text()
+        if diffs.is_for_submission(series):
+            assert f"patches/{series}/{patch.name}" in diffs.text_of(patch).read_text()
+            assert f"({diffs.name_of(patch)}.md)" in (ROOT / "upstream_prs/README.md").read_text()
+            edited = [hunk for hunk in patches.hunks(patch) if hunk.file in patches.stand_ins(series)]
+            assert any(re.search(r"^\s*def test_", line) for hunk in edited for line in hunk.text("+"))
+
+
+def test_a_fix_knows_only_what_its_own_scenarios_passed_on():
+    function = "transformers/trainer.py::save_model"
+    prints = dict.fromkeys(generator.functions_in("transformers"), "new")
+    results = {scenario.fix: scenario.name for scenario in SCENARIOS}
+    run = {"transformers": "9.0.0", "fixed": {results["ddp-unwrap"]: "right", results["fsdp-sharded"]: "crashes"}}
+    known = generator.learnt({"transformers": {"9.0.0": prints}}, [run])
+    assert [fix for fix in FIXES if "new" in known[fix].get(function, ())] == ["ddp-unwrap"]
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +118,8 @@ def edited_transformers(tmp_path_factory):
     line = "        if output_dir is None:\n            output_dir = self.args.output_dir\n\n        if is_torch_xla"
     assert source.count(line) == 1
     (copy / "trainer.py").write_text(source.replace(line, '        print("upstream saves")\n' + line))
-    with contextlib.closing(Launcher(env={"PYTHONPATH": str(copy.parent)}, preload=["pytest"])) as launcher:
+    path = os.pathsep.join([str(copy.parent), str(ROOT)])
+    with contextlib.closing(Launcher(env={"PYTHONPATH": path}, preload=["pytest"])) as launcher:
         yield launcher
 
 

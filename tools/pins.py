@@ -2,7 +2,8 @@
 
     python tools/pins.py
 
-It fingerprints every release, and lists as known only what a release that passed the sweep has (tools/sweep.json).
+It fingerprints every release. A fix knows a fingerprint only from a release on which its scenarios passed the sweep
+(tools/sweep.json).
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ import patches
 
 sys.path.insert(0, str(ROOT))
 from hfsavefix.formats import fingerprints as upstream_code
+from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS
 from hfsavefix.shim import pins
 from hfsavefix.shim.fixes import FIXES
 
@@ -29,8 +31,11 @@ OLDEST = {"transformers": "4.37.0", "accelerate": "0.28.0", "optimum-neuron": "0
 SWEEP = ROOT / "tools/sweep.json"
 XLA_LOADER_MENDED = "0.34.0"
 # Their diffs do a part of what the shim does, so it stays on.
-PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "save-pretrained"}
+PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "fsdp-resume", "save-pretrained"}
+# These save through the same wrappers as `fsdp-sharded`, which vouches for them on a release where they have not run.
+VOUCHED_FOR = {"zero3-gather", "parallel-save", "xla-fsdp", "safe-write"}
 Prints = dict[str, str]
+Known = dict[str, dict[str, dict[str, str]]]  # fix: function: fingerprint: the release that vouches for it
 
 
 def functions_in(distribution: str, fix: str | None = None) -> list[str]:
@@ -61,6 +66,7 @@ def sources(distribution: str, version: str) -> Path:
     return kept
 
 
+@functools.cache
 def scan(distribution: str) -> dict[str, Prints]:
     versions = published(distribution, OLDEST[distribution])
     with ThreadPoolExecutor(4) as pool:
@@ -100,13 +106,30 @@ def patched_states(series: str, fix: str) -> list[tuple[bool, Prints]]:
     ]
 
 
-def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
-    known: dict[str, dict[str, str]] = {}
-    fixed: dict[str, dict[str, list[Prints]]] = {}
+def verdict(run: dict, fix: str) -> bool | None:
+    """Whether the fix's scenarios passed in this run of the sweep; None if they have not run."""
+    symptoms = {run["fixed"][s.name] for s in SCENARIOS if s.fix == fix and s.name in run["fixed"]}
+    if not symptoms:
+        return verdict(run, "fsdp-sharded") if fix in VOUCHED_FOR else None
+    return symptoms == {RIGHT}
 
-    def learn(prints: Prints, evidence: str) -> None:
-        for function, fingerprint in prints.items():
-            known.setdefault(function, {}).setdefault(fingerprint, evidence)
+
+def learn(known: Known, fix: str, distribution: str, prints: Prints, evidence: str) -> None:
+    for function in functions_in(distribution, fix):
+        known[fix].setdefault(function, {}).setdefault(prints[function], evidence)
+
+
+def learnt(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> Known:
+    known: Known = {fix: {} for fix in FIXES}
+    for run, fix, distribution in itertools.product(sweep, FIXES, releases):
+        if distribution in run and verdict(run, fix):
+            learn(known, fix, distribution, releases[distribution][run[distribution]], run[distribution])
+    return known
+
+
+def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
+    known = learnt(releases, sweep)
+    fixed: dict[str, dict[str, list[Prints]]] = {}
 
     def mended(fix: str, distribution: str, prints: Prints) -> None:
         state = {function: prints[function] for function in functions_in(distribution, fix)}
@@ -114,13 +137,10 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
         if state not in states:
             states.append(state)
 
-    for run in (run for run in sweep if run["passed"]):
-        for distribution in ["optimum-neuron"] if "optimum-neuron" in run else ["transformers", "accelerate"]:
-            learn(releases[distribution][run[distribution]], run[distribution])
     on_neuron = [
         (releases["optimum-neuron"][run["optimum-neuron"]], set(run["stock"].values()) == {"right"})
         for run in sweep
-        if run["passed"] and "optimum-neuron" in run
+        if verdict(run, "neuron-save")
     ]
     for prints, _ in on_neuron:
         if (prints, False) not in on_neuron:  # the same code can be right with one transformers and not another
@@ -131,7 +151,7 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
     for series in (series for series in patches.all_series() if series.split("/")[0] in OLDEST):
         for fix in FIXES:
             for has_its_patches, prints in patched_states(series, fix):
-                learn(prints, f"{series.split('/')[1]} with our diffs")
+                learn(known, fix, series.split("/")[0], prints, f"{series.split('/')[1]} with our diffs")
                 if has_its_patches and fix not in PARTLY_PATCHED:
                     mended(fix, series.split("/")[0], prints)
     return {"known": known, "fixed": fixed}
@@ -140,28 +160,22 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
 def support_table(releases: dict[str, dict[str, Prints]], sweep: list[dict], table: dict) -> str:
     lines = ["| Package | Releases | Known to hfsavefix | Scenarios ran on |", "|---|---|---|---|"]
     for distribution, versions in releases.items():
-        runs = [
-            run
-            for run in sweep
-            if distribution in run and (distribution == "optimum-neuron") == ("optimum-neuron" in run)
-        ]
+        ran = sorted({run[distribution] for run in sweep if distribution in run}, key=key)
 
-        def row(version: str, distribution: str = distribution) -> tuple[bool, tuple[int, ...]]:
-            prints = releases[distribution][version].items()
-            is_known = all(fingerprint in table["known"].get(function, ()) for function, fingerprint in prints)
-            return is_known, key(version)[:1]
+        def row(version: str, distribution: str = distribution) -> tuple[list[str], tuple[int, ...]]:
+            prints = releases[distribution][version]
+            unknown = [
+                f"`{fix}`"
+                for fix, known in table["known"].items()
+                if any(prints[function] not in known.get(function, ()) for function in functions_in(distribution, fix))
+            ]
+            return unknown, key(version)[:1]
 
-        for (is_known, _), group in itertools.groupby(versions, key=row):
+        for (unknown, _), group in itertools.groupby(versions, key=row):
             group = list(group)
-            ran = {
-                run[distribution] + ("" if run["passed"] else " (failed)")
-                for run in runs
-                if run[distribution] in group
-            }
             span = group[0] if len(group) == 1 else f"{group[0]} to {group[-1]} ({len(group)} releases)"
-            lines.append(
-                f"| {distribution} | {span} | {'yes' if is_known else 'no'} | {', '.join(sorted(ran, key=key))} |"
-            )
+            is_known = f"not for {', '.join(unknown)}" if unknown else "yes"
+            lines.append(f"| {distribution} | {span} | {is_known} | {', '.join(v for v in ran if v in group)} |")
     return "\n".join(lines)
 
 

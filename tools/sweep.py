@@ -1,12 +1,11 @@
-"""Runs the scenarios on enough releases to cover every fingerprint, and records the results in tools/sweep.json.
+"""Runs each fix's scenarios on enough releases to cover its fingerprints, and records them in tools/sweep.json.
 
-    python tools/sweep.py [--again]
-
-Releases that have passed before are skipped, unless --again is given. Afterwards, run tools/pins.py.
+Only what is missing runs, and what has failed is not tried again. Afterwards, run tools/pins.py.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import subprocess
 import sys
@@ -23,64 +22,84 @@ ACCELERATE_OF_ITS_TIME = {
     "4.51": "1.6.0", "4.52": "1.7.0", "4.53": "1.8.1", "4.54": "1.9.0", "4.55": "1.10.0", "4.56": "1.10.1",
     "4.57": "1.11.0", "5.0": "1.12.0", "5.3": "1.13.0", "5.10": "1.14.0", "5.18": "1.15.0", "5.25": "1.16.0",
 }  # fmt: skip
+TESTED = [("5.27.1", "1.16.0"), ("4.57.6", "1.12.0"), ("4.39.2", "0.28.0")]
+CORE = ("transformers", "accelerate")
+Release = dict[str, str]
 
 
-def cover(releases: dict[str, dict[str, str]], done: list[str], avoid: list[str]) -> list[str]:
-    """Few releases that between them have every fingerprint that `done` lacks."""
-    left = {item for prints in releases.values() for item in prints.items()}
-    left -= {item for version in done for item in releases[version].items()}
-    candidates, chosen = [version for version in reversed(releases) if version not in avoid], []
-    while True:
-        best = max(candidates, key=lambda version: len(left & releases[version].items()))
-        if not left & releases[best].items():
-            return sorted(chosen, key=key)
-        chosen.append(best)
-        left -= releases[best].items()
-
-
-def plan(results: list[dict]) -> list[dict]:
-    core = [run for run in results if "optimum-neuron" not in run]
-
-    def needed(distribution: str, planned: list[dict]) -> list[str]:
-        done = [run[distribution] for run in core if run["passed"]] + [run[distribution] for run in planned]
-        return cover(pins.scan(distribution), done, [run[distribution] for run in core if not run["passed"]])
+def pairs() -> list[tuple[str, str]]:
+    """Each release of either package, with one of the other from its time. The newest come first."""
 
     def latest(table: dict[str, str], version: str) -> str:
         return table[max((since for since in table if key(since) <= key(version)), key=key)]
 
-    runs = [{"transformers": v, "accelerate": latest(ACCELERATE_OF_ITS_TIME, v)} for v in needed("transformers", [])]
     transformers = {key(version)[:2]: version for version in pins.scan("transformers")}
     by_accelerate = {accelerate: transformers[key(since)] for since, accelerate in ACCELERATE_OF_ITS_TIME.items()}
-    runs += [{"transformers": latest(by_accelerate, v), "accelerate": v} for v in needed("accelerate", runs)]
-    passed = [run.get("optimum-neuron") for run in results if run["passed"]]
-    return runs + [{"optimum-neuron": version} for version in NEURON_RELEASES if version not in passed]
+    return [
+        *((version, latest(ACCELERATE_OF_ITS_TIME, version)) for version in reversed(pins.scan("transformers"))),
+        *((latest(by_accelerate, version), version) for version in reversed(pins.scan("accelerate"))),
+    ]
 
 
-def play(run: dict) -> dict:
-    stack = neuron_stack(run["optimum-neuron"]) if "optimum-neuron" in run else stack_of(**run)
+def prints_of(release: Release) -> set[tuple[str, str, str]]:
+    return {
+        (fix, function, pins.scan(distribution)[release[distribution]][function])
+        for distribution in CORE
+        for fix in pins.FIXES
+        for function in pins.functions_in(distribution, fix)
+    }
+
+
+def next_run(results: list[dict]) -> tuple[Release, list[str]] | None:
+    """A tested stack if it lacks anything, else the release that has most of what is missing; and the fixes to run."""
+    runs = {(run["transformers"], run["accelerate"]): run for run in results if "transformers" in run}
+    known = {item for run in runs.values() for item in prints_of(run) if pins.verdict(run, item[0])}
+
+    def missing(pair: tuple[str, str]) -> list[str]:
+        run = runs.get(pair, {"fixed": {}})
+        fixes = [fix for fix, *_ in prints_of(dict(zip(CORE, pair))) - known if pins.verdict(run, fix) is None]
+        return ["fsdp-sharded" if fix in pins.VOUCHED_FOR else fix for fix in fixes if fix not in run.get("tried", ())]
+
+    best = next(filter(missing, TESTED), None) or max(pairs(), key=lambda pair: len(missing(pair)))
+    if missing(best):
+        return dict(zip(CORE, best)), sorted(set(missing(best)))
+    left = [v for v in NEURON_RELEASES if not any(run.get("optimum-neuron") == v for run in results)]
+    return ({"optimum-neuron": left[0]}, ["neuron-save"]) if left else None
+
+
+def play(release: Release, fixes: list[str]) -> dict:
+    stack = neuron_stack(release["optimum-neuron"]) if "optimum-neuron" in release else stack_of(**release)
     environment = CACHE / "sweep" / stack.torch
     if not environment.exists():
         subprocess.run(["uv", "venv", "-q", "--python", "3.11", str(environment)], check=True)
     python = str(environment / "bin/python")
-    for command in install_commands(stack, python):
+    # What another release left in the environment can break this one's imports.
+    for command in install_commands(stack, python, ("--exact",)):
         subprocess.run(command, check=True, cwd=ROOT)
-    played = subprocess.run(
-        [python, str(Path(__file__).with_name("sweep_release.py"))], capture_output=True, text=True
-    )
-    sys.stderr.write(played.stderr[-3000:])
-    outcome = json.loads(played.stdout or '{"stock": {}, "fixed": {}}')
-    return {**run, "torch": stack.torch, "passed": set(outcome["fixed"].values()) == {"right"}, **outcome}
+    script = str(Path(__file__).with_name("sweep_release.py"))
+    played = subprocess.run([python, script, *fixes], stdout=subprocess.PIPE, check=True)
+    return {"torch": stack.torch, **json.loads(played.stdout)}
 
 
 def main() -> None:
-    results = [] if "--again" in sys.argv or not pins.SWEEP.exists() else json.loads(pins.SWEEP.read_text())
-    runs = plan(results)
-    print(f"{len(runs)} runs", flush=True)
-    for run in runs:
-        results = [old for old in results if not run.items() <= old.items()] + [play(run)]
-        print(json.dumps(results[-1]), flush=True)
-        pins.SWEEP.write_text("[\n" + ",\n".join(json.dumps(result) for result in results) + "\n]\n")
-    sys.exit(0 if all(result["passed"] for result in results[len(results) - len(runs) :]) else 1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--again", action="store_true", help="forget the earlier results")
+    results = [] if parser.parse_args().again else json.loads(pins.SWEEP.read_text())
+    failed = False
+    while planned := next_run(results):
+        release, fixes = planned
+        outcome = play(release, fixes)
+        print(json.dumps({**release, **outcome}), flush=True)
+        run = next((run for run in results if release.items() <= run.items()), None)
+        if run is None:
+            results.append(run := {**release, "torch": outcome["torch"], "stock": {}, "fixed": {}})
+        for mode in ("stock", "fixed"):
+            run[mode].update(outcome[mode])
+        if unavailable := [fix for fix in fixes if pins.verdict(run, fix) is None]:
+            run["tried"] = [*run.get("tried", ()), *unavailable]
+        failed |= any(pins.verdict(run, fix) is False for fix in fixes)
+        pins.SWEEP.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

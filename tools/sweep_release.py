@@ -1,4 +1,4 @@
-"""One run of the sweep, inside that release's environment: prints the stock and the fixed result of each scenario."""
+"""One run of the sweep, inside that release's environment: prints the result of each scenario of the fixes named."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
-from hfsavefix.selftest.setups import version
 
 
 def run_as_known(setup, **arguments):
@@ -23,18 +22,17 @@ def run_as_known(setup, **arguments):
 
 
 def main():
-    fixes = {"neuron-save"} if version("optimum-neuron") else {"ddp-unwrap", "fsdp-sharded", "load-best"}
-    if (4, 37) <= version("transformers") < (4, 45) and "neuron-save" not in fixes:
-        fixes.add("xla-fsdp")
+    fixes = sys.argv[1:]
     outcome = {"stock": {}, "fixed": {}}
     with tempfile.TemporaryDirectory() as temporary, contextlib.closing(Launcher()) as launcher:
         for number, scenario in enumerate(s for s in SCENARIOS if s.fix in fixes and not s.unavailable()):
             scenario = dataclasses.replace(scenario, runner="sweep_release:run_as_known")
-            for mode, results in outcome.items():
+            # Only on Neuron does the pins' table say where stock is right.
+            for mode in outcome if scenario.fix == "neuron-save" else ["fixed"]:
                 played = play(
                     scenario, mode == "fixed", launcher, Path(temporary), Path(temporary, f"{number}-{mode}")
                 )
-                results[scenario.name] = played.symptom
+                outcome[mode][scenario.name] = played.symptom
             if played.symptom != RIGHT:
                 print(scenario.name, played.detail[-1200:], file=sys.stderr)
     print(json.dumps(outcome))

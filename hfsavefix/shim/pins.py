@@ -21,7 +21,8 @@ def _table() -> dict[str, Any]:
 
 def verdict(fix: str) -> tuple[str, list[str]]:
     """Whether the installed code has this fault, and which of its functions are not in the table."""
-    unknown = [f for f in FIXES[fix].relies_on if installed(f) not in _table()["known"].get(f, ())]
+    known = _table()["known"].get(fix, {})
+    unknown = [function for function in FIXES[fix].relies_on if installed(function) not in known.get(function, ())]
     if unknown:
         return UNKNOWN, unknown
     # Each package that has a share in the fault must match one of its mended states.
