@@ -13,6 +13,7 @@ import contextlib
 import hashlib
 import random
 import signal
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -26,7 +27,7 @@ STEPS = 12
 LAUNCHER_REACTS_IN_SECONDS = 0.1  # torchrun's own interval
 
 
-def train(setup: Setup, base: str, fixed: bool, kill: tuple[int, int, float] | None) -> dict:
+def train(setup: Setup, base: str, fixed: bool, aim: bool, kill: tuple[int, int, float] | None) -> dict:
     """On each rank. `kill` is the rank, how many steps it lives, and for how many seconds of the next."""
     import transformers
 
@@ -35,15 +36,24 @@ def train(setup: Setup, base: str, fixed: bool, kill: tuple[int, int, float] | N
 
     if fixed:
         hfsavefix.apply()
-    begun = []
+    opened, windows = [], []
+
+    def open_window(args) -> None:
+        if kill and len(opened) == kill[1]:
+            # With no handler, SIGALRM ends a process as SIGKILL does, even in the middle of a write.
+            delay = kill[2] + (args.process_index != kill[0]) * LAUNCHER_REACTS_IN_SECONDS
+            signal.setitimer(signal.ITIMER_REAL, max(delay, 1e-6))
+        opened.append(time.monotonic())
 
     class Killer(transformers.TrainerCallback):
         def on_step_begin(self, args, *_, **__):
-            if kill and len(begun) == kill[1]:
-                # With no handler, SIGALRM ends a process as SIGKILL does, even in the middle of a write.
-                delay = kill[2] + (args.process_index != kill[0]) * LAUNCHER_REACTS_IN_SECONDS
-                signal.setitimer(signal.ITIMER_REAL, max(delay, 1e-6))
-            begun.append(time.monotonic())
+            windows.extend(time.monotonic() - start for start in opened[-1:])
+            if not aim:
+                open_window(args)
+
+        def on_step_end(self, args, *_, **__):
+            if aim:
+                open_window(args)
 
     trainer = resuming.build(setup, base, max_steps=STEPS, save_steps=1, save_total_limit=1)
     trainer.add_callback(Killer())
@@ -59,12 +69,11 @@ def train(setup: Setup, base: str, fixed: bool, kill: tuple[int, int, float] | N
     digest = hashlib.sha256()
     for parameter in trainer.model.parameters():
         digest.update(getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter)).detach().numpy())
-    periods = sorted(later - earlier for earlier, later in zip(begun, begun[1:]))
-    return {"weights": digest.hexdigest(), "period": periods[len(periods) // 2] if periods else None}
+    return {"weights": digest.hexdigest(), "window": statistics.median(windows or [0])}
 
 
 def crash(
-    launcher: Launcher, workspace: Path, setup: Setup, fixed: bool, kills: int, seed: int
+    launcher: Launcher, workspace: Path, setup: Setup, fixed: bool, kills: int, seed: int, aim: bool
 ) -> collections.Counter:
     """Whole runs, until there have been at least `kills` kills."""
     base, chance, counts = (
@@ -74,14 +83,14 @@ def crash(
     )
 
     def start(folder: str, kill: tuple | None):
-        return launcher.call("crashes:train", Path(folder), setup, base=base, fixed=fixed, kill=kill)
+        return launcher.call("crashes:train", Path(folder), setup, base=base, fixed=fixed, aim=aim, kill=kill)
 
     with tempfile.TemporaryDirectory(dir=workspace) as folder:
         through = start(folder, None).checked().results
     while counts["kills"] < kills:
         with tempfile.TemporaryDirectory(dir=workspace) as folder:
             while True:
-                kill = chance.randrange(setup.ranks), chance.randrange(4), chance.uniform(0, through[0]["period"])
+                kill = chance.randrange(setup.ranks), chance.randrange(4), chance.uniform(0, through[0]["window"])
                 run = start(folder, kill if counts["kills"] < kills else None)
                 if -signal.SIGALRM not in run.codes:
                     break
@@ -103,12 +112,15 @@ def main() -> None:
     parser.add_argument("backends", nargs="+")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--aim", action="store_true", help="kill only between one step's end and the next one's start")
     parser.add_argument("--modes", nargs="+", choices=["hfsavefix", "stock"], default=["hfsavefix", "stock"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as workspace, contextlib.closing(Launcher()) as launcher:
         for backend in args.backends:
             for mode in args.modes:
-                counts = crash(launcher, Path(workspace), Setup(backend), mode != "stock", args.kills, args.seed)
+                counts = crash(
+                    launcher, Path(workspace), Setup(backend), mode != "stock", args.kills, args.seed, args.aim
+                )
                 print(backend, mode, dict(counts), flush=True)
 
 

@@ -320,5 +320,5 @@ def test_a_run_that_is_killed_at_random_moments_ends_with_the_right_weights(lab,
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     import crashes
 
-    counts = crashes.crash(lab.launcher, lab.workspace, Setup(backend), fixed=True, kills=3, seed=1)
+    counts = crashes.crash(lab.launcher, lab.workspace, Setup(backend), fixed=True, kills=3, seed=1, aim=True)
     assert counts["kills"] == 3 and {name for name in counts if "runs" in name} == {"right runs"}

@@ -90,7 +90,7 @@ def test_a_resume_is_exact_and_the_best_step_is_loaded(lab, name):
 
 @pytest.mark.skipif(not (4, 53) <= TRANSFORMERS < (5,), reason="the fault is accelerate 1.12's")
 def test_stock_mixes_two_steps_of_an_adapter_under_fsdp2(lab):
-    stock = lab.run(train, MATRIX["fsdp2-full:lora"], fixed=False).results[0]
+    stock = lab.run(train, Setup("fsdp2", fsdp=FULL, tuning="lora"), fixed=False).results[0]
     assert stock["end"] not in (stock["best"], stock["last"])
 
 
