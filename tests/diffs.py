@@ -11,6 +11,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import torch
 import transformers
 from releases import CACHE, ROOT, key
 
@@ -128,6 +129,20 @@ def run_its_test(launcher, patch, folder):
     (lines,) = added.values()
     code = textwrap.dedent("".join(lines))
     return launcher.call("diffs:run_test", folder, setup, imports=IMPORTS[series.split("/")[0]], code=code)
+
+
+def stop_tracing():
+    """Compiled models keep their wrappers, but skip seconds of work."""
+    torch._dynamo.config.disable = True
+    assert hasattr(torch.compile(torch.nn.Identity(), backend="eager"), "_orig_mod")
+
+
+def run_without_tracing(setup, **arguments):
+    from hfsavefix.selftest import scripts
+
+    if setup.args.get("torch_compile"):
+        stop_tracing()
+    return scripts.run(setup, **arguments)
 
 
 def use_the_cpu(setup):

@@ -68,8 +68,9 @@ def test_shim_and_diff(scenario, launcher, patched, workspace, tmp_path):
     """test_scenarios.py has the third mode: stock shows the symptom."""
     if scenario.unavailable():
         pytest.skip(scenario.unavailable())
-    modes = {"shim": (launcher, True), "diff": (patched, False), "both": (patched, True)}
-    got = {mode: play(scenario, fixed, on, workspace, tmp_path / mode) for mode, (on, fixed) in modes.items()}
+    quick = dataclasses.replace(scenario, runner="diffs:run_without_tracing")
+    modes = {"shim": (quick, True, launcher), "diff": (scenario, False, patched), "both": (quick, True, patched)}
+    got = {mode: play(*how, workspace, tmp_path / mode) for mode, how in modes.items()}
     for outcome in got.values():
         assert outcome.symptom == RIGHT, outcome.detail
     expected = tensors(tmp_path / "shim/saved")
@@ -235,8 +236,7 @@ def test_a_compiled_model_under_zero2(diff_lab):
 
 
 def save_without_tracing(setup, base):
-    torch._dynamo.config.disable = True
-    assert hasattr(torch.compile(torch.nn.Identity(), backend="eager"), "_orig_mod")
+    diffs.stop_tracing()
     train_and_save(setup, base)
 
 
