@@ -33,7 +33,7 @@ XLA_LOADER_MENDED = "0.34.0"
 # Their diffs do a part of what the shim does, so it stays on.
 PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "fsdp-resume", "save-pretrained"}
 # These save through the same wrappers as `fsdp-sharded`, which vouches for them on a release where they have not run.
-VOUCHED_FOR = {"zero3-gather", "parallel-save", "xla-fsdp", "safe-write"}
+VOUCHED_FOR = {"zero3-gather", "parallel-save", "xla-fsdp"}
 Prints = dict[str, str]
 Known = dict[str, dict[str, dict[str, str]]]  # fix: function: fingerprint: the release that vouches for it
 
