@@ -1,14 +1,15 @@
 """Time and extra memory of `save_model`: ours, stock's working path, and a raw write of as many bytes, in one run.
 
-    python benchmarks/save.py [--scales 1 10] [--ranks 2 4] [--backends fsdp1 fsdp2 zero3 single] [--json FILE]
+    python benchmarks/save.py [--scales 1 10] [--ranks 2 4] [--backends fsdp1 fsdp2 zero3 tensor expert single]
 
+Under FSDP2, torch's HuggingFaceStorageWriter is a peer. `--release CHECKOUT` adds another release of hfsavefix.
 Linux only. It writes below the current folder, so run it on the disk that you care about.
 """
 
 import argparse
 import contextlib
 import gc
-import json
+import importlib
 import os
 import re
 import shutil
@@ -24,65 +25,105 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 
 MIB = 2**20
+BLOCK = os.urandom(16 * MIB)
 
 
 def memory(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(setup, scale, repeats, page_cache):
+def sample(save, warm_bytes=0):
+    """In a rank: the seconds to a synced folder `out`, the growth of peak memory, and the folder's size."""
     import torch.distributed as dist
     import workload
 
+    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    barrier = dist.barrier if dist.is_initialized() else lambda: None
+    gc.collect()
+    workload.release_freed_memory()  # or memory that was freed earlier would hide the growth
+    if is_first and warm_bytes:  # a virtual machine gives idle memory back to its host, and taking it again is slow
+        write_raw("warm", warm_bytes)
+        os.unlink("warm")
+    os.sync()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    barrier()
+    started = time.perf_counter()
+    save()
+    if is_first:
+        os.sync()
+    barrier()
+    seconds, grew, size = time.perf_counter() - started, memory("VmHWM") - before, 0
+    if is_first:
+        size = sum(path.stat().st_size for path in Path("out").iterdir())
+        shutil.rmtree("out")
+    return seconds, grew, size
+
+
+def write_raw(path, size):
+    with open(path, "wb") as file:
+        for start in range(0, size, len(BLOCK)):
+            file.write(memoryview(BLOCK)[: size - start])
+
+
+@contextlib.contextmanager
+def other_release(checkout, modules):
+    """Imports of hfsavefix give that release's modules."""
+
+    def taken_out():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "hfsavefix"}
+
+    ours = taken_out()
+    sys.modules.update(modules)
+    sys.path.insert(0, checkout)
+    yield importlib.import_module("hfsavefix")
+    sys.path.remove(checkout)
+    modules.update(taken_out())
+    sys.modules.update(ours)
+
+
+def measure(setup, scale, repeats, page_cache, release):
+    import torch.distributed.checkpoint as dcp
+    import workload
+
     import hfsavefix
-    from hfsavefix.frontends import backend
     from hfsavefix.storage import appending
 
     if page_cache:
         appending.create = appending.CachedFile
-    trainer, largest = workload.trained(setup, scale)
-    model_bytes = sum(spec.nbytes for spec in backend.source_of(trainer).specs.values())
-    is_writer = trainer.is_world_process_zero()
-    barrier = dist.barrier if dist.is_initialized() else lambda: None
-    block, sizes = os.urandom(16 * MIB), {}
-
-    def write(path, size):
-        with open(path, "wb") as file:
-            for start in range(0, size, len(block)):
-                file.write(memoryview(block)[: size - start])
+    trainer, model_bytes = workload.trained(setup, scale)
+    modules = {}
 
     def raw():
-        if is_writer:
+        if trainer.is_world_process_zero():
             os.mkdir("out")
-            write("out/raw", sizes["ours"])
+            write_raw("out/raw", model_bytes)
 
-    def warm_free_memory():
-        """A virtual machine gives idle memory back to its host. Taking it again would slow stock most of all."""
-        if is_writer:
-            write("warm", int(1.25 * model_bytes * (2 if setup.ranks > 1 else 1)))  # stock's copy, and its file
-            os.unlink("warm")
+    def peer():
+        writer = dcp.HuggingFaceStorageWriter("out", save_distributed=True, enable_consolidation=True)
+        dcp.save(trainer.model.state_dict(), storage_writer=writer)
 
-    samples = {"ours": [], "stock": [], "raw": []}
-    for _ in range(repeats):
-        for mode, results in samples.items():
-            hfsavefix.apply() if mode == "ours" else hfsavefix.revert()
-            gc.collect()
-            workload.release_freed_memory()  # or memory that was freed earlier would hide the growth
-            warm_free_memory()
-            os.sync()
-            Path("/proc/self/clear_refs").write_text("5")
-            before = memory("VmRSS")
-            barrier()
-            started = time.perf_counter()
-            raw() if mode == "raw" else trainer.save_model("out")
-            if is_writer:
-                os.sync()
-            barrier()
-            results.append((time.perf_counter() - started, memory("VmHWM") - before))
-            if is_writer:
-                sizes[mode] = sum(path.stat().st_size for path in Path("out").iterdir())
-                shutil.rmtree("out")
-    return {"samples": samples, "sizes": sizes, "largest": largest}
+    def earlier():
+        with other_release(release, modules) as other:
+            other.save(trainer, "out")
+
+    modes = {"ours": lambda: hfsavefix.save(trainer, "out"), "stock": lambda: trainer.save_model("out"), "raw": raw}
+    modes.update({"peer": peer} if setup.backend == "fsdp2" else {})
+    modes.update({"release": earlier} if release and setup.backend != "distributed" else {})
+    warm_bytes = int(1.25 * model_bytes * (2 if setup.ranks > 1 else 1))  # stock's copy, and its file
+    rounds = [{mode: sample(save, warm_bytes) for mode, save in modes.items()} for _ in range(repeats)]
+    return {mode: [each[mode] for each in rounds] for mode in modes}
+
+
+def setup_of(backend, ranks, model):
+    if backend in ("tensor", "expert"):
+        sizes = {"tp_size": ranks, "ep_size": ranks if backend == "expert" else 1}
+        return Setup("distributed", ranks, model="mixtral" if backend == "expert" else model, parallel=sizes)
+    stock_works = {
+        "fsdp": {"state_dict_type": "FULL_STATE_DICT"},
+        "zero": {"stage3_gather_16bit_weights_on_model_save": True},
+    }
+    return Setup(backend, ranks, model=model, **stock_works)
 
 
 def start_up(first):
@@ -95,50 +136,39 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scales", nargs="+", type=float, default=[1, 10])
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
-    parser.add_argument("--backends", nargs="+", default=["fsdp1", "fsdp2", "zero3", "single"])
+    parser.add_argument("--backends", nargs="+", default=["fsdp1", "fsdp2", "zero3", "tensor", "expert", "single"])
     parser.add_argument("--model", choices=["llama", "mixtral"], default="llama")
     parser.add_argument("--repeats", type=int, help="default: five, or one for a sharded model above 1x")
     parser.add_argument("--page-cache", action="store_true", help="write ours as on a network mount, not directly")
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--release", metavar="CHECKOUT", type=os.path.abspath)
     parser.add_argument("--start-up", action="store_true", help="time `import hfsavefix; hfsavefix.apply()` instead")
     args = parser.parse_args()
     if args.start_up:
         print(f"import and apply() in a bare interpreter: {start_up('pass') * 1000:.0f} ms")
         print(f"after importing Trainer: {start_up('from transformers import Trainer') * 1000:.0f} ms")
         return
-    print(
-        "| Backend | Ranks | Size | MiB | Ours s | Stock s | Raw s | Ours / stock | Ours / raw "
-        "| Ours +MiB | Bound | Stock +MiB |"
-    )
-    print("|---" * 12 + "|")
-    rows = []
-    stock_works = {
-        "fsdp": {"state_dict_type": "FULL_STATE_DICT"},
-        "zero": {"stage3_gather_16bit_weights_on_model_save": True},
-    }
+    others = ("stock", "raw", "peer", "release")
+    columns = ["Backend", "Ranks", "Size", "MiB", "Ours s", *(f"/ {mode}" for mode in others)]
+    columns += [f"{mode} +MiB" for mode in ("Ours", "Stock", "Peer", "Release")]
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     with contextlib.closing(Launcher()) as launcher:
         for scale, backend in ((scale, backend) for scale in args.scales for backend in args.backends):
             for ranks in [1] if backend == "single" else args.ranks:
                 with tempfile.TemporaryDirectory(dir=".") as folder:
-                    setup = Setup(backend, ranks=ranks, model=args.model, **stock_works)
                     repeats = args.repeats or (5 if scale <= 1 or ranks == 1 else 1)
-                    job = {"scale": scale, "repeats": repeats, "page_cache": args.page_cache}
+                    job = {"scale": scale, "repeats": repeats, "page_cache": args.page_cache, "release": args.release}
+                    setup = setup_of(backend, ranks, args.model)
                     run = launcher.call("save:measure", Path(folder).absolute(), setup, 1800, **job)
                 if -signal.SIGKILL in run.codes:
                     print(f"| {backend} | {ranks} | {scale:g}x | a rank was killed: out of memory? |", flush=True)
                     continue
                 results = run.checked().results
-                samples = results[0]["samples"]
-                seconds = {mode: statistics.median(time for time, _ in samples[mode]) for mode in samples}
-                extra = {mode: max(grew for r in results for _, grew in r["samples"][mode]) // MIB for mode in samples}
-                size, bound = results[0]["sizes"]["ours"] // MIB, 128 + 3 * results[0]["largest"] // MIB
-                row = {"backend": backend, "ranks": ranks, "scale": scale}
-                rows.append({**row, "seconds": seconds, "extra_mib": extra, "samples": samples})
-                cells = [backend, ranks, f"{scale:g}x", size, *(f"{value:.2f}" for value in seconds.values())]
-                cells += [f"{seconds['ours'] / seconds[other]:.2f}" for other in ("stock", "raw")]
-                print("| " + " | ".join(map(str, [*cells, extra["ours"], bound, extra["stock"]])) + " |", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(rows))
+                seconds = {mode: statistics.median(each[0] for each in found) for mode, found in results[0].items()}
+                extra = {mode: max(each[1] for result in results for each in result[mode]) // MIB for mode in seconds}
+                cells = [backend, ranks, f"{scale:g}x", results[0]["ours"][0][2] // MIB, f"{seconds['ours']:.2f}"]
+                cells += [f"{seconds['ours'] / seconds[mode]:.2f}" if mode in seconds else "" for mode in others]
+                cells += [extra.get(mode, "") for mode in ("ours", "stock", "peer", "release")]
+                print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 if __name__ == "__main__":

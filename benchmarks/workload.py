@@ -16,13 +16,9 @@ def release_freed_memory():
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def trained(setup, scale, train_all=False, **overrides):
-    """The Trainer after one step, and the bytes of the largest tensor.
-
-    Ten times the model fits in 24 GiB, beside stock's copy, only in bf16 and without gradients.
-    """
-    family, experts = ("Mixtral", 8) if setup.model == "mixtral" else ("Llama", 1)
-    config = getattr(transformers, f"{family}Config")(
+def configured(model, scale):
+    family, experts = ("Mixtral", 8) if model == "mixtral" else ("Llama", 1)
+    return getattr(transformers, f"{family}Config")(
         vocab_size=8000,
         hidden_size=1024,
         intermediate_size=2816,
@@ -31,14 +27,40 @@ def trained(setup, scale, train_all=False, **overrides):
         use_cache=False,
         architectures=[f"{family}ForCausalLM"],
     )
+
+
+def write_base(model, scale, folder):
+    """With values that repeat, since drawing them all takes minutes."""
+    config = configured(model, scale)
+    with torch.device("meta"):
+        model = getattr(transformers, config.architectures[0])(config)
+    model.to(torch.bfloat16 if scale > FLOAT32_UP_TO else torch.float32).to_empty(device="cpu")
+    randomise(model)
+    model.save_pretrained(folder)
+    return model
+
+
+def trained(setup, scale, train_all=False, **overrides):
+    """The Trainer after one step, and the bytes of its model.
+
+    Ten times the model fits in 24 GiB, beside stock's copy, only in bf16 and without gradients.
+    """
+    if setup.backend == "distributed":  # cut as it loads
+        if torch.distributed.get_rank() == 0:
+            write_base(setup.model, scale, "base")
+        torch.distributed.barrier()
+        trainer = training.build(setup, "base")
+        randomise(trainer.model)  # or its shards are pages of the file
+        return trainer, sum(parameter.numel() * parameter.itemsize for parameter in trainer.model.parameters())
+    config = configured(setup.model, scale)
     is_zero = setup.backend == "zero3"
     with torch.device("meta"):
-        model = getattr(transformers, f"{family}ForCausalLM")(config)
+        model = getattr(transformers, config.architectures[0])(config)
     model.to(torch.bfloat16 if is_zero or scale > FLOAT32_UP_TO else torch.float32)
-    largest = max(parameter.nbytes for parameter in model.parameters())
+    sizes = [parameter.nbytes for parameter in model.parameters()]
     model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
     if is_zero:  # DeepSpeed broadcasts the whole model before it shards it; let that touch one tensor's pages
-        shared = torch.zeros(largest // 2, dtype=torch.bfloat16)
+        shared = torch.zeros(max(sizes) // 2, dtype=torch.bfloat16)
         for parameter in model.parameters():
             parameter.data = shared[: parameter.numel()].view(parameter.shape)
     for layer in model.model.layers:  # or the heap keeps what each all-gather freed, and 24 GiB run out
@@ -49,20 +71,23 @@ def trained(setup, scale, train_all=False, **overrides):
     trainer = training.build(setup, "", model=model, **overrides)
     trainer.add_callback(Randomise(trainer))
     trainer.train()
-    return trainer, largest
+    return trainer, sum(sizes)
 
 
 class Randomise(transformers.TrainerCallback):
-    """Zeros would flatter the disk."""
-
     def __init__(self, trainer):
         self.trainer = trainer
 
     def on_train_begin(self, *args, **kwargs):
-        noise = torch.randn(2**20) / 50
-        for buffer in self.trainer.model.buffers():
-            buffer.fill_(1)
-        for parameter in self.trainer.model.parameters():
-            shard = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
-            for part in shard.data.view(-1).split(len(noise)):
-                part.copy_(noise[: len(part)])
+        randomise(self.trainer.model)
+
+
+def randomise(model):
+    """Zeros would flatter the disk."""
+    noise = torch.randn(2**20) / 50
+    for buffer in model.buffers():
+        buffer.fill_(1)
+    for parameter in model.parameters():
+        shard = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
+        for part in shard.data.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)])

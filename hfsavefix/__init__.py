@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hfsavefix.offline.report import Report
     from hfsavefix.shim.registry import Status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["SaveError", "apply", "check", "recover", "revert", "save", "status"]
 
 
@@ -67,18 +67,33 @@ def revert() -> None:
 
 
 def save(
-    trainer: Trainer,
+    trainer: Trainer | torch.nn.Module,
     path: str | os.PathLike[str] | None = None,
     *,
     dtype: str | torch.dtype | None = None,
     max_shard_size: int | str = "5GB",
     timeout: float | None = None,
+    merge_lora: bool = False,
+    processing_class: object = None,
     writers: int | None = None,
 ) -> None:
-    """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank."""
-    from hfsavefix.frontends import neuron, save_model, trainers
+    """The same save as `trainer.save_model(path)` after `apply()`, with nothing patched. Call it on every rank.
 
-    call = save_model.without_patching(trainer, _options.parse(dtype, max_shard_size, timeout, writers=writers))
+    Args:
+        trainer: a Trainer, or a model, however it is wrapped or sharded.
+        merge_lora: save the base with the active adapter merged into it. The live model does not change.
+        processing_class: a tokenizer or processor to save too, in place of the Trainer's.
+    """
+    import torch
+
+    from hfsavefix.frontends import models, neuron, save_model, trainers
+
+    options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
+    if isinstance(trainer, torch.nn.Module):
+        if path is None:
+            raise ValueError("path is needed to save a model without a Trainer.")
+        return models.save(trainer, path, options, processing_class)
+    call = save_model.without_patching(trainer, options, processing_class)
     if not trainers.is_neuron(trainer):
         return save_model.save(call, path)
     if neuron.writes_shards(trainer):
@@ -107,13 +122,16 @@ def recover(
     *,
     overwrite: bool = False,
     max_shard_size: int | str = "5GB",
+    merge_lora: bool = False,
 ) -> Path:
-    """Turn a run folder, a checkpoint or a badly saved folder into a model in `dst`. Returns where the weights were.
+    """Turn a run folder, a checkpoint, a badly saved folder or a weight file into a model in `dst`.
 
-    `base`, a folder or a Hub name, supplies a missing config and tokenizer, never weights.
+    Returns where the weights were. `base`, a folder or a Hub name, supplies a missing config and tokenizer.
+    With `merge_lora`, the adapter in `src` is merged into the weights of `base`, by default the one that it names.
     """
     from pathlib import Path
 
     from hfsavefix.offline import recovery
 
-    return recovery.recover(Path(src), Path(dst), base, _options.parse(dtype, max_shard_size), overwrite)
+    options = _options.parse(dtype, max_shard_size)._replace(merge_lora=merge_lora)
+    return recovery.recover(Path(src), Path(dst), base, options, overwrite)

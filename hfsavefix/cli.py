@@ -6,8 +6,7 @@ import argparse
 import atexit
 import gc
 import json
-import os
-import runpy
+import shutil
 import sys
 from collections.abc import Sequence
 
@@ -34,14 +33,17 @@ def _parser() -> argparse.ArgumentParser:
 
     recover = commands.add_parser("recover", help="turn a checkpoint or a badly saved folder into a model")
     recover.set_defaults(command=_recover)
-    recover.add_argument("src", metavar="SRC", help="a run folder, a checkpoint, or the shard folder inside one")
+    recover.add_argument("src", metavar="SRC", help="a run folder, a checkpoint, its shard folder, or one weight file")
     recover.add_argument("dst", metavar="DST")
     recover.add_argument(
-        "--base", metavar="MODEL", help="folder or Hub name that supplies a missing config and tokenizer"
+        "--base",
+        metavar="MODEL",
+        help="folder or Hub name that supplies a missing config and tokenizer, or the weights to merge into",
     )
+    recover.add_argument("--merge-lora", action="store_true", help="merge an adapter into the weights of its base")
     recover.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
-    run = commands.add_parser("run", help="apply the fixes, then run an unedited script")
+    run = commands.add_parser("run", help="apply the fixes, then run an unedited script, module or command")
     run.set_defaults(command=_run)
     run.add_argument("--skip", action="append", default=[], metavar="FIX", help="leave this fix off")
     run.add_argument("--strict", action="store_true", help="stop if the installed code is unknown")
@@ -51,7 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
     run.add_argument("--writers", type=int, metavar="N", help="how many ranks write a sharded model (one per node)")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
-    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as with python -m")
+    run.add_argument("program", metavar="PROGRAM", help="a Python script, or a command such as torchrun")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
     return parser
 
@@ -60,7 +63,7 @@ def entry_point() -> int:
     """`main`, with short cuts that only a process of our own can take."""
     if sys.argv[1:2] in (["check"], ["recover"]):
         # transformers would import these if it found them: seconds, and DeepSpeed prints to stdout.
-        sys.modules.update(dict.fromkeys(("deepspeed", "torch_xla")))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(("deepspeed", "torch_xla", "bitsandbytes")))  # type: ignore[arg-type]
         # Importing torch makes millions of objects and no garbage; tensors are freed by reference counting.
         gc.disable()
         atexit.register(gc.freeze)
@@ -86,7 +89,7 @@ def _status(args: argparse.Namespace) -> int:
         print(json.dumps({fix: status._asdict() for fix, status in statuses.items()}, indent=2))
     else:
         for fix, status in statuses.items():
-            print(f"{fix:<14}{status.state:<16}{status.reason}")
+            print(f"{fix:<17}{status.state:<16}{status.reason}")
     return 0
 
 
@@ -109,7 +112,13 @@ def _recover(args: argparse.Namespace) -> int:
         return _fail(error, 2)
     try:
         hfsavefix.recover(
-            args.src, args.dst, args.base, args.dtype, overwrite=args.overwrite, max_shard_size=args.max_shard_size
+            args.src,
+            args.dst,
+            args.base,
+            args.dtype,
+            overwrite=args.overwrite,
+            max_shard_size=args.max_shard_size,
+            merge_lora=args.merge_lora,
         )
     except ModuleNotFoundError as error:
         return _fail(f"recover needs torch and transformers; {error.name} is not installed", 2)
@@ -119,16 +128,25 @@ def _recover(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    if not os.path.isfile(args.script):
-        return _fail(f"there is no script {args.script}", 2)
-    chosen = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers")
+    from hfsavefix.shim import launching
+
+    program, is_script = args.program, not args.is_module and launching.is_script(args.program)
+    if not (is_script or args.is_module or shutil.which(program)):
+        return _fail(f"there is no script or command {program}", 2)
+    names = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers")
+    chosen = {name: getattr(args, name) for name in names}
     try:
-        hfsavefix.apply(**{name: getattr(args, name) for name in chosen})
+        hfsavefix.apply(**chosen)
     except ValueError as error:
         return _fail(error, 2)
     except hfsavefix.SaveError as error:
         return _fail(error, 1)
-    sys.argv = [args.script, *args.arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(args.script)))
-    runpy.run_path(args.script, run_name="__main__")
-    return 0
+    if not (is_script and program.endswith(".py")):
+        launching.reach_children(chosen)
+    if is_script:
+        launching.run_script(program, args.arguments)
+        return 0
+    try:
+        launching.become([*([sys.executable, "-m"] if args.is_module else []), program, *args.arguments])
+    except OSError as error:
+        return _fail(f"cannot run {program}: {error.strerror}", 2)

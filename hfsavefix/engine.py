@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+
+from torch import nn
 
 from hfsavefix import writers
 from hfsavefix.backends import claiming, rescue, whole
@@ -16,9 +19,9 @@ from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
 from hfsavefix.job import SaveJob, Writes
 from hfsavefix.log import logger
-from hfsavefix.model import fetching, schedule
+from hfsavefix.model import fetching, schedule, wrappers
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.plan import assembly, completeness, dtypes, planning
+from hfsavefix.plan import assembly, completeness, dtypes, merging, planning
 from hfsavefix.plan.planning import Files, Plan
 from hfsavefix.ranks.agreement import AgreedError, Ranks, RanksMissingError
 from hfsavefix.storage import disk, publish, staging, verify
@@ -32,7 +35,11 @@ Report = tuple[dict[str, str], list[str]]  # of one writer: its files' digests, 
 def save(job: SaveJob) -> None:
     with reported(job.folder):
         with job.ranks.attempt(job.folder) as is_nested:
-            claim = Claim() if isinstance(job.source, Inventory) else claiming.claim(job.source)
+            claim = Claim() if job.model is None else claiming.claim(job.model)
+            if job.options.merge_lora and isinstance(job.source, nn.Module):
+                merging.require_mergeable(wrappers.bare(job.source))
+                if claim.unclaimed:
+                    raise SaveError(f"hfsavefix does not handle {claim.unclaimed.way}. {merging.OFFLINE}")
             if job.ranks.size > 1 and (claim.is_split or job.needs_all_ranks):
                 if is_nested:
                     raise RanksMissingError(
@@ -56,12 +63,12 @@ def reported(folder: Path) -> Iterator[None]:
 
 def _run_or_rescue(job: SaveJob, claim: Claim, ranks: Ranks) -> None:
     try:
-        with ranks.together(), contextlib.ExitStack() as cleanup:
+        with ranks.together(job.channel), contextlib.ExitStack() as cleanup:
             _run(job, claim, ranks, cleanup)
     except AgreedError as error:
-        if not claim.is_split or isinstance(job.source, Inventory):
+        if not claim.is_split or job.model is None:
             raise
-        outcome = rescue.attempt(claim, job.source, [job.rescue_in or job.folder, job.folder], job.step, ranks)
+        outcome = rescue.attempt(claim, job.model, [job.rescue_in or job.folder, job.folder], job.step, ranks)
         raise SaveError(f"{str(error).rstrip('.')}. {outcome}".strip()) from error
 
 
@@ -77,6 +84,8 @@ def _run(job: SaveJob, claim: Claim, ranks: Ranks, cleanup: contextlib.ExitStack
     inventory = job.source if isinstance(job.source, Inventory) else claim.inventory(job.source)
     if inventory.placeholders:
         raise verify.refuse(inventory.placeholders)
+    if job.options.merge_lora and job.model is not None:
+        inventory = merging.merged(inventory)
 
     written = None
     if _upstream_goes_first(job, claim):
@@ -102,7 +111,7 @@ def _run(job: SaveJob, claim: Claim, ranks: Ranks, cleanup: contextlib.ExitStack
 
 
 def _upstream_goes_first(job: SaveJob, claim: Claim) -> bool:
-    if claim.unclaimed or job.upstream is None or job.options.dtype:
+    if claim.unclaimed or job.upstream is None or job.options.dtype or job.options.merge_lora:
         return claim.unclaimed is not None
     # On a sharded model, unknown code may hang or exhaust memory.
     return job.upstream.verdict == FIXED or (job.upstream.verdict == UNKNOWN and not claim.is_split)
@@ -145,9 +154,12 @@ def _write(job: SaveJob, claim: Claim, inventory: Inventory, stage: Stage | None
     plan, folder = writers.share_out(plan, inventory, job, stage, ranks)
     routes = schedule.agree_on([share.batches for share in plan.shares], inventory.weights, ranks)
     share = plan.shares[ranks.writers.index(ranks.rank) if ranks.writes and len(plan.shares) > 1 else 0]
-    reading = contextlib.nullcontext() if isinstance(job.source, Inventory) else claim.reading(job.source, ranks)
+    reading = contextlib.nullcontext() if job.model is None else claim.reading(job.model, ranks)
     with ranks.bracket(reading):
         outputs = assembly.outputs(share.steps, inventory, fetching.stream(routes, inventory.weights, ranks))
+        if job.only_reads and share.files:
+            collections.deque(outputs, maxlen=0)
+            return None
         if folder and share.files:
             report = _stream(outputs, folder, share.files, job.progress and stage is not None)
         else:
@@ -187,7 +199,7 @@ def _stream(outputs: Iterator[Parts], folder: Path, files: Files, progress: bool
     return {file: str(digest) for file, digest in writer.digests.items()}, list(writer.non_finite)[:1000]
 
 
-def _verify(job: SaveJob, plan: Plan, stage: Stage, reports: list[Report | None]) -> Written:
+def _verify(job: SaveJob, plan: Plan, stage: Stage, reports: Sequence[Report | None]) -> Written:
     if len(plan.files) > 1:
         write_index(stage.path, plan.files)
     verify.matches(stage.path, plan.outputs)

@@ -14,7 +14,7 @@ from hfsavefix.formats.folder import SINGLE_FILE
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.ranks.agreement import Ranks
+from hfsavefix.ranks.agreement import SAVE, Ranks
 from hfsavefix.storage.staging import Stage
 
 # Writes the side files of this twin into the stage, with these tensors as its weights, or else with the twin's own.
@@ -48,8 +48,10 @@ class SaveJob:
     file_name: str = SINGLE_FILE
     wants_base: bool = False  # `write` may read the frozen base of an adapter
     upstream: Upstream | None = None
+    within: nn.Module | None = None  # the wrapper that shards `source`, where that is a model inside it
 
     ranks: Ranks = field(default_factory=Ranks)
+    channel: str = SAVE  # only ranks that name the same one meet
     may_write: bool = True
     needs_all_ranks: bool = False  # even if the model is whole
     stand_by: Callable[[nn.Module | None], object] | None = None  # runs on the other ranks while `write` does
@@ -58,3 +60,9 @@ class SaveJob:
     progress: bool = True
     before_publishing: Callable[[], object] | None = None
     rescue_in: Path | None = None
+    only_reads: bool = False  # another host publishes, and needs this one to read the same tensors
+
+    @property
+    def model(self) -> nn.Module | None:
+        """As a backend runs it."""
+        return None if isinstance(self.source, Inventory) else self.source if self.within is None else self.within

@@ -15,6 +15,7 @@ class Options(NamedTuple):
     timeout: float | None = None
     save_at_end: bool = False
     writers: int | None = None
+    merge_lora: bool = False
 
     def for_checkpoints(self) -> Options:
         """A checkpoint is for resuming, so it keeps the model's own precision."""

@@ -132,7 +132,7 @@ def save_from_a_handler(setup, base, inner, each, max_shard_size):
 def test_a_signal_handler_saves_during_a_save(lab, tuning, inner, each, max_shard_size):
     setup = Setup("single", ranks=1, tuning=tuning)
     options = {"inner": inner, "each": each, "max_shard_size": max_shard_size}
-    (kinds,) = lab.run(save_from_a_handler, setup, timeout=20 + 3 * each, **options).results
+    (kinds,) = lab.run(save_from_a_handler, setup, **options).results
     assert {"call", *WRITER_ONLY} <= set(kinds)
     for folder in ("saved", inner) if tuning == "full" else ():
         report = hfsavefix.check(lab.folder / folder, deep=True)
@@ -162,7 +162,7 @@ def save_a_sharded_model_from_a_handler(setup, base):
 
 @pytest.mark.parametrize("setup", SHARDED)
 def test_on_a_sharded_model_the_handlers_save_raises_at_once(lab, setup):
-    for waits in lab.run(save_a_sharded_model_from_a_handler, setup, timeout=30).results:
+    for waits in lab.run(save_a_sharded_model_from_a_handler, setup).results:
         assert len(waits) == 8 and max(waits) < 2
     assert not (lab.folder / "inner").exists()
     lab.assert_right(setup)
@@ -214,7 +214,7 @@ def save_after_ctrl_c(setup, base, victims, calls):
     ],
 )
 def test_the_save_after_ctrl_c_works(lab, setup, victims, calls):
-    run = lab.run(save_after_ctrl_c, setup, timeout=45, victims=victims, calls=calls)
+    run = lab.run(save_after_ctrl_c, setup, victims=victims, calls=calls)
     # Of two victims, the first may end the save before the second's moment comes.
     assert {kind for rank in victims for kind in run.results[rank]} == {"transfer", "call", *WRITER_ONLY}
     assert not any(kinds for rank, kinds in enumerate(run.results) if rank not in victims)
@@ -267,10 +267,10 @@ def test_workers_that_restart_on_the_same_store_can_save(lab, when):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, 2, True, harness.TIMEOUT, False, master_listen_fd=listener.detach())
-    first = lab.start(die_while_saving, FSDP1, timeout=30, port=port, when=when)
+    first = lab.start(die_while_saving, FSDP1, port=port, when=when)
     assert first.codes == [-signal.SIGKILL] * 2, first.logs
     assert store.num_keys() > 2
-    lab.run(save_after_a_restart, FSDP1, timeout=30, port=port)
+    lab.run(save_after_a_restart, FSDP1, port=port)
     lab.assert_right(FSDP1)
     assert_same_tensors(lab.folder / "again", lab.folder / "saved")
 
@@ -289,7 +289,7 @@ def exit_straight_after_saving(setup, base):
 
 @pytest.mark.parametrize("setup", named({"fsdp1": FSDP1}, {"zero3": Setup("zero3", ranks=3)}))
 def test_rank_0_may_exit_as_soon_as_its_save_returns(lab, setup):
-    lab.run(exit_straight_after_saving, setup, timeout=30)
+    lab.run(exit_straight_after_saving, setup)
     assert len(list(lab.folder.glob("returned-*"))) == setup.ranks - 1
     lab.assert_right(setup)
 
@@ -334,7 +334,7 @@ needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="need
 @needs_proc
 @pytest.mark.parametrize("setup", SHARDED)
 def test_a_rescue_that_fails_leaves_the_earlier_one_whole(lab, setup):
-    run = lab.run(fail_again_and_again, setup, timeout=30, rescues_fail=[False, True])
+    run = lab.run(fail_again_and_again, setup, rescues_fail=[False, True])
     rescue = lab.folder / "run/_rescue-step-2"
     for source, recovered in ((rescue, "recovered"), (rescue.parent, "from-the-run")):
         assert hfsavefix.recover(source, lab.folder / recovered).is_relative_to(rescue)
@@ -348,7 +348,7 @@ def test_a_rescue_that_fails_leaves_the_earlier_one_whole(lab, setup):
 @needs_proc
 @pytest.mark.parametrize("setup", named({"fsdp1": FSDP1}, {"zero3": ZERO3}))
 def test_later_rescues_are_numbered_and_recover_takes_the_latest_whole_one(lab, setup):
-    run = lab.run(fail_again_and_again, setup, timeout=30, rescues_fail=[False] * 3)
+    run = lab.run(fail_again_and_again, setup, rescues_fail=[False] * 3)
     rescues = [lab.folder / f"run/_rescue-step-2{suffix}" for suffix in ("", "-2", "-3")]
     assert sorted(lab.folder.glob("run/_rescue-*")) == rescues
     for result in run.results:

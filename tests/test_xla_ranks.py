@@ -143,3 +143,33 @@ def test_a_second_trainer_saves_if_all_ranks_use_it(lab, has_store, from_all_ran
     run = lab.run(use_a_second_trainer, FSDP, has_store=has_store, from_all_ranks=from_all_ranks)
     assert ("another Trainer sharded this model" in run.logs[0]) != from_all_ranks
     lab.assert_loads_as_live(FSDP, "artifact" if from_all_ranks else "saved")
+
+
+def save_as_each_host_of_a_pod(setup, base):
+    """One process plays each host in turn: a pod's hosts cannot be joined on the CPU."""
+    import torch_xla.runtime as xr
+
+    from hfsavefix.model import fetching
+
+    hfsavefix.apply()
+    trainer, stream, read = trained(setup, base), fetching.stream, []
+
+    def watched(*args):
+        for batch in stream(*args):
+            read[-1] += [piece for piece, _ in batch]
+            yield batch
+
+    fetching.stream = watched
+    for host, folder in ((1, "later"), (0, "saved")):
+        xr.process_index = lambda host=host: host
+        read.append([])
+        trainer.save_model(folder)
+    training.record_logits(trainer, setup)
+    return read
+
+
+def test_on_an_spmd_pod_one_host_publishes_and_the_others_read_along(lab):
+    setup = Setup("xla-spmd", ranks=1)
+    later, first = lab.run(save_as_each_host_of_a_pod, setup).results[0]
+    assert later == first != [] and not (lab.folder / "later").exists()
+    lab.assert_loads_as_live(setup)

@@ -81,7 +81,8 @@ def _weight(tensor: DTensor, layout_of: Callable[..., placements.Layout | None])
 
 
 def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    whole = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return whole.wait() if wrappers.is_a(whole, "torch", "AsyncCollectiveTensor") else whole
 
 
 def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:

@@ -68,10 +68,14 @@ def _flat_parameters(handle: FlatParamHandle) -> Claims:
             for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes))
         ]
     for info, weight in zip(flat._param_infos, weights):
-        claims[id(info.module), info.param_name] = weight
+        claims[id(info.module), info.param_name] = dataclasses.replace(weight, is_gathered=_is_summoned(handle))
     for tie in flat._shared_param_infos:
         claims[id(tie.module), tie.param_name] = claims[id(tie.prim_module), tie.prim_param_name]
     return claims
+
+
+def _is_summoned(handle: FlatParamHandle) -> bool:
+    return handle._training_state.name == "SUMMON_FULL_PARAMS"
 
 
 def _shard(handle: FlatParamHandle) -> torch.Tensor:
@@ -123,8 +127,7 @@ def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | Non
     live = getattr(info.module, info.param_name, None)
     if not isinstance(live, nn.Parameter) or part.start == part.stop:
         return None
-    is_summoned = handle._training_state.name == "SUMMON_FULL_PARAMS"
-    if not is_summoned and live.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
+    if not _is_summoned(handle) and live.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
         return None
     if live.shape == flat._shapes[index]:
         order = sorted(range(live.dim()), key=lambda dim: -stride[dim] if stride else dim)

@@ -42,7 +42,7 @@ def attempt(claim: Claim, model: nn.Module, parents: Iterable[Path], step: int |
 
 
 def _place(parent: Path, step: int | None, number: int) -> Path:
-    return parent / (f"_rescue-step-{step}" + (f"-{number}" if number > 1 else ""))
+    return parent / (f"_rescue-step-{step or 0}" + (f"-{number}" if number > 1 else ""))
 
 
 def _write(claim: Claim, model: nn.Module, parent: Path, step: int | None, number: int, ranks: Ranks) -> Path:

@@ -64,7 +64,8 @@ def mark_on_module(module: nn.Module) -> Mark | None:
 
 def _mark_on_tensor(tensor: torch.Tensor, has_others: bool) -> Mark | None:
     home, attributes = type(tensor).__module__, vars(tensor)
-    if home.startswith("torch.distributed") or "ds_id" in attributes or attributes.get("_is_sharded"):
+    is_flat = has_others and (attributes.get("_fsdp_flattened") or attributes.get("_is_flat_param"))
+    if home.startswith("torch.distributed") or is_flat or "ds_id" in attributes or attributes.get("_is_sharded"):
         return Mark("several backends at once, or one that hfsavefix does not know")
     if has_others and attributes.get("tensor_model_parallel"):  # Megatron's mark, also set when there is one part
         return Mark("tensor parallelism", is_split=False)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hfsavefix.backends import checkpoint_files
+from hfsavefix.errors import UnknownFormatError, some
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
@@ -37,6 +38,20 @@ def wait_for_device() -> None:
     import torch_xla.core.xla_model as xm
 
     xm.wait_device_ops()
+
+
+def place() -> tuple[int, int]:
+    """This rank, and how many there are. Under SPMD, every host takes itself for the only one."""
+    import torch_xla.runtime as xr
+
+    return xr.global_ordinal(), xr.world_size()
+
+
+def is_later_host() -> bool:
+    """Of an SPMD pod."""
+    import torch_xla.runtime as xr
+
+    return getattr(xr, "is_spmd", bool)() and xr.process_index() > 0
 
 
 def rendezvous() -> Callable[[bytes], list[bytes]]:
@@ -147,9 +162,12 @@ def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
 
 def read_checkpoint(path: Path) -> dict[str, Weight]:
     with checkpoint_files.understood(path, "an XLA FSDP checkpoint"):
-        # Files of another world size may be left from an earlier run.
-        newest = max(path.glob(_RANK_FILES), key=lambda file: file.stat().st_mtime)
-        size = int(newest.name.split("-")[2][:5])
+        size, *others = {int(file.name.split("-")[2][:5]) for file in path.glob(_RANK_FILES)}
+        if others:
+            raise UnknownFormatError(
+                f"{path} has the files of runs on {some([size, *others])} ranks, and it is ambiguous which is the "
+                "later. Move the others away."
+            )
         files = [path / f"rank{rank}-of-{size}-pytorch_model.bin" for rank in range(size)]
         checkpoint_files.require(files)
         ranks = [torch_zip.read(file) for file in files]

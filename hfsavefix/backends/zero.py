@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -41,9 +42,17 @@ def claim(model: nn.Module) -> Taken | None:
         for name, parameter in module._parameters.items()
         if getattr(parameter, "ds_tensor", None) is not None
     }
-    weights = {id(parameter): _weight(parameter) for parameter in partitioned.values()}
+    weights = {
+        id(parameter): dataclasses.replace(_weight(parameter), is_gathered=_is_gathered(parameter))
+        for parameter in partitioned.values()
+    }
     claims = {place: weights[id(parameter)] for place, parameter in partitioned.items()}
     return Taken(claims) if claims or engine_of(model) is not None else None
+
+
+def _is_gathered(parameter: Any) -> bool:
+    """As small ones always are, and any inside `GatheredParameters`."""
+    return parameter.ds_status.name == "AVAILABLE" and parameter.shape == parameter.ds_shape
 
 
 def _weight(parameter: Any) -> Weight:
@@ -86,7 +95,7 @@ def rescue(model: nn.Module, folder: Path) -> None:
 
     live, errors = engine_of(model), []
     if live is None:
-        raise SaveError("DeepSpeed has not started yet")
+        raise SaveError("the model is in no DeepSpeed engine")
 
     def carrying_on(write: Callable[..., object]) -> Callable[..., None]:
         def run(*args: object, **kwargs: object) -> None:
@@ -114,7 +123,8 @@ def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
 
 def read_checkpoint(path: Path) -> dict[str, Weight]:
     if any(path.glob("*mp_rank_01_*")) or any(path.glob("*expert*")) or any(path.glob("layer_*")):
-        raise SaveError(f"{path} is also tensor-, pipeline- or expert-parallel. Use DeepSpeed's ds_to_universal.py.")
+        way_out = "resume it and call save_model() after hfsavefix.apply(), or use DeepSpeed's ds_to_universal.py"
+        raise checkpoint_files.not_read(path, "a tensor-, pipeline- or expert-parallel DeepSpeed checkpoint", way_out)
     with checkpoint_files.understood(path, "a ZeRO checkpoint"):
         optimizers = _optimizer_states(path)
         is_stage_3 = "fp32_flat_groups" in optimizers[0]

@@ -18,6 +18,7 @@ from hfsavefix.job import SaveJob, Writes
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Weight
 from hfsavefix.options import Options
 from hfsavefix.storage import manifest, verify
 from hfsavefix.storage.staging import Stage
@@ -62,6 +63,12 @@ def _copy_model(source: Path, target: Path) -> None:
         shutil.copyfile(path, target / path.relative_to(source))
 
 
+def _is_a_part(value: object, weight: Weight) -> bool:
+    """As a shard of FSDP1's or of DeepSpeed's tensor parallelism is."""
+    own = getattr(weight.tensor, "shape", None)
+    return own != weight.spec.shape and getattr(value, "shape", None) == own
+
+
 def not_weights(inventory: Inventory, state: Mapping | None) -> str | None:
     """What a state dict holds in place of the model's weights, if anything. None stands for the model's own."""
     if state is None:
@@ -77,6 +84,11 @@ def not_weights(inventory: Inventory, state: Mapping | None) -> str | None:
         for name, value in state.items()
         if any(wrappers.is_a(value, "torch", kind) for kind in ("DTensor", "ShardedTensor"))
         or str(name).endswith("_flat_param")
+        or (
+            name in inventory.weights
+            and inventory.weights[name].is_split
+            and _is_a_part(value, inventory.weights[name])
+        )
     ]
     if wrappers.has_adapter(inventory.twin):  # the frozen base is not written, so it need not be there
         names = [name for name in names if name not in inventory.weights or inventory.stand_ins[name].requires_grad]

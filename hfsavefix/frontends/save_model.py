@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from transformers import Trainer
@@ -16,7 +17,7 @@ from hfsavefix import engine
 from hfsavefix.backends import xla
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FAULTY
-from hfsavefix.frontends import side_files, trainers
+from hfsavefix.frontends import models, side_files, trainers
 from hfsavefix.frontends.trainers import Folder
 from hfsavefix.job import SaveJob, Upstream, Writes
 from hfsavefix.model.tensors import Tensors
@@ -32,6 +33,7 @@ class Call:
     options: Options
     upstream: Callable[[Trainer, Folder], object]  # upstream's `save_model`, without a push
     verdict: str = FAULTY
+    processing_class: object = None  # in place of the Trainer's
 
     def job(self, given: Folder) -> SaveJob:
         trainer, folder, args = self.trainer, Path(given).absolute(), self.trainer.args
@@ -44,10 +46,11 @@ class Call:
             trainers.model_of(trainer),
             folder,
             self.options,
-            partial(_write, trainer, given),
+            partial(self._write, given),
             stock if is_stock else Writes.ITS_OWN_WAY,
             wants_base=not is_stock and trainers.stock_gathers(trainer),
             upstream=Upstream(partial(self._let_upstream_save, given), self.verdict),
+            within=models.wrapper_of(trainers.model_of(trainer)),
             ranks=trainers.all_ranks(trainer, self.options.timeout),
             may_write=trainers.may_write(trainer),
             needs_all_ranks=needs_all_ranks or (trainers.on_xla() and self.verdict != FAULTY),
@@ -64,6 +67,20 @@ class Call:
             xla.settle()
         engine.save(dataclasses.replace(self.job(given), **changes))  # type: ignore[arg-type]
 
+    def _write(self, given: Folder, stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
+        def save(clone: Trainer) -> None:
+            folder = trainers.spelled_like(given, stage.path)
+            # transformers 5 empties the dict that it is given, and this may be tried twice.
+            clone._save(folder) if state is None else clone._save(folder, state_dict=dict(state))
+
+        other = (
+            {}
+            if self.processing_class is None
+            else {side_files.processor_attribute(self.trainer): self.processing_class}
+        )
+        with trainers.copy_of(self.trainer, **other) if other else contextlib.nullcontext(self.trainer) as trainer:
+            side_files.write(trainer, model, stage, save)
+
     def _let_upstream_save(self, given: Folder, path: Path) -> None:
         with trainers.copy_of(self.trainer) as clone:
             self.upstream(clone, trainers.spelled_like(given, path))
@@ -71,15 +88,31 @@ class Call:
 
 def save(call: Call, output_dir: Folder | None) -> None:
     given = trainers.target(call.trainer, output_dir)
+    if trainers.on_xla() and xla.is_later_host() and not call.trainer.args.save_on_each_node:
+        return _read_along(call, given)
     call.export(given)
     if call.trainer.args.push_to_hub:
         push(call.trainer, given, call.export)
+    return None
 
 
-def without_patching(trainer: Trainer, options: Options) -> Call:
+def _read_along(call: Call, given: Folder) -> None:
+    """On an SPMD pod each host takes itself for the main one. The first publishes, but reading takes them all."""
+    args = call.trainer.args
+    is_saved_twice = args.push_to_hub and Path(given).absolute() != Path(args.output_dir or "").absolute()
+    for _ in range(1 + is_saved_twice):
+        with tempfile.TemporaryDirectory() as scratch:
+            call.export(Path(scratch, Path(given).name), only_reads=True)
+
+
+def without_patching(trainer: Trainer, options: Options, processing_class: object = None) -> Call:
     if trainers.on_sagemaker():
         raise SaveError("hfsavefix does not handle SageMaker model parallelism. Use trainer.save_model().")
-    return Call(trainer, options, lambda clone, folder: Trainer.save_model(clone, folder, True))  # type: ignore[arg-type]
+
+    def upstream(clone: Trainer, folder: Any) -> None:
+        Trainer.save_model(clone, folder, True)
+
+    return Call(trainer, options, upstream, FAULTY, processing_class)
 
 
 def push(trainer: Trainer, exported: Folder, export: Callable[[Folder], object]) -> None:
@@ -93,15 +126,6 @@ def push(trainer: Trainer, exported: Folder, export: Callable[[Folder], object])
     revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
     with trainers.copy_of(trainer, save_model=save_model) as clone:
         clone.push_to_hub(commit_message="Model save", **revision)  # type: ignore[arg-type]
-
-
-def _write(trainer: Trainer, given: Folder, stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
-    def save(clone: Trainer) -> None:
-        folder = trainers.spelled_like(given, stage.path)
-        # transformers 5 empties the dict that it is given, and this may be tried twice.
-        clone._save(folder) if state is None else clone._save(folder, state_dict=dict(state))
-
-    side_files.write(trainer, model, stage, save)
 
 
 def _stand_by(trainer: Trainer, given: Folder, weightless: nn.Module | None) -> None:

@@ -48,14 +48,31 @@ def write(trainer: Trainer, twin: nn.Module | None, stage: Stage, save: Callable
         found = [] if disk.is_full(error) else obstacles(trainer, twin, stage.path)
         if not found or (twin is trainer.model and any(obstacle.for_twin for obstacle in found)):
             raise
+    _set_aside(found, twin, stage)
+    return attempt(**{name: value for obstacle in found for name, value in obstacle.for_trainer.items()})
+
+
+def write_model(twin: nn.Module, stage: Stage, save: Callable[[], object]) -> None:
+    """The same, without a Trainer."""
+    try:
+        with stage.showing_old_files() if wrappers.has_adapter(twin) else contextlib.nullcontext():
+            save()
+    except Exception as error:
+        found = [] if disk.is_full(error) else _config_obstacles(twin, stage.path)
+        if not found:
+            raise
+        _set_aside(found, twin, stage)
+        save()
+
+
+def _set_aside(found: list[Obstacle], twin: nn.Module | None, stage: Stage) -> None:
     stage.clear()
     for obstacle in found:
         logger.warning(f"{stage.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
         vars(twin).update(obstacle.for_twin)
-    return attempt(**{name: value for obstacle in found for name, value in obstacle.for_trainer.items()})
 
 
-def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
+def _config_obstacles(twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
     found = []
     for attribute, file_name in () if wrappers.is_a(twin, "peft", "PeftModel") else configs.FILES.items():
         config = vars(twin).get(attribute)
@@ -63,8 +80,12 @@ def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) ->
             consequence = "It is written as it is, unless that would stop the model from loading"
             lenient = {attribute: configs.lenient(config, file_name)}
             found.append(Obstacle(f"{file_name} is refused ({problem})", consequence, for_twin=lenient))
+    return found
 
-    name = "processing_class" if "processing_class" in vars(trainer) else "tokenizer"
+
+def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
+    found = _config_obstacles(twin, scratch)
+    name = processor_attribute(trainer)
     processor = vars(trainer).get(name)
     if processor is None and name == "processing_class":
         processor = getattr(trainer.data_collator, "tokenizer", None)
@@ -81,6 +102,10 @@ def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) ->
         problem = f"the training arguments cannot be pickled ({some(unpicklable) or type(trainer.args).__qualname__})"
         found.append(Obstacle(problem, "training_args.bin is written without that", {"args": args}))
     return found
+
+
+def processor_attribute(trainer: Trainer) -> str:
+    return "processing_class" if "processing_class" in vars(trainer) else "tokenizer"
 
 
 def _cannot_save(part: object, scratch: Path | None) -> str | None:

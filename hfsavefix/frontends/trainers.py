@@ -13,13 +13,12 @@ import transformers.trainer
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix.backends import whole, xla
+from hfsavefix.backends import whole
+from hfsavefix.frontends import meeting
 from hfsavefix.log import logger
 from hfsavefix.model import twin, wrappers
 from hfsavefix.plan import planning
-from hfsavefix.ranks import store
 from hfsavefix.ranks.agreement import Ranks
-from hfsavefix.ranks.rendezvous import RendezvousRanks
 from hfsavefix.storage.staging import Stage
 
 Folder = Union[str, "os.PathLike[str]"]
@@ -103,15 +102,9 @@ def may_write(trainer: Trainer) -> bool:
 def all_ranks(trainer: Trainer, timeout: float | None) -> Ranks:
     accelerator = trainer.accelerator  # Neuron's args count data-parallel ranks only
     timeout = timeout or getattr(trainer.args, "ddp_timeout", 1800)  # Neuron 0.4's args have none
-    if not on_xla():
-        return store.of_this_process(timeout)
-    rank, size = accelerator.process_index, accelerator.num_processes
-    if size == 1:
-        return Ranks()
-    found = store.of_process_group() or store.of_torchrun()
-    if found is None:
-        return RendezvousRanks(xla.rendezvous(), rank, size, timeout)
-    return store.StoreRanks(found, rank, size, timeout, has_process_group=False)
+    if on_xla():
+        return meeting.on_xla(accelerator.process_index, accelerator.num_processes, timeout)
+    return meeting.in_process_group(timeout)
 
 
 def target(trainer: Trainer, output_dir: Folder | None) -> Folder:
@@ -149,10 +142,10 @@ def is_copy(trainer: Trainer) -> bool:
     return _COPY in vars(trainer)
 
 
-def rebound(method: Callable, trainer: Trainer) -> Callable:
-    """The same method, of another Trainer. It may be under another library's wrapt wrapper."""
+def rebound(method: Callable, owner: object) -> Callable:
+    """The same method, of another object. It may be under another library's wrapt wrapper."""
     function = getattr(method, "_self_parent", None) or getattr(method, "__func__", None)
-    return function.__get__(trainer, type(trainer)) if function else method
+    return function.__get__(owner, type(owner)) if function else method
 
 
 _writing: dict[str, Trainer] = {}

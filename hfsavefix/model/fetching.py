@@ -122,6 +122,8 @@ class _Fetcher:
         if whole is None or tuple(whole.shape) != weight.spec.shape:
             raise SaveError(f"{piece.name} did not arrive with the shape that the model lists")
         whole = whole.detach().cpu() if whole.device.type == "xla" else whole.detach()
+        if pieces.is_opaque(whole):
+            return whole.to("cpu", piece.spec.torch_dtype)
         if whole.device.type == "cpu" and whole.dtype == piece.spec.torch_dtype and whole.is_contiguous():
             return whole.view(-1)[piece.start : piece.stop]
         flat, cut = self.host.take(piece.spec), tensors.all_on(weight.spec.shape, 0)

@@ -17,6 +17,15 @@ _NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
+class Computed:
+    """A tensor that is made from others as it is saved."""
+
+    inputs: tuple[str, ...]
+    compute: Callable[[Tensors, int], torch.Tensor]  # given the inputs, and the first of the last one's rows
+    by_rows: bool  # any rows of the last input give the same rows of the result
+
+
+@dataclass(frozen=True)
 class Inventory:
     weights: dict[str, Weight] = field(default_factory=dict)
     twin: nn.Module | None = None  # the model's classes and tree, with stand-ins for its tensors
@@ -27,6 +36,7 @@ class Inventory:
     unsigned: list[str] = field(default_factory=list)  # views whose sign safetensors does not apply
     as_named: list[str] = field(default_factory=list)  # stored tensors that are no part of `state`
     live: nn.Module | None = None
+    computed: dict[Weight, Computed] = field(default_factory=dict)
 
     @property
     def sharing(self) -> nn.Module | None:
@@ -37,7 +47,7 @@ class Inventory:
     def needs_copies(self) -> bool:
         """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
         on_xla = any(w.tensor is not None and w.tensor.device.type == "xla" for w in self.weights.values())
-        return on_xla or self._has_bare_ties
+        return on_xla or self._has_bare_ties or bool(self.computed)
 
     @property
     def _has_bare_ties(self) -> bool:

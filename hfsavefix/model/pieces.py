@@ -34,7 +34,13 @@ class Overlap(NamedTuple):
 
 def comes_whole(weight: Weight) -> bool:
     """On XLA, each slice would be a graph to compile."""
-    return weight.gather is not None or (weight.tensor is not None and weight.tensor.device.type == "xla")
+    held = None if weight.cut else weight.tensor
+    return weight.gather is not None or (held is not None and (held.device.type == "xla" or is_opaque(held)))
+
+
+def is_opaque(tensor: torch.Tensor) -> bool:
+    """As a sparse or quantized tensor is. Its elements cannot be copied one by one."""
+    return tensor.layout != torch.strided or type(tensor.detach()) is not torch.Tensor
 
 
 def overlaps(piece: Piece, flat: torch.Tensor, shape: Shape, chunks: Sequence[Chunk]) -> Iterator[Overlap]:

@@ -123,6 +123,7 @@ class Weight:
     cut: Cut | None = None
     local: tuple[torch.Tensor, ...] = ()  # this rank's chunks, in the order of `cut`
     group: dist.ProcessGroup | None = None  # of this rank and the chunks' holders; None for all ranks
+    is_gathered: bool = False  # it is split, but the live model has all of it just now
     stride: Shape | None = None  # if it was flattened in another order than row-major
     gather: Callable[[bool], torch.Tensor | None] | None = None  # the backend's own; told whether this rank wants it
     store: Callable[[torch.Tensor], None] | None = None  # loads values, where copying into `tensor` would not

@@ -22,6 +22,7 @@ Slots = dict[str, Optional[torch.Tensor]]
 Fill = Callable[[nn.Module], tuple[Slots, Slots]]  # given a module, the parameters and the buffers that its twin gets
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _HOOKS = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
+_MARK = "_is_hfsavefix_twin"
 _CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # upstream's writers set fields of these
 
 
@@ -88,8 +89,14 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
     return root
 
 
+def is_twin(module: nn.Module) -> bool:
+    return _MARK in vars(module)
+
+
 def _make_alone(twin: nn.Module) -> None:
     """transformers 5 writes on global rank 0 only, and gathers what it has sharded. A twin is whole, on any rank."""
+    if hasattr(type(twin), "save_pretrained") or hasattr(type(twin), "merge_and_unload"):
+        vars(twin)[_MARK] = True
     if vars(twin).get("_tp_size"):
         vars(twin)["_tp_size"] = None
     if hasattr(type(twin), "should_save_on_this_rank"):

@@ -30,21 +30,24 @@ PATH_PARTS = frozenset(_AROUND_THE_MODEL.values())
 _ANCESTRY: WeakKeyDictionary[type, list[tuple[str, str]]] = WeakKeyDictionary()
 
 
-def _classes(value: object) -> list[tuple[str, str]]:
-    kind = type(value)
+def _classes(kind: type) -> list[tuple[str, str]]:
     if kind not in _ANCESTRY:
         _ANCESTRY[kind] = [(cls.__module__.partition(".")[0], cls.__name__) for cls in kind.__mro__]
     return _ANCESTRY[kind]
 
 
 def is_a(value: object, package: str, class_name: str) -> bool:
-    return (package, class_name) in _classes(value)
+    return is_subclass(type(value), package, class_name)
+
+
+def is_subclass(kind: type, package: str, class_name: str) -> bool:
+    return (package, class_name) in _classes(kind)
 
 
 def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
     """The wrappers around a module, from the outside in, and last the module."""
     known = _AROUND_THE_MODEL if outermost else _ANYWHERE
-    child = next((known[cls] for cls in _classes(module) if cls in known), None)
+    child = next((known[cls] for cls in _classes(type(module)) if cls in known), None)
     return [module] if child is None else [module, *layers(getattr(module, child), outermost)]
 
 

@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model import names
+from hfsavefix.model import names, twin
 from hfsavefix.plan import architecture
 from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
 
@@ -79,6 +79,10 @@ def _attached(base: nn.Module, config: peft.PeftConfig, name: str, path: Path) -
     return model
 
 
+def name_in_base(name: str) -> str:
+    return _INSIDE_PEFT.sub("", name.removeprefix(PREFIX))
+
+
 def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator[tuple[nn.Module, bool]]:
     """The classes that the adapter may have been trained on, likeliest first, and whether the vocabulary has grown."""
     values = folders.read_json(base_config)
@@ -90,7 +94,7 @@ def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator
     for_task = _TASKS[task].get(kind) if task in _TASKS else None
     headless = modeling_auto.MODEL_MAPPING_NAMES.get(kind)
     classes = [recorded.get("base_model_class"), for_task, *(values.get("architectures") or ())[:1], headless]
-    shapes = {_INSIDE_PEFT.sub("", name.removeprefix(PREFIX)): spec.shape for name, spec in specs.items()}
+    shapes = {name_in_base(name): spec.shape for name, spec in specs.items()}
     for head in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
         if len(shapes.get(head, ())) == 2:  # from_pretrained is told the number of labels
             labels = range(shapes[head][0])
@@ -127,9 +131,9 @@ def _load(model: peft.PeftModel, specs: Specs) -> Fit:
         return Fit(wrong_shape=next(line.strip() for line in str(error).splitlines() if "size mismatch" in line))
     absent = set(result.missing_keys)
     missing = [key for key, live in needed.items() if key not in specs and live and absent.issuperset(live)]
-    return Fit(
-        missing, [names.without_adapter(name, "default") for name in result.unexpected_keys if name not in needed]
-    )
+    unused = [names.without_adapter(name, "default") for name in result.unexpected_keys if name not in needed]
+    # With a resized vocabulary, PEFT saves a second copy of these that it never loads.
+    return Fit(missing, [name for name in unused if name.replace(".modules_to_save.", ".") not in needed])
 
 
 def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
@@ -149,6 +153,18 @@ def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
     if not fits:
         raise refusal or NotBuiltError(f"{base_config} names no architecture")
     return min(fits, key=lambda fit: len(fit.unused))
+
+
+def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[nn.Module, peft.PeftModel]:
+    """The class of base that has a place for all these tensors, alone and with the adapter."""
+    config, problem = read_config(path), f"{base_config} names no architecture"
+    for base, _ in _bases(base_config, config, specs):
+        plain, adapted = twin.build(base), _attached(base, config, "default", path)
+        fit = _load(adapted, specs)
+        if not (fit.missing or fit.unused or fit.wrong_shape):
+            return plain, adapted
+        problem = f"it does not fit a {type(base).__name__} ({fit.wrong_shape or some(fit.missing + fit.unused)})"
+    raise NotBuiltError(problem)
 
 
 def fit_alone(path: Path, specs: Specs) -> Fit:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import foreign
@@ -23,10 +24,26 @@ def folder(base: str | os.PathLike[str]) -> Path:
     """Of a model on the Hub, everything but the weights is downloaded."""
     if os.path.isdir(base):
         return snapshot(Path(base))
+    return _download(base, None, ignore_patterns=[f"*{end}" for end in _LARGE])
+
+
+def with_weights(base: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """Of a model on the Hub, the weights in one format are downloaded too."""
+    if os.path.isdir(base):
+        return snapshot(Path(base))
+    patterns = ("model*.safetensors", "pytorch_model*.bin")
+    for pattern in patterns:
+        place = _download(base, revision, allow_patterns=[pattern])
+        if any(place.glob(pattern)):
+            break
+    return _download(base, revision, ignore_patterns=[f"*{end}" for end in _LARGE])
+
+
+def _download(base: str | os.PathLike[str], revision: str | None, **patterns: Any) -> Path:
     try:
         import huggingface_hub
 
-        return Path(huggingface_hub.snapshot_download(os.fspath(base), ignore_patterns=[f"*{end}" for end in _LARGE]))
+        return Path(huggingface_hub.snapshot_download(os.fspath(base), revision=revision, **patterns))
     except Exception as error:
         reason = describe(error).strip().splitlines()[0]
         raise SaveError(f"--base {base} is neither a folder nor a model that the Hub serves ({reason}).") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -48,7 +49,10 @@ def recover(
             files, is_adapter = files_of(found, base_folder, target)
             _guard(source, found, files, target, overwrite)
             _require_undamaged(found, files)
-            engine.save(_job(found, files, is_adapter, base_folder, target.absolute(), options))
+            if options.merge_lora:
+                engine.save(_merging_job(found, files, base, target.absolute(), options))
+            else:
+                engine.save(_job(found, files, is_adapter, base_folder, target.absolute(), options))
     except OSError as error:
         raise SaveError(f"Could not recover {source} to {target} ({describe(error)}).") from error
     return found.place
@@ -135,12 +139,46 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
         return SaveJob(inventory, target, options, write, file_name=folders.ADAPTER_ENTRIES[0])
     discovery.require_weights(found.tensors, found.place)
     is_borrowed = config_file.parent not in (found.folder, found.place, found.stage)
-    scratch = next(place for place in (target, *target.parents) if place.is_dir())  # TMPDIR may be unusable
     try:
-        inventory = recover_model.inventory(found.tensors, config, is_borrowed, scratch)
+        inventory = recover_model.inventory(found.tensors, config, is_borrowed, _scratch(target))
     except recover_model.MisfitError as error:
         raise SaveError(
             f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
             f"put the right one in {found.folder}."
         ) from error
     return SaveJob(inventory, target, options, write)
+
+
+def _merging_job(
+    found: Found, files: Files, base: str | os.PathLike[str] | None, target: Path, options: Options
+) -> SaveJob:
+    from hfsavefix.offline import recover_merged
+
+    if ADAPTER_CONFIG not in files:
+        raise SaveError(f"{found.place} holds no adapter to merge. Leave out --merge-lora.")
+    config = folders.read_json(files[ADAPTER_CONFIG])
+    name, revision = (base, None) if base else (config.get("base_model_name_or_path"), config.get("revision"))
+    if not name or not isinstance(name, (str, os.PathLike)):
+        raise SaveError(f"{files[ADAPTER_CONFIG]} names no base. Pass --base with the model you fine-tuned.")
+    place = bases.with_weights(name, revision)
+    if place.resolve() == target.resolve():
+        raise SaveError(f"{target} is the base, which is never changed. Choose another folder.")
+    adapter = recover_adapter.tensors_of(found, files, place)
+    inventory = recover_merged.inventory(adapter, files[ADAPTER_CONFIG], place, _scratch(target))
+    # Subfolders hold other adapters, and the model card speaks of this one.
+    own = {n: p for n, p in files.items() if not folders.entry_point(p.parent) or "/" not in n}
+    own = side_files.completed(
+        {n: p for n, p in own.items() if n not in (ADAPTER_CONFIG, CONFIG, "README.md")}, [place], CONFIG
+    )
+
+    def write(stage: Stage, model: Any, state: Tensors | None) -> None:
+        side_files.copy(own, stage.path)
+        layout.save_weights(stage.path, model, state)
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(stage.path)  # the vocabulary, the labels or a tie may have changed
+
+    return SaveJob(inventory, target, options, write)
+
+
+def _scratch(target: Path) -> Path:
+    return next(place for place in (target, *target.parents) if place.is_dir())  # TMPDIR may be unusable

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -159,20 +160,22 @@ def _is_ignored(model: torch.nn.Module, kind: str) -> Callable[[str], bool]:
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
+def finder(model: transformers.PreTrainedModel, stored: Collection[str]) -> Callable[[str], str | None]:
+    """From one of the model's names to the stored one that the loader would take for it."""
+    by_plain_name = {_plain(model, name): name for name in stored}
+    return lambda name: name if name in stored else by_plain_name.get(_plain(model, name))
+
+
+def _plain(model: transformers.PreTrainedModel, name: str) -> str:
+    path, dot, leaf = name.removeprefix(f"{model.base_model_prefix}.").rpartition(".")
+    return path + dot + _LEGACY.get(leaf, leaf)
+
+
 def _compare(
     model: transformers.PreTrainedModel, saved_as: dict[str, dict[str, Spec]], specs: Mapping[str, Spec]
 ) -> Comparison:
     state = state_of(model)
-    prefix = f"{model.base_model_prefix}."
-
-    def plain(name: str) -> str:
-        path, dot, leaf = name.removeprefix(prefix).rpartition(".")
-        return path + dot + _LEGACY.get(leaf, leaf)
-
-    by_plain_name = {plain(name): name for name in specs}
-
-    def find(name: str) -> str | None:
-        return name if name in specs else by_plain_name.get(plain(name))
+    find, plain = finder(model, specs), functools.partial(_plain, model)
 
     def wrong_shapes(form: Mapping[str, Spec]) -> dict[str, tuple[Spec, Spec]]:
         pairs = {name: (specs[find(name) or name], expected) for name, expected in form.items()}

@@ -25,7 +25,13 @@ def outputs(steps: Iterable[Step], inventory: Inventory, batches: Iterable[Batch
             step = step or next(remaining)
             weight = inventory.weights[piece.name]
             spec = dataclasses.replace(weight.spec, dtype=piece.dtype)
-            if not (step.convert or weight.stride):
+            is_last = piece.name == step.inputs[-1]
+            if step.convert_rows and is_last:
+                rows = values.view(-1, *spec.shape[1:])
+                first_row = piece.start * len(rows) // max(len(values), 1)
+                result = step.convert_rows({**_shaped(wholes, inventory), piece.name: rows}, first_row)
+                ready += [(name, result) for name in step.outputs]
+            elif not (step.convert or step.convert_rows or weight.stride):
                 ready += [(name, values) for name in step.outputs]
             elif piece.spec.numel == spec.numel and not inventories.is_view(values):  # so it will not be overwritten
                 wholes[piece.name] = values
@@ -33,15 +39,18 @@ def outputs(steps: Iterable[Step], inventory: Inventory, batches: Iterable[Batch
                 if piece.start == 0:
                     wholes[piece.name] = torch.empty(spec.numel, dtype=spec.torch_dtype, device="cpu")
                 wholes[piece.name][piece.start : piece.stop] = values
-            if piece.name == step.inputs[-1] and piece.stop == spec.numel:
-                ready += _converted(step, wholes, inventory) if wholes else []
+            if is_last and piece.stop == spec.numel:
+                if wholes and not step.convert_rows:
+                    ready += step.apply(_shaped(wholes, inventory)).items()
                 step, wholes = None, {}
         yield ready
 
 
-def _converted(step: Step, flat: Tensors, inventory: Inventory) -> Parts:
+def _shaped(flat: Tensors, inventory: Inventory) -> Tensors:
     shaped = {}
     for name, values in flat.items():
         shape, stride = inventory.weights[name].spec.shape, inventory.weights[name].stride
-        shaped[name] = values.as_strided(shape, stride) if stride else values.view(shape)
-    return [(name, tensor.contiguous()) for name, tensor in step.apply(shaped).items()]
+        shaped[name] = (
+            values.as_strided(shape, stride) if stride else values if values.shape == shape else values.view(shape)
+        )
+    return shaped

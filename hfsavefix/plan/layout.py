@@ -37,6 +37,8 @@ class Step:
     inputs: tuple[str, ...]
     outputs: dict[str, Spec]
     convert: Callable[[Tensors], Tensors] | None = None
+    # In place of that: the rows of the one output, from as many of the last input and the number of the first.
+    convert_rows: Callable[[Tensors, int], torch.Tensor] | None = None
 
     def apply(self, fetched: Mapping[str, torch.Tensor]) -> Tensors:
         inputs = {name: fetched[name] for name in self.inputs}
@@ -47,6 +49,26 @@ class Step:
         if wrong:
             raise SaveError(f"{some(wrong)} did not arrive with the shape and dtype that the model lists")
         return {name: converted[name] for name in self.outputs}
+
+    def undo(self, outputs: Tensors, inputs: Mapping[str, Spec]) -> Tensors:
+        """A conversion only moves elements about. Convert their positions, and we know where each came from."""
+        if self.convert is None:
+            return dict(zip(self.inputs, outputs.values()))
+        sizes = [inputs[name].numel for name in self.inputs]
+
+        def cut(flat: torch.Tensor) -> Tensors:
+            return {name: part.view(inputs[name].shape) for name, part in zip(self.inputs, flat.split(sizes))}
+
+        positions = self.convert(
+            cut(torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64))
+        )
+        flat = torch.zeros(sum(sizes), dtype=next(iter(outputs.values())).dtype)
+        for name, tensor in outputs.items():
+            flat[positions.pop(name)] = tensor.to(flat.dtype)
+        again = self.convert(cut(flat))
+        if not all(torch.equal(again[name].nan_to_num(), tensor.nan_to_num()) for name, tensor in outputs.items()):
+            raise SaveError(f"the conversion of {some(self.inputs)} cannot be undone. Use from_pretrained")
+        return cut(flat)
 
 
 def specs_of(steps: list[Step]) -> dict[str, Spec]:
@@ -99,7 +121,8 @@ def _saved_names(model: Any, state: Ties, folder: Path, write: Write) -> dict[st
     def save(numbers: Tensors) -> None:
         probe = twin.shallow_copy(model)
         # v5's conversions need the shapes, and are planned apart.
-        vars(probe)["save_pretrained"] = partial(probe.save_pretrained, save_original_format=False)
+        method, fixed = probe.save_pretrained, {"save_original_format": False, "max_shard_size": "1GB"}
+        vars(probe)["save_pretrained"] = lambda *args, **kwargs: method(*args, **{**kwargs, **fixed})
         write(probe, numbers)
 
     try:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from hfsavefix.formats.tensors import Spec
@@ -19,6 +20,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import pieces, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.pieces import Piece
+from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.plan import dtypes, layout
 from hfsavefix.plan.layout import Step
@@ -65,6 +67,7 @@ def streamed(inventory: Inventory, options: Options, file_name: str, folder: Pat
     except layout.UnplannableError as error:
         logger.warning(f"the model is gathered whole, because it cannot be streamed: {error}")
         return None
+    steps = [_computing(step, inventory, inputs) for step in steps]
     steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
     return shared_out(steps, inventory, options, file_name, 1)
 
@@ -95,9 +98,9 @@ def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_n
 def gathered(inventory: Inventory, options: Options, wants_base: bool) -> Plan:
     """For a writer that takes the tensors in memory. Of an adapter, the frozen base stays where it is."""
     specs = cast(inventory, options.dtype)
-    names = inventory.weights if wants_base or not wrappers.has_adapter(inventory.twin) else _of_adapters(inventory)
+    names = inventory.stand_ins if wants_base or not wrappers.has_adapter(inventory.twin) else of_adapters(inventory)
     once = {inventory.weights[name]: name for name in names}.values()  # of each tie
-    steps = [Step((name,), {name: specs[name]}, dict) for name in once]
+    steps = [_computing(Step((name,), {name: specs[name]}, dict), inventory, specs) for name in once]
     return Plan([Share(steps, _batched(steps, inventory, specs))])
 
 
@@ -123,10 +126,29 @@ def is_code_of(owner: object, method: str, module: str) -> bool:
 def cast(inventory: Inventory, dtype: str | None) -> dict[str, Spec]:
     target = dtypes.cast_policy(inventory.twin, dtype)
     specs = {w: Spec(w.spec.shape, target(name, w.spec.dtype)) for w, name in inventory.first_names.items()}
-    return {name: specs[weight] for name, weight in inventory.weights.items()}
+    exact = {name for computed in inventory.computed.values() for name in computed.inputs}
+    return {name: weight.spec if name in exact else specs[weight] for name, weight in inventory.weights.items()}
 
 
-def _of_adapters(inventory: Inventory) -> list[str]:
+def _computing(step: Step, inventory: Inventory, specs: Mapping[str, Spec]) -> Step:
+    """The step, made to fetch what its inputs are computed from."""
+    computed = {name: found for name in step.inputs if (found := inventory.computed.get(inventory.weights[name]))}
+    if not computed:
+        return step
+
+    def value(name: str, tensors: Tensors, first_row: int = 0) -> torch.Tensor:
+        return computed[name].compute(tensors, first_row).to(specs[name].torch_dtype)
+
+    def convert(tensors: Tensors) -> Tensors:
+        return step.apply({name: value(name, tensors) if name in computed else tensors[name] for name in step.inputs})
+
+    inputs = tuple({each: None for n in step.inputs for each in (computed[n].inputs if n in computed else [n])})
+    if step.convert is None and computed[step.inputs[0]].by_rows and not inventory.weights[inputs[-1]].stride:
+        return Step(inputs, step.outputs, convert_rows=functools.partial(value, step.inputs[0]))
+    return Step(inputs, step.outputs, convert)
+
+
+def of_adapters(inventory: Inventory) -> list[str]:
     import peft
 
     model: Any = inventory.twin
@@ -161,12 +183,14 @@ def _split(step: Step, kind_of: Callable[[str], int]) -> dict[int, Step]:
 
 
 def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]) -> list[list[Piece]]:
-    def pieces_of(name: str) -> list[Piece]:
+    def pieces_of(name: str, in_rows: bool) -> list[Piece]:
         spec = inputs[name]
-        length = max(spec.numel if pieces.comes_whole(inventory.weights[name]) else BATCH_BYTES // spec.itemsize, 1)
+        unit = max(math.prod(spec.shape[1:]), 1) if in_rows else 1
+        length = max(BATCH_BYTES // spec.itemsize // unit, 1) * unit
+        length = max(spec.numel, 1) if pieces.comes_whole(inventory.weights[name]) else length
         return [Piece(name, i, min(i + length, spec.numel), spec.dtype) for i in range(0, spec.numel or 1, length)]
 
-    every = (piece for step in steps for name in step.inputs for piece in pieces_of(name))
+    every = (piece for step in steps for name in step.inputs for piece in pieces_of(name, bool(step.convert_rows)))
     return _runs(every, lambda piece: piece.spec.nbytes, BATCH_BYTES, BATCH_ITEMS)
 
 

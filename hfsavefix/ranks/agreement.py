@@ -24,10 +24,10 @@ class RanksMissingError(SaveError):
     """Some ranks never came, or have left, so no collective may follow."""
 
 
-def did_not_join(who: str, timeout: float) -> str:
+def did_not_join(who: str, timeout: float, call: str) -> str:
     return (
         f"{who} did not join within {timeout:g} s. "
-        "The model is sharded, so every rank must call save_model(): remove any `if rank == 0` around it"
+        f"The model is sharded, so every rank must call {call}: remove any `if rank == 0` around it"
     )
 
 
@@ -37,7 +37,7 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1, timeout: float = 0) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.writers: list[int] = []
-        self.folder = ""
+        self.folder, self.call = "", "save_model()"
         self.given_up: str | None = None  # the folder of a save that this rank left before the others had joined it
         self.have_met = False
 

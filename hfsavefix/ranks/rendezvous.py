@@ -68,10 +68,11 @@ class RendezvousRanks(Ranks):
             worker.close(wait=False)
         patience = min(agreement.REPORT_AFTER_SECONDS, timeout)
         if not concurrent.futures.wait([_open[self.rank]], patience).done and patience < timeout:
-            logger.warning(f"rank {self.rank} is waiting for the other ranks to call save_model()")
+            logger.warning(f"rank {self.rank} is waiting for the other ranks to call {self.call}")
         if not concurrent.futures.wait([_open[self.rank]], timeout - patience).done:
             raise RanksMissingError(
-                agreement.did_not_join("some ranks", timeout) + ". To have them named, launch with torchrun. This "
+                agreement.did_not_join("some ranks", timeout, self.call)
+                + ". To have them named, launch with torchrun. This "
                 "rank's rendezvous is still open, so the ranks' next collective must be a save"
             )
         return _open.pop(self.rank).result()

@@ -139,9 +139,11 @@ class StoreRanks(Ranks):
                 # Writers have answered the roll call, and may take as long as their disks do.
                 missing = sorted(set(range(self.size)) - self._arrived(key).keys() - set(self.writers))
                 if limits.pop(0) < self.timeout and missing:
-                    logger.warning(f"rank {self.rank} is waiting for rank {some(missing, 16)} to call save_model()")
+                    logger.warning(f"rank {self.rank} is waiting for rank {some(missing, 16)} to call {self.call}")
                 elif missing:
-                    message = agreement.did_not_join(f"rank {some(missing, 16)} of {self.size}", self.timeout)
+                    message = agreement.did_not_join(
+                        f"rank {some(missing, 16)} of {self.size}", self.timeout, self.call
+                    )
                     self._set_once(key, json.dumps({"absent": message, "missing": missing}))
             time.sleep(min(0.0002 + (time.monotonic() - started) / 10, 0.2))
         return verdict
@@ -190,4 +192,6 @@ class StoreRanks(Ranks):
         return self.store.compare_set(key, "", value).decode()
 
     def _peek(self, key: str) -> str:
-        return self._set_once(key, "")  # get() would wait for the key
+        """Empty if it is not set. `get` would wait for that, and torch 2.2 takes 0.2 s to send an empty value."""
+        value = self.store.compare_set(key, "?", "?").decode()
+        return "" if value == "?" else value

@@ -65,6 +65,10 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
     return None
 
 
+def meet(setup: Setup) -> None:
+    dist.all_reduce(torch.ones(1, device="cuda" if on_gpus else "cpu"))
+
+
 def stop(setup: Setup, scratch: Path) -> None:
     """Rank 0 hosts the store, and no rank may hang up on another that is still receiving."""
     while len(list(scratch.glob("*.json"))) < setup.ranks:

@@ -13,13 +13,21 @@ from typing import Any
 
 from hfsavefix.selftest.launcher import Launcher, RunFailedError
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
+from hfsavefix.selftest.setups import Setup
 
-_ROW = "{fix:<14}{scenario:<34}{stock:<18}{fixed}"
+_ROW = "{fix:<17}{scenario:<34}{stock:<18}{fixed}"
 
 
-def _has_two_gpus() -> bool:
-    probe = [sys.executable, "-c", "import sys, torch; sys.exit(torch.cuda.device_count() < 2)"]
-    return bool(shutil.which("nvidia-smi")) and subprocess.run(probe, capture_output=True).returncode == 0
+def _count_gpus() -> int:
+    """Those that CUDA_VISIBLE_DEVICES leaves."""
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    output = subprocess.run(probe, capture_output=True, text=True).stdout.split() if shutil.which("nvidia-smi") else []
+    return int(output[-1]) if output and output[-1].isdigit() else 0
+
+
+def _ranks_can_share_a_gpu() -> bool:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Launcher(gpus=True)) as launcher:
+        return launcher.call("hfsavefix.selftest.harness:meet", Path(folder), Setup("ddp"), 90).codes == [0, 0]
 
 
 def selftest(as_json: bool) -> int:
@@ -27,7 +35,9 @@ def selftest(as_json: bool) -> int:
     if len(skipped) == len(SCENARIOS):
         print(f"Nothing can be tested: {next(iter(skipped.values()))}.", file=sys.stderr)
         return 2
-    gpus = _has_two_gpus()
+    count = _count_gpus()
+    gpus = count > 1 or (count == 1 and _ranks_can_share_a_gpu())
+    untried = "NCCL will not run two ranks on the one visible GPU" if count and not gpus else None
     rows: list[dict[str, Any]] = []
     if not as_json:
         print(_ROW.format(fix="fault", scenario="scenario", stock="stock", fixed="fixed"), flush=True)
@@ -52,9 +62,15 @@ def selftest(as_json: bool) -> int:
     ok = all(row["fixed"] == RIGHT for row in rows)
     device = "GPU" if gpus else "CPU"
     if as_json:
-        print(json.dumps({"ok": ok, "device": device, "results": rows, "skipped": skipped}, indent=2))
+        print(
+            json.dumps(
+                {"ok": ok, "device": device, "results": rows, "skipped": skipped, "not_on_gpu": untried}, indent=2
+            )
+        )
     else:
         print(f"\nRan on {device}. " + ("Every fixed result is right." if ok else "A FIXED RESULT IS WRONG."))
+        if untried:
+            print(f"CUDA and NCCL were not tried: {untried}.")
         for reason in dict.fromkeys(skipped.values()):
             print(f"Skipped, {reason}: {'; '.join(name for name in skipped if skipped[name] == reason)}")
     return 0 if ok else 1

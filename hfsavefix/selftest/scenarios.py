@@ -44,6 +44,16 @@ SCENARIOS = (
     ),
     Scenario("zero3-gather", "ZeRO-3, gather flag off", Setup("zero3")),
     Scenario("zero3-gather", "ZeRO-3, LoRA", Setup("zero3", tuning="lora")),
+    Scenario("parallel-save", "tensor parallel", Setup("distributed", model="even", parallel={"tp_size": 2})),
+    Scenario("parallel-save", "pipeline stages", Setup("distributed", parallel={"pp_size": 2})),
+    Scenario("parallel-save", "context parallel, FSDP2", Setup("fsdp2", parallel={"cp_size": 2})),
+    Scenario("parallel-save", "DeepSpeed AutoTP", Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})),
+    Scenario(
+        "save-pretrained",
+        "ZeRO-3, save_pretrained",
+        Setup("zero3", zero={"stage3_gather_16bit_weights_on_model_save": True}),
+        "save_pretrained_afterwards",
+    ),
     Scenario("xla-fsdp", "XLA FSDP v1", Setup("xla-fsdp")),
     Scenario("xla-fsdp", "XLA FSDP v2 (SPMD)", Setup("xla-spmd", ranks=1)),
     Scenario("xla-fsdp", "XLA, training after a save", Setup("xla"), "train_on_after_a_save"),
@@ -89,6 +99,7 @@ def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, f
             return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
     result = run.results[0]
     must_shard = setup.backend.startswith(("fsdp", "zero3", "xla-")) and setup.fsdp.get("strategy") != "no_shard"
+    must_shard = must_shard or scenario.fix == "parallel-save"
     if must_shard and not result["sharded"]:
         return Outcome("was not sharded", "", folder, result)
     loaded = launcher.reload(folder, saved="saved", base=base)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import transformers
@@ -18,12 +19,22 @@ def run(setup: Setup, script: str, base: str, fixed: bool) -> dict[str, Any]:
 
 
 def train_and_save(setup: Setup, base: str) -> dict[str, Any]:
-    trainer = training.build(setup, base)
-    trainer.train()
+    trainer = training.cut(setup, base)
     sharded = training.is_sharded(trainer, base)
     trainer.save_model("saved")
     training.record_logits(trainer, setup)
     return {"sharded": sharded}
+
+
+def save_pretrained_afterwards(setup: Setup, base: str) -> dict[str, Any]:
+    """Every rank calls it. Refusing is as good as saving, so long as the model that `save_model` wrote stays."""
+    trainer = training.cut(setup, base)
+    trainer.save_model("saved")
+    trainer.accelerator.wait_for_everyone()
+    with contextlib.suppress(ValueError):
+        trainer.model.save_pretrained("saved", is_main_process=trainer.is_world_process_zero())
+    training.record_logits(trainer, setup)
+    return {"sharded": training.is_sharded(trainer, base)}
 
 
 def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:

@@ -68,6 +68,9 @@ FIXES = {
         "transformers",
         _SAVE,
     ),
+    "save-pretrained": Fix(
+        "save_pretrained and merge_and_unload take a sharded model's placeholders for its weights", "transformers", ()
+    ),
     "load-best": Fix("load-best and resume skip tensors that saving renamed", "transformers", _LOAD),
     "safe-checkpoint": Fix(
         "a run that is killed during a checkpoint cannot resume, or goes on differently",
@@ -112,6 +115,15 @@ WRAPS = (
             (_JIT, "JITCheckpointCallback.on_pre_optimizer_step", "jit_within_a_step"),
             (_JIT, "JITCheckpointCallback.on_epoch_end", "jit_at_epoch_end"),
             (_JIT, "JITCheckpointCallback.on_step_end", "jit_at_step_end"),
+        )
+    ),
+    *(
+        Wrap(module, f"{owner}.{method}", f"pretrained:{method}", ("save-pretrained",))
+        for module, owner, method in (
+            ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
+            ("peft.peft_model", "PeftModel", "save_pretrained"),
+            ("peft.tuners.tuners_utils", "BaseTuner", "merge_and_unload"),
+            ("peft.tuners.lora.model", "LoraModel", "merge_and_unload"),
         )
     ),
     *(

@@ -16,7 +16,7 @@ from hfsavefix.formats import safetensors
 from hfsavefix.formats.tensors import Spec, raw_bytes
 from hfsavefix.storage import appending, manifest, verify
 
-Parts = list[tuple[str, torch.Tensor]]  # by tensor, its next elements: contiguous, and on the CPU
+Parts = list[tuple[str, torch.Tensor]]  # by tensor, its next elements, on the CPU
 
 
 class Writer:
@@ -47,6 +47,7 @@ class Writer:
 
     def put(self, parts: Parts) -> None:
         """Returns once the batch before this one is written, so that its memory may be used again."""
+        parts = [(name, tensor.contiguous()) for name, tensor in parts]
         queued = [self._appender.submit(self._append, parts), self._inspector.submit(self._inspect, parts)]
         self._bar.update(sum(tensor.nbytes for _, tensor in parts))
         self.wait()  # only now, so that the threads never wait for us

@@ -1,0 +1,129 @@
+"""`recover --merge-lora`: an adapter's files and its base's, listed as the live model would be, and then merged."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+
+from hfsavefix.backends import whole
+from hfsavefix.errors import SaveError, some
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import CONFIG
+from hfsavefix.formats.tensors import Spec
+from hfsavefix.model import inventory as inventories
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Taken, Tensors, Weight
+from hfsavefix.offline import adapters
+from hfsavefix.plan import architecture, layout, merging
+from hfsavefix.plan.layout import Step
+
+Weights = dict[str, Weight]
+_CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")
+
+
+def inventory(adapter: Weights, config: Path, base: Path, scratch: Path) -> Inventory:
+    entry = next(iter(folders.model_entries(base)), None)
+    if entry is None or not (base / CONFIG).is_file():
+        raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
+    if folders.read_json(base / CONFIG).get("quantization_config"):
+        raise SaveError(
+            f"{base} is quantized, so a merge would not be exact. Pass --base with the full-precision model."
+        )
+    if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(_CHANGE_THE_BASE):
+        raise SaveError(
+            f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
+            "with hfsavefix.save(..., merge_lora=True), or convert the adapter to plain LoRA with PEFT."
+        )
+    try:
+        plain, adapted = adapters.attached_to_base(config, {n: w.spec for n, w in adapter.items()}, base / CONFIG)
+        merging.require_mergeable(adapted)
+        state = architecture.state_of(plain)
+        steps = layout.of(plain, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()}, scratch)
+    except architecture.NotBuiltError as reason:
+        raise SaveError(
+            f"the adapter cannot be merged into {base}: {reason}. Use PEFT's merge_and_unload()."
+        ) from reason
+
+    stored = whole.read_checkpoint(entry)
+    find = architecture.finder(plain, stored)
+    saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
+    result = merging.merged(_listed(adapted, _in_memory_names(steps, saved, state), _as_loaded(adapted, adapter)))
+    needed = [each for name in result.stand_ins for each in _inputs(result, name)]
+    if lacking := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
+        names = some({name.rpartition(":")[2] for name in lacking})
+        raise SaveError(f"{base} lacks, or has another shape for, {names}. Pass --base with the model you fine-tuned.")
+    return _without_round_trips(result, steps, saved)
+
+
+def _inputs(result: Inventory, name: str) -> tuple[str, ...]:
+    computed = result.computed.get(result.weights[name])
+    return computed.inputs if computed else (name,)
+
+
+def _in_memory_names(steps: list[Step], saved: Weights, state: Tensors) -> Weights:
+    """transformers 5 renames tensors as it loads them, and fuses some."""
+    weights = {name: saved[name] for name in state if name in saved}
+    for step in (step for step in steps if step.outputs.keys() <= saved.keys()):
+        first = saved[next(iter(step.outputs))]
+        for name in step.inputs:
+            fused = Weight(
+                Spec(tuple(state[name].shape), first.spec.dtype), gather=partial(_fused, step, saved, state, name)
+            )
+            weights[name] = fused if step.convert else first
+    return weights
+
+
+def _fused(step: Step, saved: Weights, state: Tensors, name: str, _: bool) -> torch.Tensor:
+    specs = {each: Spec.of(state[each]) for each in step.inputs}
+    return step.undo({output: saved[output].read() for output in step.outputs}, specs)[name]
+
+
+def _as_loaded(adapted: Any, adapter: Weights) -> Weights:
+    """By the model's names. PEFT may rearrange LoRA's matrices for fused experts; the rest it only renames."""
+    is_fused = bool(getattr(adapted.peft_config["default"], "target_parameters", None))
+    given = {
+        name: weight.read() if is_fused and ".lora_" in name else torch.empty(weight.spec.shape, device="meta")
+        for name, weight in adapter.items()
+    }
+    in_files, loaded = {id(given[name]): weight for name, weight in adapter.items()}, {}
+
+    def note(state: Tensors, **_: object) -> object:
+        loaded.update(state)
+        return nn.modules.module._IncompatibleKeys([], [])
+
+    vars(adapted)["load_state_dict"] = note
+    peft.set_peft_model_state_dict(adapted, dict(given))
+    return {n: in_files.get(id(t)) or Weight(Spec.of(t), gather=partial(_itself, t)) for n, t in loaded.items()}
+
+
+def _itself(tensor: torch.Tensor, _: bool) -> torch.Tensor:
+    return tensor
+
+
+def _listed(adapted: nn.Module, base: Weights, adapter: Weights) -> Inventory:
+    state, taken = architecture.state_of(adapted), Taken()
+    for aliases in architecture.aliases(state):
+        own = [adapter[name] for name in aliases if name in adapter]
+        inherited = [base[plain] for name in aliases if (plain := adapters.name_in_base(name)) in base]
+        spec = Spec.of(state[aliases[0]])
+        weight = next((each for each in own + inherited if each.spec.shape == spec.shape), Weight(spec))
+        if ".lora_" in aliases[0] and own:  # PEFT loads them as float32
+            weight = dataclasses.replace(weight, spec=Spec(spec.shape, "float32"))
+        for path, _, attribute in (name.rpartition(".") for name in aliases):
+            taken.weights[id(adapted.get_submodule(path)), attribute] = weight
+    return inventories.take(adapted, taken)
+
+
+def _without_round_trips(result: Inventory, steps: list[Step], saved: Weights) -> Inventory:
+    """Tensors that would be fused only to be split again are copied as they are."""
+    untouched = [step for step in steps if step.convert and all(result.weights[name].gather for name in step.inputs)]
+    fused = {name for step in untouched for name in step.inputs}
+    copied = {name: saved[name] for step in untouched for name in step.outputs}
+    state = [name for name in result.state or () if name not in fused]
+    return dataclasses.replace(result, weights={**result.weights, **copied}, state=state, as_named=list(copied))
