@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,11 +71,6 @@ def marked(trainer: Trainer, folder: Path, ranks: Ranks) -> Iterator[None]:
     ranks.exchange("marked")
     yield
     ranks.exchange("written")
-    # While it saves the model, rank 0 can put back a copy that it took of this file when it was half written.
-    own = folder / f"rng_state_{trainer.args.process_index}.pth"
-    if own.is_file() and not zipfile.is_zipfile(own):
-        trainer._save_rng_state(str(folder))
-        disk.sync(own)
     if is_keeper:
         for path in (*folder.rglob("*"), folder, folder.parent):
             if path.name != MARKER and (path.is_file() or path.is_dir()):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import filecmp
 import os
 import secrets
 import shutil
@@ -79,11 +78,11 @@ class Stage:
                     copy = Path(shutil.copyfile(old, self.path / old.name))
                     with contextlib.suppress(OSError):
                         os.utime(copy, (0, 0))
-                    copies[copy] = copy.stat().st_mtime_ns
+                    copies[copy] = _as_it_is(copy)
         yield
         for copy, before in copies.items():
             with contextlib.suppress(FileNotFoundError):
-                if copy.stat().st_mtime_ns == before and filecmp.cmp(copy, self.folder / copy.name, shallow=False):
+                if _as_it_is(copy) == before:  # not compared with the original, which another rank may be writing
                     copy.unlink()
 
     def adopt_strays(self) -> None:
@@ -106,6 +105,10 @@ class Stage:
         finally:
             with contextlib.suppress(OSError):
                 lock.unlink()
+
+
+def _as_it_is(path: Path) -> tuple[int, str]:
+    return path.stat().st_mtime_ns, str(Digest(path.read_bytes()))
 
 
 def path_in(root: Path) -> Path:
