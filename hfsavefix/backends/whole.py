@@ -43,11 +43,12 @@ def mark_on(model: nn.Module, taken: Taken) -> Mark | None:
 
     has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     marks, claimed = [], taken.weights
+    shards = {id(weight.tensor) for weight in claimed.values()}  # XLA FSDP keeps them under names of its own
     for module in model.modules():
         marks.append(None if id(module) in taken.modules else mark_on_module(module))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and (id(module), name) not in claimed and not (claimed and name == "_flat_param"):
-                marks.append(_mark_on_tensor(tensor, has_others))
+                marks.append(None if id(tensor) in shards else _mark_on_tensor(tensor, has_others))
     return max(filter(None, marks), key=lambda mark: (mark.hides_parts, mark.is_split), default=None)
 
 
