@@ -181,7 +181,9 @@ def fsdp1(use_orig_params, **settings):
     ],
 )
 def test_fsdp1_saves_the_weights_that_the_script_assigned(lab, setup, how):
-    lab.run(save_assigned_weights, setup, timeout=30, how=how)
+    if setup.fsdp.get("strategy") == "no_shard" and version("torch") < (2, 3):
+        pytest.skip("FSDP itself cannot write these back")
+    lab.run(save_assigned_weights, setup, how=how)
     expected = {name: tensor * 0.5 + 1 for name, tensor in tensors(lab.reference(setup)).items()}
     torch.testing.assert_close(torch.load(lab.folder / "stock.pt", weights_only=True), expected, atol=2e-5, rtol=0)
     assert_close_to(lab.folder / "saved", expected)

@@ -23,14 +23,22 @@ def guarded(tuner: nn.Module, merge: Callable[[], T]) -> T:
     claim = claiming.Claim() if twin.is_twin(tuner) else claiming.claim(models.wrapper_of(tuner))
     layers = {id(layer): layer for unit in merging.units_of(tuner) if _has_lora(unit) for layer in unit.modules()}
     split = {place: weight for place, weight in claim.weights.items() if weight.is_split and place[0] in layers}
-    if not all(_is_here(weight, getattr(layers[owner], name, None)) for (owner, name), weight in split.items()):
+    held = {
+        weight: getattr(layers[owner], name) for (owner, name), weight in split.items() if hasattr(layers[owner], name)
+    }
+    if not all(_is_here(weight, held.get(weight)) for weight in split.values()):
         raise SaveError(
             "merge_and_unload() cannot merge sharded parameters, and has changed nothing. To save the merged model, "
             "call hfsavefix.save(trainer_or_model, path, merge_lora=True) on every rank."
         )
+    gathered = {weight: tensor.data for weight, tensor in held.items() if weight.is_gathered}
     result = merge()
-    for weight in split.values() if claim.backend is zero else ():
-        _keep(weight)
+    for weight, memory in gathered.items():
+        held[weight].data = memory.copy_(
+            held[weight].data
+        )  # PEFT may have made a new tensor, which FSDP would not see
+        if claim.backend is zero:
+            _keep(weight)
     return result
 
 

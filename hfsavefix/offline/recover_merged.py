@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from hfsavefix.plan import architecture, layout, merging
 from hfsavefix.plan.layout import Step
 
 Weights = dict[str, Weight]
+_LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel.from_pretrained).parameters
 _CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")
 
 
@@ -113,7 +115,7 @@ def _listed(adapted: nn.Module, base: Weights, adapter: Weights) -> Inventory:
         inherited = [base[plain] for name in aliases if (plain := adapters.name_in_base(name)) in base]
         spec = Spec.of(state[aliases[0]])
         weight = next((each for each in own + inherited if each.spec.shape == spec.shape), Weight(spec))
-        if ".lora_" in aliases[0] and own:  # PEFT loads them as float32
+        if ".lora_" in aliases[0] and own and _LOADS_AS_FLOAT32:
             weight = dataclasses.replace(weight, spec=Spec(spec.shape, "float32"))
         for path, _, attribute in (name.rpartition(".") for name in aliases):
             taken.weights[id(adapted.get_submodule(path)), attribute] = weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ SAVE = "save"
 T = TypeVar("T")
 _saving: list[int] = []  # by rank, since on TPU v2 and v3 two ranks are threads of one process
 _given_up: dict[int, str] = {}
+_meetings: collections.Counter[int] = collections.Counter()
 
 
 class AgreedError(SaveError):
@@ -31,6 +33,18 @@ def did_not_join(who: str, timeout: float, call: str) -> str:
     )
 
 
+@contextlib.contextmanager
+def calling(rank: int, folder: Path) -> Iterator[None]:
+    """If this rank leaves before the ranks have met, the others may still wait. Its next save will tell them."""
+    meetings = _meetings[rank]
+    try:
+        yield
+    except BaseException:
+        if rank not in _saving and _meetings[rank] == meetings:
+            _given_up[rank] = str(folder)
+        raise
+
+
 class Ranks:
     has_process_group = False  # so tensors can travel through torch.distributed
 
@@ -39,7 +53,6 @@ class Ranks:
         self.writers: list[int] = []
         self.folder, self.call = "", "save_model()"
         self.given_up: str | None = None  # the folder of a save that this rank left before the others had joined it
-        self.have_met = False
 
     @property
     def writes(self) -> bool:
@@ -50,23 +63,19 @@ class Ranks:
         """Surrounds a whole save. Yields whether this rank is in the middle of another, as in a signal handler."""
         is_nested = self.rank in _saving
         self.folder, self.given_up = str(folder), _given_up.get(self.rank)
-        _saving.append(self.rank)
-        try:
-            yield is_nested
-        except BaseException:
-            if not is_nested and not self.have_met:
-                _given_up[self.rank] = self.folder
-            raise
-        finally:
-            _saving.remove(self.rank)
-            if self.have_met:
-                _given_up.pop(self.rank, None)
+        with calling(self.rank, folder):
+            _saving.append(self.rank)
+            try:
+                yield is_nested
+            finally:
+                _saving.remove(self.rank)
 
     @contextlib.contextmanager
     def together(self, channel: str = SAVE) -> Iterator[None]:
         """Wait for all ranks to enter, and leave on all or raise on all. Only ranks on one `channel` meet."""
         self._roll_call(channel)
-        self.have_met = True
+        _meetings[self.rank] += 1
+        _given_up.pop(self.rank, None)
         with self._sharing_errors():
             yield
             self.exchange("done")

@@ -13,6 +13,7 @@ from hfsavefix.frontends import checkpoints, direct, preflight, second_trainer, 
 from hfsavefix.frontends import save_model as full_save
 from hfsavefix.frontends.trainers import Folder
 from hfsavefix.model import wrappers
+from hfsavefix.ranks import agreement
 from hfsavefix.shim import registry
 
 _training: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
@@ -33,6 +34,14 @@ def save_model(
     output_dir: Folder | None = None,
     _internal_call: bool = False,
     **newer: object,
+) -> None:
+    folder = Path((trainer.args.output_dir if output_dir is None else output_dir) or "").absolute()
+    with agreement.calling(trainer.accelerator.process_index, folder):
+        _save_model(wrapped, trainer, output_dir, _internal_call, newer)
+
+
+def _save_model(
+    wrapped: Callable, trainer: Trainer, output_dir: Folder | None, _internal_call: bool, newer: Mapping[str, object]
 ) -> None:
     verdict = _verdict(trainer)
     if verdict is None:

@@ -60,6 +60,8 @@ def move(source: Path, target: Path) -> None:
     with _if_supported(None):
         target.unlink(missing_ok=True)  # the live model may be mapped from it
     shutil.copyfile(source, target, follow_symlinks=False)
+    if not source.is_symlink():
+        set_mode(target, source.stat().st_mode & 0o777)
     sync(target)
     with _if_supported(None):
         source.unlink()
