@@ -49,6 +49,9 @@ def load_optimizer(plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.M
     """
     if plugin.state_dict_type == StateDictType.FULL_STATE_DICT or not (checkpoint / OPTIMIZER).is_dir():
         return False
+    is_sharded = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
+    if is_sharded and _accelerate_uses("load_fsdp_optimizer", "_init_optim_state"):  # our diff
+        return False
     reader = dcp.FileSystemReader(checkpoint / OPTIMIZER)
     if _is_fsdp2(plugin):
         if _accelerate_uses("load_fsdp_optimizer", "get_optimizer_state_dict"):

@@ -49,7 +49,7 @@ FIXES = {
         "torch_xla",
         (
             *_SAVE,
-            *_trainer("_save_tpu", "_prepare_for_training"),
+            *_trainer("_save_tpu", "_prepare_for_training", "_clip_grad_norm"),
             "transformers/integrations/tpu.py::save_tpu_checkpoint",
             "accelerate/data_loader.py::skip_first_batches",
         ),
@@ -143,6 +143,8 @@ WRAPS = (
     ),
     Wrap(_TRAINER, "get_dataloader_sampler", "xla_before_4_45:get_dataloader_sampler", ("xla-fsdp",)),
     Wrap(_TRAINER, "Trainer._prepare_for_training", "xla_v5:prepare_for_training", ("xla-fsdp",)),
+    Wrap(_TRAINER, "Trainer._clip_grad_norm", "xla_v5:clip_grad_norm", ("xla-fsdp",)),
+    Wrap(_TRAINER, "Trainer._get_grad_norm", "xla_v5:get_grad_norm", ("xla-fsdp",)),
     # Also on under safe-write: every release, even one that is right otherwise, leaves sharded saves unfinished.
     *(
         Wrap(module, f"{name}.save_model", "neuron:save_model", ("neuron-save", "safe-write"))

@@ -62,7 +62,7 @@ def move(source: Path, target: Path) -> None:
     shutil.copyfile(source, target, follow_symlinks=False)
     if not source.is_symlink():
         set_mode(target, source.stat().st_mode & 0o777)
-    sync(target)
+        sync(target)
     with _if_supported(None):
         source.unlink()
 
