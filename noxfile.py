@@ -15,7 +15,45 @@ nox.options.sessions = ["lint", "tests", "package"]
 
 PYTHON = "3.11"
 TESTED = [name for name in STACKS if name != "newest"]
-SCENARIOS = ["tests/test_scenarios.py", "tests/test_patches.py"]
+FULLY_TESTED = "5.27"
+SCENARIOS = {"scenarios": "", "pins": "installed_stack"}
+ON_XLA = dict.fromkeys(("scenarios", "patches", "recover", "save_pretrained"), "xla")
+# On the other stacks, the tests whose result the stack can change: by file, words that a test's name must have.
+SELECTED = {
+    "4.39": {
+        **SCENARIOS,
+        "patches": "",
+        "matrix": "tied or lora-resized",
+        "wrapped_models": "resume",
+        "direct_save": "",
+        "working_programs": "adapter",
+        "other_libraries": "trl",
+        "same_as_stock": "60",
+        "interrupted_saves": "fsdp1-all",
+        "writers": "each_file and fsdp1",
+        "checkpoints": "which or rotation or separate",
+        "resume": "fsdp1",
+        "save_pretrained": "merges_rightly",
+        "merge": "equals_pefts",
+        "recover": "run_folder",
+    },
+    "4.57": {
+        **SCENARIOS,
+        "matrix": "llava",
+        "resume": "fsdp2",
+        "checkpoints": "rotation",
+        "merge": "equals_pefts",
+        "loader_agrees": "",
+    },
+    "xla-4.39": {**ON_XLA, "xla": "", "xla_ranks": "missing"},
+    "xla-4.57": {"scenarios": "xla"},
+    "xla-5.27": {**ON_XLA, "xla": "", "xla_ranks": ""},
+    **{
+        name: {"neuron": "", "scenarios": "neuron", "patches": "neuron or applies_alone"}
+        for name in TESTED
+        if "neuron" in name
+    },
+}
 
 
 def install(session, stack):
@@ -44,15 +82,11 @@ def lint(session):
 @nox.parametrize("stack", TESTED, ids=TESTED)
 def tests(session, stack):
     install(session, stack)
-    if stack.startswith("xla"):
-        ranks = [] if stack == "xla-4.57" else ["tests/test_xla_ranks.py"]  # 5.27 has the same torch-xla
-        pytest(session, "tests/test_xla.py", *ranks, "tests/test_recover.py", *SCENARIOS, "-k", "xla")
-    elif stack.startswith("neuron"):
-        pytest(session, "tests/test_neuron.py", *SCENARIOS, "-k", "neuron or applies_alone")
-    elif stack == "4.57":  # these take minutes, and run on the stacks either side of it
-        pytest(session, "-m", "not hub", "-k", "not reporters_config")
-    else:
-        pytest(session)
+    if stack == FULLY_TESTED:
+        return pytest(session)
+    files = {f"test_{name}.py": words for name, words in SELECTED[stack].items()}
+    wanted = " or ".join(f"({file} and ({words}))" if words else file for file, words in files.items())
+    return pytest(session, *(f"tests/{file}" for file in files), "-k", wanted)
 
 
 @nox.session(python=PYTHON)

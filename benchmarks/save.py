@@ -82,7 +82,7 @@ def other_release(checkout, modules):
     sys.modules.update(ours)
 
 
-def measure(setup, scale, repeats, page_cache, release):
+def measure(setup, scale, repeats, page_cache, release, without):
     import torch.distributed.checkpoint as dcp
     import workload
 
@@ -110,7 +110,8 @@ def measure(setup, scale, repeats, page_cache, release):
     modes = {"ours": lambda: hfsavefix.save(trainer, "out"), "stock": lambda: trainer.save_model("out"), "raw": raw}
     modes.update({"peer": peer} if setup.backend == "fsdp2" else {})
     modes.update({"release": earlier} if release and setup.backend != "distributed" else {})
-    warm_bytes = int(1.25 * model_bytes * (2 if setup.ranks > 1 else 1))  # stock's copy, and its file
+    modes = {mode: save for mode, save in modes.items() if mode not in without}
+    warm_bytes = int(1.25 * model_bytes * (2 if setup.ranks > 1 else 1)) * ("stock" in modes)  # its copy and its file
     rounds = [{mode: sample(save, warm_bytes) for mode, save in modes.items()} for _ in range(repeats)]
     return {mode: [each[mode] for each in rounds] for mode in modes}
 
@@ -140,6 +141,7 @@ def main():
     parser.add_argument("--model", choices=["llama", "mixtral"], default="llama")
     parser.add_argument("--repeats", type=int, help="default: five, or one for a sharded model above 1x")
     parser.add_argument("--page-cache", action="store_true", help="write ours as on a network mount, not directly")
+    parser.add_argument("--without", nargs="+", default=[], choices=["stock", "raw", "peer"])
     parser.add_argument("--release", metavar="CHECKOUT", type=os.path.abspath)
     parser.add_argument("--start-up", action="store_true", help="time `import hfsavefix; hfsavefix.apply()` instead")
     args = parser.parse_args()
@@ -157,6 +159,7 @@ def main():
                 with tempfile.TemporaryDirectory(dir=".") as folder:
                     repeats = args.repeats or (5 if scale <= 1 or ranks == 1 else 1)
                     job = {"scale": scale, "repeats": repeats, "page_cache": args.page_cache, "release": args.release}
+                    job["without"] = args.without
                     setup = setup_of(backend, ranks, args.model)
                     run = launcher.call("save:measure", Path(folder).absolute(), setup, 1800, **job)
                 if -signal.SIGKILL in run.codes:
