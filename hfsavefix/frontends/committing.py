@@ -30,6 +30,7 @@ def keeps_a_disk(trainer: Trainer) -> bool:
 def meeting(trainer: Trainer, channel: str, timeout: float | None, grace: float | None) -> Iterator[Ranks]:
     """All ranks, together. With a `grace`, a rank that has waited so many seconds for the others goes on alone."""
     ranks, own_failure = trainers.all_ranks(trainer, timeout), None
+    ranks.call = "for the same checkpoint"
     patience, ranks.timeout = ranks.timeout, grace or ranks.timeout
     try:
         with contextlib.ExitStack() as stack:

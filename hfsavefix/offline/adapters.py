@@ -155,7 +155,7 @@ def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
     return min(fits, key=lambda fit: len(fit.unused))
 
 
-def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[nn.Module, peft.PeftModel]:
+def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[Any, peft.PeftModel]:
     """The class of base that has a place for all these tensors, alone and with the adapter."""
     config, problem = read_config(path), f"{base_config} names no architecture"
     for base, _ in _bases(base_config, config, specs):
