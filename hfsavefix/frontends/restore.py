@@ -120,24 +120,7 @@ def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Store
     wrong = [name for name, spec in step.outputs.items() if stored[name].spec.shape != spec.shape]
     if wrong:
         raise SaveError(f"{entry}: the shape of {some(wrong)} is not the model's. Is it another model's checkpoint?")
-    outputs = {name: stored[name].read() for name in step.outputs}
-    if step.convert is None:
-        return dict(zip(step.inputs, outputs.values()))
-
-    # A conversion only moves elements about. Convert their positions, and we know where each came from.
-    sizes = [state[name].numel for name in step.inputs]
-
-    def cut(flat: torch.Tensor) -> Tensors:
-        return {name: part.view(state[name].shape) for name, part in zip(step.inputs, flat.split(sizes))}
-
-    positions = step.convert(cut(torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64)))
-    flat = torch.zeros(sum(sizes), dtype=next(iter(outputs.values())).dtype)
-    for name, tensor in outputs.items():
-        flat[positions.pop(name)] = tensor.to(flat.dtype)
-    again = step.convert(cut(flat))
-    if not all(torch.equal(again[name].nan_to_num(), tensor.nan_to_num()) for name, tensor in outputs.items()):
-        raise SaveError(f"{entry}: the conversion of {some(step.inputs)} cannot be undone. Use from_pretrained.")
-    return cut(flat)
+    return step.undo({name: stored[name].read() for name in step.outputs}, state)
 
 
 def adapters_in(folder: Path, model: Any) -> dict[str, dict[str, Stored]]:
