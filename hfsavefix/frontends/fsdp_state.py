@@ -53,6 +53,8 @@ def load_optimizer(plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.M
     if is_sharded and _accelerate_uses("load_fsdp_optimizer", "_init_optim_state"):  # our diff
         return False
     reader = dcp.FileSystemReader(checkpoint / OPTIMIZER)
+    if "optimizer" in reader.read_metadata().state_dict_metadata:  # torch 2.2 stores one without tensors as a blob
+        return False
     if _is_fsdp2(plugin):
         if _accelerate_uses("load_fsdp_optimizer", "get_optimizer_state_dict"):
             return False
