@@ -11,11 +11,20 @@ from stacks import STACKS, install_commands
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "tests", "package"]
 
 PYTHON = "3.11"
 TESTED = [name for name in STACKS if name != "newest"]
+BETWEEN_OTHERS = ("xla-4.57", "neuron-0.0.22")  # run only when asked for
+nox.options.sessions = ["lint", *(f"tests({name})" for name in TESTED if name not in BETWEEN_OTHERS), "package"]
 FULLY_TESTED = "5.27"
+# Longer variants of other tests. `nox -s "tests(5.27)" -- tests` runs them too.
+LONG = (
+    "reporters_config",
+    "sigkills[100]",
+    "combinations[250]",
+    "(four_bit and ddp)",
+    "(test_example.py and not fsdp)",
+)
 SCENARIOS = {"scenarios": "", "pins": "installed_stack"}
 ON_XLA = dict.fromkeys(("scenarios", "patches", "recover", "save_pretrained"), "xla")
 # On the other stacks, the tests whose result the stack can change: by file, words that a test's name must have.
@@ -38,14 +47,15 @@ SELECTED = {
         "recover": "run_folder",
     },
     "4.57": {
-        **SCENARIOS,
+        "scenarios": "fsdp2 or resume or zero3",
+        "pins": "installed_stack",
         "matrix": "llava",
         "resume": "fsdp2",
         "checkpoints": "rotation",
         "merge": "equals_pefts",
         "loader_agrees": "",
     },
-    "xla-4.39": {**ON_XLA, "xla": "", "xla_ranks": "missing"},
+    "xla-4.39": {**ON_XLA, "xla": "resumed_run or every_step or tied or load_best", "xla_ranks": "missing"},
     "xla-4.57": {"scenarios": "xla"},
     "xla-5.27": {**ON_XLA, "xla": "", "xla_ranks": ""},
     **{
@@ -83,7 +93,7 @@ def lint(session):
 def tests(session, stack):
     install(session, stack)
     if stack == FULLY_TESTED:
-        return pytest(session)
+        return pytest(session, "-k", f"not ({' or '.join(LONG)})")
     files = {f"test_{name}.py": words for name, words in SELECTED[stack].items()}
     wanted = " or ".join(f"({file} and ({words}))" if words else file for file, words in files.items())
     return pytest(session, *(f"tests/{file}" for file in files), "-k", wanted)

@@ -193,7 +193,7 @@ def test_a_failed_publish_keeps_the_stage_that_is_now_the_model(tmp_path, monkey
     replace = os.replace
 
     def full(source, target):
-        if "-of-" in str(target):
+        if "-of-" in os.path.basename(target):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         replace(source, target)
 
