@@ -1,6 +1,7 @@
 """`merge_lora`: the result is PEFT's own merge of the unsharded model."""
 
 import copy
+import gc
 from functools import partial
 
 import peft
@@ -190,3 +191,22 @@ def test_the_base_is_the_one_on_the_hub_that_the_adapter_names(tmp_path):
     assert cli.main(["recover", str(tmp_path / "adapter"), str(tmp_path / "merged"), "--merge-lora"]) == 0
     torch.testing.assert_close(tensors(tmp_path / "merged"), pefts_merge(model, tmp_path / "peft"), atol=1e-6, rtol=0)
     assert (tmp_path / "merged/tokenizer.json").exists()
+
+
+def test_a_merge_leaves_no_weights_to_the_garbage_collector(tmp_path):
+    """The command line runs with it switched off."""
+
+    def held():
+        return sum(
+            each.numel() for each in gc.get_objects() if type(each) is torch.nn.Parameter and each.is_contiguous()
+        )
+
+    model = adapted("plain", tmp_path / "base")
+    gc.collect()
+    gc.disable()
+    try:
+        before = held()
+        hfsavefix.save(model, tmp_path / "merged", merge_lora=True)
+        assert held() == before
+    finally:
+        gc.enable()

@@ -7,10 +7,10 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +28,6 @@ from hfsavefix.storage import verify
 
 BATCH_BYTES = 16 * 2**20
 BATCH_ITEMS = 256
-T = TypeVar("T")
 Files = dict[str, dict[str, Spec]]
 
 
@@ -80,7 +79,7 @@ def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_n
     for name, spec in specs.items():
         owned.setdefault((position + spec.nbytes // 2) * writers // total, []).append(name)
         position += spec.nbytes
-    shards = [_runs(names, lambda n: specs[n].nbytes, options.max_shard_bytes, math.inf) for names in owned.values()]
+    shards = [_files(names, specs, options.max_shard_bytes) for names in owned.values()]
     count, numbers = sum(map(len, shards)), itertools.count(1)
     share_of = {name: number for number, names in enumerate(owned.values()) for name in names}
     own_steps: list[list[Step]] = [[] for _ in shards]
@@ -183,25 +182,33 @@ def _split(step: Step, kind_of: Callable[[str], int]) -> dict[int, Step]:
 
 
 def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]) -> list[list[Piece]]:
-    def pieces_of(name: str, in_rows: bool) -> list[Piece]:
-        spec = inputs[name]
-        unit = max(math.prod(spec.shape[1:]), 1) if in_rows else 1
-        length = max(BATCH_BYTES // spec.itemsize // unit, 1) * unit
-        length = max(spec.numel, 1) if pieces.comes_whole(inventory.weights[name]) else length
-        return [Piece(name, i, min(i + length, spec.numel), spec.dtype) for i in range(0, spec.numel or 1, length)]
+    """Full batches, since writers take theirs in step and the largest sets the pace."""
+    batches: list[list[Piece]] = []
+    room = 0
+    for step, name in ((step, name) for step in steps for name in step.inputs):
+        spec, start = inputs[name], 0
+        unit = math.prod(spec.shape[1:]) if step.convert_rows else 1  # of elements that stay together
+        unit = max(spec.numel if pieces.comes_whole(inventory.weights[name]) else unit, 1)
+        while True:
+            if room < unit * spec.itemsize or len(batches[-1]) == BATCH_ITEMS:
+                batches.append([])
+                room = BATCH_BYTES
+            stop = min(start + max(room // spec.itemsize // unit, 1) * unit, spec.numel)
+            batches[-1].append(Piece(name, start, stop, spec.dtype))
+            room, start = room - (stop - start) * spec.itemsize, stop
+            if stop == spec.numel:
+                break
+    return batches
 
-    every = (piece for step in steps for name in step.inputs for piece in pieces_of(name, bool(step.convert_rows)))
-    return _runs(every, lambda piece: piece.spec.nbytes, BATCH_BYTES, BATCH_ITEMS)
 
-
-def _runs(items: Iterable[T], size: Callable[[T], int], max_size: int, max_items: float) -> list[list[T]]:
-    """Cut `items` into consecutive runs within the limits. An oversized item stands alone."""
-    result: list[list[T]] = []
+def _files(names: list[str], specs: Mapping[str, Spec], max_bytes: int) -> list[list[str]]:
+    """Consecutive runs within the limit. An oversized tensor stands alone."""
+    files: list[list[str]] = []
     total = 0
-    for item in items:
-        total += size(item)
-        if not result or total > max_size or len(result[-1]) >= max_items:
-            result.append([])
-            total = size(item)
-        result[-1].append(item)
-    return result
+    for name in names:
+        total += specs[name].nbytes
+        if not files or total > max_bytes:
+            files.append([])
+            total = specs[name].nbytes
+        files[-1].append(name)
+    return files
