@@ -36,15 +36,17 @@ def write_adapter(scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scales", nargs="+", type=float, default=[1, 10])
+    parser.add_argument("--repeats", type=int, default=1)
+    scales, repeats = parser.parse_args().scales, parser.parse_args().repeats
     ours = [sys.executable, "-m", "hfsavefix", "recover", "adapter", "out", "--base", "base", "--merge-lora"]
     print("| Size | Ours s | Theirs s | Ours / theirs | Ours peak MiB | Theirs peak MiB |\n" + "|---" * 6 + "|")
     with contextlib.closing(Launcher()) as launcher:
-        for scale in parser.parse_args().scales:
+        for scale in scales:
             with tempfile.TemporaryDirectory(dir=".") as temporary:
                 folder = Path(temporary).absolute()
                 launcher.call("merge:write_adapter", folder, None, 1800, scale=scale).checked()
                 commands = (ours, [sys.executable, "-c", THEIRS])
-                runs = [[timed(command, folder) for command in commands] for _ in range(3 if scale <= 1 else 1)]
+                runs = [[timed(command, folder) for command in commands] for _ in range(repeats)]
             seconds = [statistics.median(run[side][0] for run in runs) for side in (0, 1)]
             peaks = [str(max(run[side][1] for run in runs)) for side in (0, 1)]
             cells = [f"{scale:g}x", *(f"{value:.1f}" for value in seconds), f"{seconds[0] / seconds[1]:.2f}", *peaks]

@@ -84,6 +84,7 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
         return twin
 
     root = twin_of(model, True)
+    del twin_of  # it refers to itself, and that cycle would keep the tensors until the collector runs
     for twin in twins.values():
         _redirect_helpers(twin, twins)
     return root

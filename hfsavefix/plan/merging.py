@@ -172,7 +172,4 @@ def _merge(
             layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
             layer.merge()
-    result = made[key].detach()
-    for parameter in made.values():  # the copies are in reference cycles, which may be collected late or never
-        parameter.data = parameter.new_empty(0)
-    return result
+    return made[key].detach()

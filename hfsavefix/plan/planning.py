@@ -185,7 +185,7 @@ def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]
     """Full batches, since writers take theirs in step and the largest sets the pace."""
     batches: list[list[Piece]] = []
     room = 0
-    for step, name in ((step, name) for step in steps for name in step.inputs):
+    for step, name in ((each, name) for each in steps for name in each.inputs):
         spec, start = inputs[name], 0
         unit = math.prod(spec.shape[1:]) if step.convert_rows else 1  # of elements that stay together
         unit = max(spec.numel if pieces.comes_whole(inventory.weights[name]) else unit, 1)
