@@ -108,6 +108,7 @@ def apply_and_revert(setup, base):
     assert transformers.Trainer.save_model is theirs and is_fixed()
 
 
+@pytest.mark.slow
 def test_apply_is_idempotent_and_revert_works_under_another_librarys_wrapper(lab):
     lab.run(apply_and_revert, SINGLE)
 

@@ -269,6 +269,7 @@ def save_slowly(setup, base, disable_tqdm):
 
 
 @pytest.mark.parametrize("disable_tqdm", [False, True])
+@pytest.mark.slow
 def test_a_long_save_shows_progress(lab, disable_tqdm):
     assert ("Saving model: " in lab.run(save_slowly, SINGLE, disable_tqdm=disable_tqdm).logs[0]) != disable_tqdm
 

@@ -28,6 +28,7 @@ def save_without_rank_2(setup, base):
     return message
 
 
+@pytest.mark.slow
 def test_missing_ranks_are_named_and_the_next_save_works(lab):
     setup = Setup("fsdp1", ranks=3)
     run = lab.run(save_without_rank_2, setup)
@@ -51,6 +52,7 @@ def save_with_delays(setup, base):
     return Path("saved/hfsavefix.json").exists()
 
 
+@pytest.mark.slow
 def test_neither_a_late_rank_nor_a_slow_disk_is_an_error(lab):
     assert lab.run(save_with_delays, FSDP).results == [True, True]
     lab.assert_right(FSDP)

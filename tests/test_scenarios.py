@@ -1,12 +1,18 @@
 """The selftest's scenarios: stock shows each fault's own symptom, and the shim gives the right model."""
 
 import pytest
-from support import stock_symptom
+from support import slow, stock_symptom
 
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 
+QUICK = ("ddp-unwrap", "fsdp-sharded", "safe-write")
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}")
+
+@pytest.mark.parametrize(
+    "scenario",
+    [scenario if scenario.fix in QUICK else slow(scenario) for scenario in SCENARIOS],
+    ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}",
+)
 def test_stock_shows_the_fault_and_the_shim_mends_it(lab, scenario):
     if scenario.unavailable():
         pytest.skip(scenario.unavailable())

@@ -58,6 +58,7 @@ MORE = {
 
 
 @pytest.mark.parametrize("setup", [*EVERY_BACKEND, *named({}, MORE)])
+@pytest.mark.slow
 def test_losses_equal_stocks_and_checkpoints_resume_on_stock(lab, setup):
     stock = lab.run(train, setup, fixed=False).results[0]
     (lab.folder / "run").rename(lab.folder / "stock")

@@ -65,6 +65,7 @@ def train_with_a_logging_callback(setup, base, from_all_ranks):
         {"fsdp1-full": Setup("fsdp1", fsdp=FULL), "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")},
     ),
 )
+@pytest.mark.slow
 def test_the_wandb_pattern(lab, setup):
     run = lab.run(train_with_a_logging_callback, setup, from_all_ranks=False)
     lab.assert_right(setup)

@@ -79,7 +79,8 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
         _make_alone(twin)
-        children = {name: None if child is None else twin_of(child, False) for name, child in module._modules.items()}
+        held = module._modules.items()
+        children = {name: None if child is None else twin_of(child, False) for name, child in held}  # noqa: F821
         attributes.update(_parameters=parameters, _buffers=buffers, _modules=children)
         return twin
 
