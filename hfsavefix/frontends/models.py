@@ -59,19 +59,18 @@ def given(state: Tensors | None) -> dict[str, Tensors]:
 def run(
     model: nn.Module, path: str | os.PathLike[str], options: Options, write: Callable, ranks: Ranks, **settings: Any
 ) -> None:
-    if _on_xla(model):
+    within = wrapper_of(model)
+    if _on_xla(within):
         xla.settle()
-    engine.save(
-        SaveJob(model, Path(path).absolute(), options, write, within=wrapper_of(model), ranks=ranks, **settings)
-    )
+    engine.save(SaveJob(model, Path(path).absolute(), options, write, within=within, ranks=ranks, **settings))
 
 
 def ranks_of(model: nn.Module, timeout: float) -> Ranks:
-    return meeting.on_xla(*xla.place(), timeout) if _on_xla(model) else meeting.in_process_group(timeout)
+    return meeting.on_xla(*xla.place(), timeout) if _on_xla(wrapper_of(model)) else meeting.in_process_group(timeout)
 
 
-def _on_xla(model: nn.Module) -> bool:
-    return any(parameter.device.type == "xla" for parameter in wrapper_of(model).parameters())
+def _on_xla(wrapper: nn.Module) -> bool:
+    return any(parameter.device.type == "xla" for parameter in wrapper.parameters())
 
 
 def wrapper_of(model: nn.Module) -> nn.Module:

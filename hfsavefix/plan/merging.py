@@ -19,7 +19,7 @@ from hfsavefix.model.tensors import Claims, Taken, Tensors, Weight
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 _INPUT = "unmerged:"  # before the names of the tensors that go into a merge
-_WRAPPERS = ("ModulesToSaveWrapper", "AuxiliaryTrainingWrapper")
+_PEFTS_LAYERS = ("BaseTunerLayer", "ModulesToSaveWrapper", "AuxiliaryTrainingWrapper")
 
 
 def require_mergeable(model: Any) -> None:
@@ -41,8 +41,11 @@ def require_mergeable(model: Any) -> None:
 def units_of(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost layers that PEFT has put into the model."""
     for child in module.children():
-        is_unit = any(wrappers.is_a(child, "peft", kind) for kind in ("BaseTunerLayer", *_WRAPPERS))
-        yield from [child] if is_unit else units_of(child)
+        yield from [child] if _is_pefts(child) else units_of(child)
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return any(wrappers.is_a(module, "peft", kind) for kind in _PEFTS_LAYERS)
 
 
 def merged(inventory: Inventory) -> Inventory:
@@ -55,11 +58,7 @@ def merged(inventory: Inventory) -> Inventory:
         for tensor in _changed(unit):
             changed_by.setdefault(id(tensor), []).append(unit)  # by two, if it is tied
 
-    layers = (
-        module
-        for module in base.modules()
-        if any(wrappers.is_a(module, "peft", k) for k in ("BaseTunerLayer", *_WRAPPERS))
-    )
+    layers = filter(_is_pefts, base.modules())
     model: Any = twin.build(base, substitutes={id(layer): _unloaded(layer) for layer in layers})
     for attribute in ("peft_config", "_peft_config", "_hf_peft_config_loaded"):
         vars(model).pop(attribute, None)
