@@ -96,7 +96,7 @@ def tests(session, stack):
         return pytest(session, "-k", f"not ({' or '.join(LONG)})")
     files = {f"test_{name}.py": words for name, words in SELECTED[stack].items()}
     wanted = " or ".join(f"({file} and ({words}))" if words else file for file, words in files.items())
-    return pytest(session, *(f"tests/{file}" for file in files), "-k", wanted)
+    return pytest(session, *(str(next(Path("tests").rglob(file))) for file in files), "-k", wanted)
 
 
 @nox.session(python=PYTHON)
@@ -104,7 +104,7 @@ def tests(session, stack):
 def patches(session, stack):
     """Only the check of the diffs, which `tests` includes."""
     install(session, stack)
-    session.run("pytest", "-q", "-m", "", "tests/test_patches.py", *session.posargs)
+    session.run("pytest", "-q", "-m", "", "tests/upstream/test_patches.py", *session.posargs)
 
 
 @nox.session(python=PYTHON)
@@ -134,4 +134,4 @@ def newest(session):
     session.run("hfsavefix", "status")
     session.run("hfsavefix", "selftest")
     session.run("python", "tools/patches.py", "follow")
-    session.run("pytest", "-q", "-m", "", "tests/test_patches.py")
+    session.run("pytest", "-q", "-m", "", "tests/upstream/test_patches.py")

@@ -86,7 +86,8 @@ def save(
     """
     import torch
 
-    from hfsavefix.frontends import models, neuron, save_model, trainers
+    from hfsavefix import trainers
+    from hfsavefix.frontends import models, neuron, save_model
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
     if isinstance(trainer, torch.nn.Module):

@@ -121,7 +121,7 @@ def _gather_layer(layer: Any, name: str, _: bool) -> torch.Tensor:
     """DeepSpeed's own gather replaces a parameter's data, so it gets a copy of the layer."""
     from torch import nn
 
-    from hfsavefix.model.twin import shallow_copy
+    from hfsavefix.model.stand_ins.twin import shallow_copy
 
     copy = nn.Parameter(zero.gather(layer._parameters[name]), requires_grad=False)
     shallow_copy(layer, _parameters={**layer._parameters, name: copy}).gather_params([copy])
@@ -133,7 +133,7 @@ def _take_moe(layer: Any, taken: Taken) -> None:
     import torch.distributed as dist
     from torch import nn
 
-    from hfsavefix.model import twin
+    from hfsavefix.model.stand_ins import twin
 
     if layer.enable_expert_tensor_parallelism:
         raise UnknownCutError("DeepSpeed's tensor parallelism inside experts")
@@ -156,7 +156,7 @@ def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
     """AutoEP has replaced each block of experts with one of its own. Put back the architecture's, which loads."""
     from deepspeed.module_inject.auto_ep import AutoEP
 
-    from hfsavefix.model import twin
+    from hfsavefix.model.stand_ins import twin
 
     engine, live = zero.engine_of(model), wrappers.bare(model)
     if engine is None or not wrappers.is_a(live, "transformers", "PreTrainedModel") or not internals.known(INTERNALS):

@@ -56,7 +56,7 @@ def claim(model: nn.Module) -> Taken | None:
 
 
 def _blank(staged: Any) -> Any:
-    from hfsavefix.model import twin
+    from hfsavefix.model.stand_ins import twin
 
     whole = twin.blank(staged)
     for name, config in getattr(staged, "peft_config", {}).items():

@@ -15,7 +15,7 @@ from torch import nn
 from hfsavefix.backends import whole
 from hfsavefix.backends.claiming import Claim
 from hfsavefix.errors import SaveError
-from hfsavefix.model import twin
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks.agreement import AgreedError, Ranks
 
 

@@ -91,7 +91,7 @@ def reading(model: nn.Module, ranks: Ranks) -> Iterator[None]:
 
 
 def rescue(model: nn.Module, folder: Path) -> None:
-    from hfsavefix.model.twin import shallow_copy
+    from hfsavefix.model.stand_ins.twin import shallow_copy
 
     live, errors = engine_of(model), []
     if live is None:

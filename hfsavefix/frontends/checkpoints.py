@@ -7,15 +7,14 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from hfsavefix import engine
+from hfsavefix import engine, trainers
 from hfsavefix.backends import claiming
-from hfsavefix.frontends import trainers
 from hfsavefix.frontends.save_model import Call
-from hfsavefix.frontends.trainers import Folder
 from hfsavefix.model import wrappers
 from hfsavefix.plan import planning
 from hfsavefix.storage import disk, staging
 from hfsavefix.storage.staging import Stage
+from hfsavefix.trainers import Folder
 
 _CHECKPOINTING = ("_save_checkpoint", "_tune_save_checkpoint", "_maybe_log_save_evaluate")
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine
+from hfsavefix import engine, trainers
 from hfsavefix.backends import claiming
 from hfsavefix.errors import SaveError, some
-from hfsavefix.frontends import side_files, trainers
-from hfsavefix.frontends.trainers import Folder
+from hfsavefix.frontends import side_files
 from hfsavefix.job import SaveJob, Writes
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
@@ -22,6 +21,7 @@ from hfsavefix.model.tensors import Weight
 from hfsavefix.options import Options
 from hfsavefix.storage import manifest, verify
 from hfsavefix.storage.staging import Stage
+from hfsavefix.trainers import Folder
 
 Upstream = Callable[[Trainer, Folder], object]
 

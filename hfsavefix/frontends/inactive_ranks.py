@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import transformers
 
+from hfsavefix import trainers
 from hfsavefix.backends import xla
 from hfsavefix.errors import some
-from hfsavefix.frontends import trainers
 from hfsavefix.log import logger
 from hfsavefix.ranks.store import StoreRanks
 

@@ -12,7 +12,8 @@ from torch import nn
 from hfsavefix.backends import claiming, zero
 from hfsavefix.errors import SaveError
 from hfsavefix.frontends import models
-from hfsavefix.model import twin, wrappers
+from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Weight
 from hfsavefix.plan import merging
 

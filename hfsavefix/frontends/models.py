@@ -11,11 +11,11 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from hfsavefix import engine
+from hfsavefix import engine, meeting
 from hfsavefix.backends import claiming, dtensor, whole, xla
 from hfsavefix.formats.fingerprints import FAULTY
 from hfsavefix.formats.folder import SINGLE_FILE
-from hfsavefix.frontends import meeting, side_files
+from hfsavefix.frontends import side_files
 from hfsavefix.job import SaveJob, Upstream
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors

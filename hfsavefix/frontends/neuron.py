@@ -11,18 +11,17 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine
+from hfsavefix import engine, trainers
 from hfsavefix.backends import neuron
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import folder as folders
-from hfsavefix.frontends import trainers
 from hfsavefix.frontends.save_model import Call
-from hfsavefix.frontends.trainers import Folder
 from hfsavefix.job import SaveJob, Writes
-from hfsavefix.model import twin
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import architecture, completeness
 from hfsavefix.storage.staging import Stage
+from hfsavefix.trainers import Folder
 
 
 def export(call: Call, given: Folder) -> None:

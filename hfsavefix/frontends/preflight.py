@@ -9,9 +9,10 @@ from pathlib import Path
 
 from transformers import Trainer
 
+from hfsavefix import trainers
 from hfsavefix.backends import claiming
 from hfsavefix.errors import describe
-from hfsavefix.frontends import side_files, trainers
+from hfsavefix.frontends import side_files
 from hfsavefix.frontends.inactive_ranks import InactiveRanks
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers

@@ -13,16 +13,16 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine
+from hfsavefix import engine, trainers
 from hfsavefix.backends import xla
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FAULTY
-from hfsavefix.frontends import models, side_files, trainers
-from hfsavefix.frontends.trainers import Folder
+from hfsavefix.frontends import models, side_files
 from hfsavefix.job import SaveJob, Upstream, Writes
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.storage.staging import Stage
+from hfsavefix.trainers import Folder
 
 
 @dataclasses.dataclass(frozen=True)

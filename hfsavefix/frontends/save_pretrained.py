@@ -13,12 +13,14 @@ from typing import Any
 from torch import nn
 
 from hfsavefix import options as all_options
+from hfsavefix import trainers
 from hfsavefix.backends import claiming
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FAULTY
-from hfsavefix.frontends import direct, models, trainers
+from hfsavefix.frontends import direct, models
 from hfsavefix.job import Upstream, Writes
-from hfsavefix.model import twin, wrappers
+from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.plan import planning

@@ -6,13 +6,13 @@ import contextlib
 import traceback
 from pathlib import Path
 
+from hfsavefix import trainers
 from hfsavefix.backends import claiming
-from hfsavefix.frontends import trainers
 from hfsavefix.frontends.save_model import Call
-from hfsavefix.frontends.trainers import Folder
 from hfsavefix.log import logger
 from hfsavefix.ranks.agreement import RanksMissingError
 from hfsavefix.ranks.rendezvous import RendezvousRanks
+from hfsavefix.trainers import Folder
 
 GRACE_SECONDS = 3.0
 

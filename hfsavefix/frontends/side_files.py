@@ -13,11 +13,12 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
+from hfsavefix import trainers
 from hfsavefix.errors import describe, some
-from hfsavefix.frontends import trainers
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
-from hfsavefix.plan import configs, planning
+from hfsavefix.model.stand_ins import configs
+from hfsavefix.plan import planning
 from hfsavefix.storage import disk
 from hfsavefix.storage.staging import Stage
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from hfsavefix.formats.tensors import DTYPES, Spec
-from hfsavefix.model import twin as twins
 from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Shape, Taken, Tensors, Weight
 
 _NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)

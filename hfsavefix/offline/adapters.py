@@ -17,7 +17,8 @@ from transformers.models.auto import modeling_auto
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model import names, twin
+from hfsavefix.model import names
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import architecture
 from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
 

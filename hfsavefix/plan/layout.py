@@ -18,9 +18,8 @@ from torch import nn
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model import twin
+from hfsavefix.model.stand_ins import configs, twin
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.plan import configs
 
 Ties = Mapping[str, Hashable]  # tied names have equal values
 Write = Callable[[Optional[nn.Module], Optional[Tensors]], object]

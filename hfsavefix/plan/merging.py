@@ -13,8 +13,9 @@ from torch import nn
 
 from hfsavefix.errors import SaveError
 from hfsavefix.model import inventory as inventories
-from hfsavefix.model import twin, wrappers
+from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Claims, Taken, Tensors, Weight
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from hfsavefix.frontends import choosing, committing, trainers
-from hfsavefix.frontends.trainers import Folder
+from hfsavefix import trainers
+from hfsavefix.checkpoints import choosing, committing
 from hfsavefix.plan import planning
 from hfsavefix.ranks.store import StoreRanks
 from hfsavefix.shim import fixes, registry, saving
+from hfsavefix.trainers import Folder
 
 if TYPE_CHECKING:
     from transformers.trainer_jit_checkpoint import JITCheckpointCallback

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from transformers import Trainer, TrainingArguments
 
-from hfsavefix.frontends import distributed_state, restore, trainers
+from hfsavefix import trainers
+from hfsavefix.resume import distributed_state, restore
 from hfsavefix.shim import registry, unwrapping, xla_before_4_45
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def _restored(trainer: Trainer, folder: Path) -> bool:
     if trainers.on_sagemaker() or trainer.is_deepspeed_enabled:
         return False
     if trainer.is_fsdp_enabled:
-        from hfsavefix.frontends import fsdp_state  # not every build of torch has FSDP
+        from hfsavefix.resume import fsdp_state  # not every build of torch has FSDP
 
         return registry.is_on("fsdp-resume") and fsdp_state.load_model(trainer, folder)
     # Even where upstream saves cleanly, an older checkpoint may have prefixes.
@@ -54,7 +55,7 @@ def load_fsdp_optimizer(
     folder: str,
     **newer: object,
 ) -> None:
-    from hfsavefix.frontends import fsdp_state
+    from hfsavefix.resume import fsdp_state
 
     if not fsdp_state.load_optimizer(plugin, optimizer, model, Path(folder)):
         wrapped(plugin, accelerator, optimizer, model, folder, **newer)

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from torch import nn
 from transformers import Trainer
 
+from hfsavefix import trainers
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.frontends import checkpoints, neuron, trainers
+from hfsavefix.frontends import checkpoints, neuron
 from hfsavefix.frontends import save_model as full_save
-from hfsavefix.frontends.trainers import Folder
 from hfsavefix.shim import registry
+from hfsavefix.trainers import Folder
 
 
 def save_model(

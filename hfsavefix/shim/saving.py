@@ -8,13 +8,14 @@ from pathlib import Path
 
 from transformers import Trainer
 
+from hfsavefix import trainers
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.frontends import checkpoints, direct, preflight, second_trainer, trainers
+from hfsavefix.frontends import checkpoints, direct, preflight, second_trainer
 from hfsavefix.frontends import save_model as full_save
-from hfsavefix.frontends.trainers import Folder
 from hfsavefix.model import wrappers
 from hfsavefix.ranks import agreement
 from hfsavefix.shim import registry
+from hfsavefix.trainers import Folder
 
 _training: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
 _saved_at_end: weakref.WeakKeyDictionary[Trainer, Path] = weakref.WeakKeyDictionary()

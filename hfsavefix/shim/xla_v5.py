@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from hfsavefix.frontends import trainers
+from hfsavefix import trainers
 
 
 def prepare_for_training(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:

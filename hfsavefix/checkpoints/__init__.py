@@ -1,0 +1,1 @@
+"""Marking, committing and choosing checkpoints."""

@@ -1,0 +1,77 @@
+"""The optimizer of a model that transformers' `DistributedConfig` has cut. Upstream refuses to checkpoint it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from transformers import Trainer, TrainingArguments
+
+from hfsavefix.errors import SaveError
+from hfsavefix.resume import restore
+
+_OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
+
+
+def is_cut(model: object) -> bool:
+    return bool(getattr(model, "is_distributed_loading_by_transformers", False))
+
+
+def can_be_checkpointed() -> bool:
+    try:
+        from transformers.distributed import checkpoint
+    except ImportError:
+        return False
+    return hasattr(checkpoint, "save_optimizer_distributed")
+
+
+@contextlib.contextmanager
+def accepted(args: TrainingArguments) -> Iterator[None]:
+    """Surrounds `Trainer.__init__`, which raises for such a model unless `save_only_model` is set."""
+    asked, args.save_only_model = args.save_only_model, True
+    try:
+        yield
+    finally:
+        args.save_only_model = asked
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    from transformers.distributed.checkpoint import save_optimizer_distributed
+
+    assert trainer.lr_scheduler is not None
+    with _as_save_error(folder):
+        save_optimizer_distributed(*_model_and_optimizer(trainer), str(folder / _OPTIMIZER))
+    if trainer.args.should_save:
+        torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER)
+
+
+def load(trainer: Trainer, folder: Path) -> bool:
+    """Returns False if the checkpoint has no such optimizer, as with `save_only_model`."""
+    if not (folder / _OPTIMIZER).is_dir():
+        return False
+    from transformers.distributed.checkpoint import load_optimizer_distributed
+
+    assert trainer.lr_scheduler is not None
+    with _as_save_error(folder):
+        load_optimizer_distributed(*_model_and_optimizer(trainer), str(folder / _OPTIMIZER))
+    trainer.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
+    return True
+
+
+def _model_and_optimizer(trainer: Trainer) -> tuple[torch.nn.Module, object]:
+    assert trainer.model is not None
+    restore.reshard(trainer.model)  # state is named by the parameters, and an evaluation leaves gathered copies
+    return trainer.model, getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
+
+
+@contextlib.contextmanager
+def _as_save_error(folder: Path) -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:  # raised on all ranks, and not an Exception
+        cause = str(error).strip().splitlines()[-1]
+        raise SaveError(f"{folder / _OPTIMIZER}: {cause}. Every rank must be able to write and read it.") from error

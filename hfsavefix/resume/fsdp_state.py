@@ -1,0 +1,217 @@
+"""Loads those parts of an FSDP checkpoint that accelerate leaves as they were, or refuses to read."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from accelerate.utils import fsdp_utils
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import StateDictType
+from transformers import Trainer
+
+from hfsavefix.backends import claiming, dtensor
+from hfsavefix.errors import SaveError, some
+from hfsavefix.formats import torch_zip
+from hfsavefix.formats.tensors import Stored
+from hfsavefix.log import logger
+from hfsavefix.model import names as tensor_names
+from hfsavefix.model import wrappers
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Tensors, Weight
+from hfsavefix.resume import restore
+
+if TYPE_CHECKING:
+    from accelerate.utils import FullyShardedDataParallelPlugin as Plugin
+
+OPTIMIZER = "optimizer_0"  # accelerate's names
+_MODEL = "pytorch_model_fsdp"
+
+
+def _is_fsdp2(plugin: Plugin) -> bool:
+    return getattr(plugin, "fsdp_version", 1) == 2
+
+
+def _accelerate_uses(function: str, name: str) -> bool:
+    return name in inspect.unwrap(getattr(fsdp_utils, function)).__code__.co_names
+
+
+def load_optimizer(plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.Module, checkpoint: Path) -> bool:
+    """Collective. Returns False, having changed nothing, where accelerate does it right.
+
+    `dcp.load` reads only what it is asked for, and accelerate asks for what a new optimizer has, which is nothing.
+    """
+    if plugin.state_dict_type == StateDictType.FULL_STATE_DICT or not (checkpoint / OPTIMIZER).is_dir():
+        return False
+    is_sharded = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
+    if is_sharded and _accelerate_uses("load_fsdp_optimizer", "_init_optim_state"):  # our diff
+        return False
+    reader = dcp.FileSystemReader(checkpoint / OPTIMIZER)
+    if "optimizer" in reader.read_metadata().state_dict_metadata:  # torch 2.2 stores one without tensors as a blob
+        return False
+    if _is_fsdp2(plugin):
+        if _accelerate_uses("load_fsdp_optimizer", "get_optimizer_state_dict"):
+            return False
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+        inner = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's
+        state = {"optimizer": get_optimizer_state_dict(model, inner)}  # which first gives it a state of zeros
+        dcp.load(state, storage_reader=reader)
+        set_optimizer_state_dict(model, inner, state["optimizer"])
+        return True
+
+    # A local checkpoint's optimizer is sharded too.
+    with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+        state = {"optimizer": {**FSDP.optim_state_dict(model, optimizer), "state": _room_for_state(model, reader)}}
+        dcp.load(state, storage_reader=reader)
+        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state["optimizer"]))
+    return True
+
+
+def _room_for_state(model: nn.Module, reader: dcp.FileSystemReader) -> dict[str, Any]:
+    """A place for each entry that the checkpoint has, cut as its parameter is."""
+    metadata, room = reader.read_metadata(), dict[str, Any]()
+    shards = {name.removeprefix("_orig_mod."): tensor for name, tensor in model.state_dict().items()}
+    for key, entry in metadata.state_dict_metadata.items():
+        _, part, *path = metadata.planner_data[key]
+        if part != "state":
+            continue
+        value, like = None, shards.get(path[0].removeprefix("_orig_mod."))
+        if isinstance(entry, dcp.TensorStorageMetadata):
+            dtype = entry.properties.dtype
+            fits = like is not None and len(entry.size) > 0 and (like.size(), like.dtype) == (entry.size, dtype)
+            value = like.clone() if like is not None and fits else torch.empty(entry.size, dtype=dtype)
+        holder = room
+        for name in path[:-1]:
+            holder = holder.setdefault(name, {})
+        holder[path[-1]] = value
+    return room
+
+
+def load_model(trainer: Trainer, checkpoint: Path) -> bool:
+    """Collective. Returns False, having changed nothing, where transformers does it right."""
+    plugin, model = trainer.accelerator.state.fsdp_plugin, trainer.model
+    assert model is not None
+    if wrappers.is_a(wrappers.bare(model), "peft", "PeftModel"):
+        # Older releases write one rank's shards of the adapter as its full state dict.
+        is_mixed = plugin.state_dict_type == StateDictType.FULL_STATE_DICT
+        is_mixed = is_mixed and not _accelerate_uses("_set_model_state_dict", "full_state_dict")
+        return (is_mixed or not _is_fsdp2(plugin)) and _load_adapters(model, checkpoint)
+    local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
+    # Before torch 2.6, the file opens only by unpickling all that it names.
+    if plugin.state_dict_type != StateDictType.LOCAL_STATE_DICT or not local.is_file() or torch.__version__ < "2.6":
+        return False
+    _load_local(model, local)
+    return True
+
+
+@torch.no_grad()
+def _load_local(model: nn.Module, path: Path) -> None:
+    """Trainer does not look for this file, and FSDP cannot load it into original parameters."""
+    with _sharded_tensors_allowed():
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    with FSDP.state_dict_type(model, StateDictType.LOCAL_STATE_DICT):
+        live = model.state_dict()  # views of the shards
+    for unit in FSDP.fsdp_modules(model):
+        if unit._handle:
+            unit._handle.reshard(True)  # frees what an evaluation left gathered, which would go stale
+
+    def parts(state: dict[str, Any]) -> Tensors:
+        shards = {n: t.local_shards() for n, t in state.items() if hasattr(t, "local_shards")}
+        return {n: shards[n][0].tensor if n in shards else t for n, t in state.items() if shards.get(n, True)}
+
+    mine, theirs = parts(live), parts(stored)
+    if {name: part.shape for name, part in mine.items()} != {name: part.shape for name, part in theirs.items()}:
+        raise SaveError(f"{path} does not fit this rank's shards. Resume with the same ranks and FSDP settings.")
+    for name, part in mine.items():
+        part.copy_(theirs[name])
+
+
+def _sharded_tensors_allowed() -> contextlib.AbstractContextManager[object]:
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed._shard.sharded_tensor.metadata import MEM_FORMAT_ENCODING
+    from torch.distributed.remote_device import _remote_device
+
+    def nested_class(owner: object, name: str) -> type:
+        """Stands in for `getattr`, with which a pickle could reach anything."""
+        if (owner, name) != (sharded_tensor.ShardedTensor, "ProcessGroupState"):
+            raise SaveError(f"a file of this FSDP checkpoint asks for {name!r}, which no checkpoint needs")
+        return sharded_tensor.ShardedTensor.ProcessGroupState
+
+    tensor_parts = ("ShardedTensor", "Shard", "ShardMetadata", "ShardedTensorMetadata", "TensorProperties")
+    return torch.serialization.safe_globals(
+        [
+            *(getattr(sharded_tensor, name) for name in tensor_parts),
+            sharded_tensor.ShardedTensor.ProcessGroupState,
+            sharding_spec.ChunkShardingSpec,
+            sharding_spec.EnumerableShardingSpec,
+            MEM_FORMAT_ENCODING,
+            _remote_device,
+            (nested_class, "builtins.getattr"),
+        ]
+    )
+
+
+def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
+    inventory, peft_model = claiming.claim(model).inventory(model), wrappers.bare(model)
+    if not inventory.weights or any(config.is_prompt_learning for config in peft_model.peft_config.values()):  # type: ignore[operator]
+        return False
+    values: Tensors = {}
+    for adapter, stored in _stored_adapters(peft_model, checkpoint):
+        names = _live_names(inventory, adapter)
+        clean = tensor_names.without_wrappers(stored, names.keys())
+        values.update({names[name]: clean[name].read() for name in clean.keys() & names.keys()})
+    if not values:
+        raise SaveError(f"{checkpoint} holds none of this model's adapter weights. Is it another model's checkpoint?")
+    wrong = [name for name, value in values.items() if value.shape != inventory.weights[name].spec.shape]
+    if wrong:
+        raise SaveError(f"{checkpoint}: the shape of {some(wrong)} is not the model's. Is it another model's?")
+    loaded = {inventory.weights[name] for name in values}
+    trained = {
+        name: weight for weight, name in inventory.first_names.items() if inventory.stand_ins[name].requires_grad
+    }
+    if missing := [name for name, weight in trained.items() if weight not in loaded]:
+        logger.warning(f"{checkpoint} lacks {some(missing)}, which keep their present values")
+
+    root = next((layer for layer in wrappers.layers(model) if isinstance(layer, FSDP)), None)
+    if root is None:
+        restore.reshard(model)
+        for name, value in values.items():
+            restore.store(inventory.weights[name], value)
+        return True
+    with FSDP.state_dict_type(root, StateDictType.FULL_STATE_DICT):  # each unit in turn gathers, loads and reshards
+        unused = root.load_state_dict(values, strict=False).unexpected_keys
+    if unused:
+        raise SaveError(f"FSDP did not load {some(unused)} from {checkpoint}. Load the adapter before training.")
+    return True
+
+
+def _stored_adapters(model: Any, checkpoint: Path) -> Iterator[tuple[str, Mapping[str, Stored | Weight]]]:
+    """PEFT's own files. Stock leaves them out of a sharded checkpoint; accelerate's hold the active adapter."""
+    found = {adapter: stored for adapter, stored in restore.adapters_in(checkpoint, model).items() if stored}
+    yield from found.items()
+    if model.active_adapter in found:
+        return
+    if (checkpoint / f"{_MODEL}_0").is_dir():
+        yield model.active_adapter, dtensor.read_checkpoint(checkpoint / f"{_MODEL}_0")
+    elif (checkpoint / f"{_MODEL}.bin").is_file():
+        content = torch_zip.read(checkpoint / f"{_MODEL}.bin")
+        yield model.active_adapter, {name: value for name, value in content.items() if isinstance(value, Stored)}
+
+
+def _live_names(inventory: Inventory, adapter: str) -> dict[str, str]:
+    """The model's name for each name in an adapter's file. PEFT says which, by picking from the model's stand-ins."""
+    import peft
+
+    name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
+    picked = peft.get_peft_model_state_dict(
+        inventory.twin, dict(inventory.stand_ins), adapter, save_embedding_layers=False
+    )
+    renamed = {saved: name_of[id(tensor)] for saved, tensor in picked.items() if id(tensor) in name_of}
+    return {**{name: name for name in inventory.stand_ins}, **renamed}

@@ -1,0 +1,169 @@
+"""Loads a checkpoint into a live model where upstream's `load_state_dict(strict=False)` would skip tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hfsavefix import trainers
+from hfsavefix.backends import claiming
+from hfsavefix.errors import SaveError, UnknownFormatError, some
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.tensors import Spec, Stored
+from hfsavefix.log import logger
+from hfsavefix.model import names as tensor_names
+from hfsavefix.model import wrappers
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Tensors, Weight
+from hfsavefix.plan import layout
+from hfsavefix.plan.layout import Step
+
+_PEFT_PREFIX = "base_model.model."
+
+
+@torch.no_grad()
+def restore(trainer: transformers.Trainer, folder: Path, prefixes: bool, renames: bool) -> bool:
+    """Returns False, having changed nothing, if upstream can load this checkpoint itself.
+
+    `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
+    of names and folders, and cut tensors as `DistributedConfig` has cut the model's.
+    """
+    model = trainers.model_of(trainer)
+    entry = folders.entry_point(folder)
+    if entry is None and not wrappers.has_adapter(wrappers.bare(model)):
+        return False
+    source = claiming.claim(model).inventory(model)
+    split = [weight for weight in source.weights.values() if weight.is_split and not weight.store]
+    if not source.weights or not all(renames and wrappers.is_a(w.tensor, "torch", "DTensor") for w in split):
+        return False
+    reshard(model)
+    try:
+        if entry is None or entry.name in folders.ADAPTER_ENTRIES:
+            return _restore_adapters(model, source, folder, prefixes, renames)
+        stored = folders.read_weights(entry)
+    except UnknownFormatError:
+        return False
+
+    if source.state is None:
+        return False
+    state = {name: source.weights[name].spec for name in source.state}
+    as_saved = converted = layout.as_named(state)
+    if isinstance(source.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(source.twin):
+        with contextlib.suppress(layout.UnplannableError):
+            converted = layout.of(source.twin, {name: source.weights[name] for name in state}, state)
+    clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
+    # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
+    steps = max(converted, as_saved, key=lambda steps: _share_found(steps, clean))
+    is_wrapped = clean.keys() != stored.keys() or wrappers.has_wrappers(model)
+    is_renamed = any(step.convert or step.inputs != tuple(step.outputs) for step in steps)
+    # 4.39's load-best does not look for an index.
+    is_beyond_upstream = is_renamed or folders.is_index(entry) or split or not _share_found(steps, clean)
+    if not (prefixes and is_wrapped) and not (renames and is_beyond_upstream):
+        return False
+
+    loaded = set()
+    for step in steps:
+        if step.outputs.keys() <= clean.keys():
+            for name, tensor in _inputs_of(step, state, clean, entry).items():
+                store(source.weights[name], tensor)
+                loaded.add(source.weights[name])
+    missing = [name for step in steps for name in step.inputs if source.weights[name] not in loaded]
+    if not loaded:
+        raise SaveError(f"{entry} holds none of this model's tensors, such as {some(missing)}. Is it another model's?")
+    if missing:
+        logger.warning(f"{entry} lacks {some(missing)}, which keep their present values")
+    return True
+
+
+@torch.no_grad()
+def store(weight: Weight, value: torch.Tensor) -> None:
+    """Every rank has the whole `value`, and keeps its own part."""
+    held: Any = weight.tensor
+    if weight.store is None and wrappers.is_a(held, "torch", "DTensor"):
+        from torch.distributed.tensor import distribute_tensor
+
+        part = distribute_tensor(value, held.device_mesh, held.placements, src_data_rank=None)
+        held.to_local().copy_(part.to_local())
+    else:
+        (weight.store or held.copy_)(value)
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass FSDP2 may keep gathered copies, which a load into the shards would leave stale."""
+    for module in model.modules():
+        if wrappers.is_a(module, "torch", "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
+def require_weights(trainer: transformers.Trainer, best: Path) -> None:
+    """Upstream only warns. Ranks that do not write may have another disk, and a subclass may use other names."""
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainers.on_sagemaker()
+    if is_sharded or not (trainer.args.should_save and trainers.has_stock_writer(trainer)):
+        return
+    if folders.entry_point(best) is None and not any(best.glob("*/adapter_model.*")):
+        raise SaveError(
+            f"the best checkpoint, {best}, holds no weights, so the model still has those of the last step. "
+            "Catch this error and call save_model() to keep them."
+        )
+
+
+def _share_found(steps: list[Step], stored: Collection[str]) -> float:
+    return sum(all(name in stored for name in step.outputs) for step in steps) / max(len(steps), 1)
+
+
+def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Stored], entry: Path) -> Tensors:
+    wrong = [name for name, spec in step.outputs.items() if stored[name].spec.shape != spec.shape]
+    if wrong:
+        raise SaveError(f"{entry}: the shape of {some(wrong)} is not the model's. Is it another model's checkpoint?")
+    return step.undo({name: stored[name].read() for name in step.outputs}, state)
+
+
+def adapters_in(folder: Path, model: Any) -> dict[str, dict[str, Stored]]:
+    """PEFT puts an adapter in a folder of its name, unless that is `default`. transformers saves the active one."""
+    is_peft = wrappers.is_a(model, "peft", "PeftModel")
+    places = {name: folder / name for name in model.peft_config if is_peft and (folder / name).is_dir()}
+    active = model.active_adapter if is_peft else model.active_adapters()[0]
+    places.setdefault("default" if active in places else active, folder)
+    entries = {name: folders.present(place, folders.ADAPTER_ENTRIES) for name, place in places.items()}
+    return {
+        name: folders.read_weights(found[0]) for name, found in entries.items() if found and name in model.peft_config
+    }
+
+
+def _restore_adapters(
+    wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool
+) -> bool:
+    model: Any = wrappers.bare(wrapped)
+    if not wrappers.has_adapter(model):
+        return False
+    import peft
+
+    found, is_peft = adapters_in(folder, model), wrappers.is_a(model, "peft", "PeftModel")
+    clean = {name: tensor_names.without_wrappers(stored, source.weights.keys()) for name, stored in found.items()}
+    has_wrappers = wrappers.has_wrappers(model)
+    is_wrapped = has_wrappers or any(clean[name].keys() != found[name].keys() for name in found)
+    # Upstream loads right only a PeftModel's adapter that lies in the folder itself, and takes any names for it.
+    is_beyond_upstream = not is_peft or any(
+        (folder / name).is_dir() or _is_foreign(clean[name], source) for name in found
+    )
+    if not found or not ((prefixes and is_wrapped) or (renames and is_beyond_upstream)):
+        return False
+    # PEFT knows its own names; let it load into a twin that shares the live tensors.
+    target = source.sharing if has_wrappers else model
+    for adapter, stored in clean.items():
+        values = {name if is_peft else name.removeprefix(_PEFT_PREFIX): each.read() for name, each in stored.items()}
+        result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
+        if not values or len(result.unexpected_keys) >= len(values):
+            raise SaveError(f"{folder} holds no tensors of the adapter {adapter!r}. Use another checkpoint.")
+    return True
+
+
+def _is_foreign(stored: Collection[str], source: Inventory) -> bool:
+    """Whether no stored tensor belongs to a module of this model. Its name lacks only the adapter's."""
+    modules = {name.rsplit(".", depth)[0] for name in source.weights for depth in (1, 2)}
+    return "prompt_embeddings" not in stored and not any(name.rpartition(".")[0] in modules for name in stored)
