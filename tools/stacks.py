@@ -19,6 +19,7 @@ _XLA_2_2 = [*_TORCH_2_2, "torch-xla==2.2.0"]
 _XLA_2_9 = ["torch==2.9.0", "torch-xla==2.9.0"]
 _BACKENDS = ["deepspeed==0.20.3", "setuptools", "bitsandbytes==0.50.2"]
 _OLD_DATASETS = ["datasets==2.14.6", "pyarrow<16", "fsspec==2023.10.0"]
+_OLDEST_WRAPT = "wrapt==1.14.1"  # the floor in pyproject.toml
 
 # optimum-neuron: transformers, tokenizers, accelerate, optimum, huggingface-hub
 _OLDER_NEURON = {
@@ -68,7 +69,9 @@ def stack_of(transformers: str, accelerate: str) -> Stack:
 
 STACKS = {
     "4.39": Stack(
-        "2.2.2", [".[transformers4.39]", "wheel", "trl==0.8.1", "rich", *_OLD_DATASETS], (), ("deepspeed==0.14.1",)
+        "2.2.2",
+        [".[transformers4.39]", _OLDEST_WRAPT, "wheel", "trl==0.8.1", "rich", *_OLD_DATASETS],
+        built_in_place=("deepspeed==0.14.1",),
     ),
     "4.57": Stack("2.13.0", [".[transformers4.57]", *_BACKENDS, "trl==0.24.0", "sentence-transformers==5.7.0"]),
     "5.27": Stack("2.13.0", [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0"]),
