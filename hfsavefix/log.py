@@ -1,17 +1,40 @@
 """The `hfsavefix` logger. It prints to stderr until the application configures logging itself."""
 
 import logging
+import os
 import sys
+
+logger = logging.getLogger("hfsavefix")
 
 
 class _UntilConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers and logger.handlers == [self]:
-            level = "" if record.levelno < logging.WARNING else " warning:"
-            sys.stderr.write(f"hfsavefix:{level} {record.getMessage()}\n")
+        if _has_other_handlers():
+            return
+        level = "" if record.levelno < logging.WARNING else " warning:"
+        line = f"hfsavefix:{level} {record.getMessage()}\n"
+        if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
+            tqdm.write(line, sys.stderr, end="", nolock=True)  # making its lock fixes multiprocessing's start method
+        else:
+            sys.stderr.write(line)
 
 
-logger = logging.getLogger("hfsavefix")
+def _has_other_handlers() -> bool:
+    return bool(logging.root.handlers) or len(logger.handlers) > 1
+
+
+def _is_enabled_for(level: int) -> bool:
+    """As for any logger, except that INFO is on until the application asks logging or transformers for less."""
+    if level == logging.INFO and logger.level == logging.NOTSET:
+        verbosity = logging.getLogger("transformers").level
+        # WARNING is also the default, so only the variable shows that it was asked for.
+        if verbosity > logging.WARNING or (verbosity == logging.WARNING and os.getenv("TRANSFORMERS_VERBOSITY")):
+            return False
+        if not _has_other_handlers() and logging.root.manager.disable < level:
+            level = logging.WARNING
+    return logging.Logger.isEnabledFor(logger, level)
+
+
 logger.addHandler(_UntilConfigured())
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
+# A level of our own would override the one that the application sets later, on the root logger.
+logger.isEnabledFor = _is_enabled_for  # type: ignore[method-assign]
