@@ -6,12 +6,12 @@ import argparse
 import atexit
 import gc
 import json
-import shutil
 import sys
 from collections.abc import Sequence
 
 import hfsavefix
 from hfsavefix import options
+from hfsavefix.log import logger
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,7 +43,12 @@ def _parser() -> argparse.ArgumentParser:
     recover.add_argument("--merge-lora", action="store_true", help="merge an adapter into the weights of its base")
     recover.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
-    run = commands.add_parser("run", help="apply the fixes, then run an unedited script, module or command")
+    run = commands.add_parser(
+        "run",
+        help="run an unedited script, module or command with the fixes",
+        usage="%(prog)s [OPTIONS] [-m] PROGRAM [ARGS ...]",
+        allow_abbrev=False,  # or argparse refuses an argument of the program's that begins two options of ours
+    )
     run.set_defaults(command=_run)
     run.add_argument("--skip", action="append", default=[], metavar="FIX", help="leave this fix off")
     run.add_argument("--strict", action="store_true", help="stop if the installed code is unknown")
@@ -54,8 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--writers", type=int, metavar="N", help="how many ranks write a sharded model (one per node)")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
     run.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as with python -m")
-    run.add_argument("program", metavar="PROGRAM", help="a Python script, or a command such as torchrun")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    # One positional, since argparse drops a "--" between two.
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script, or a command like torchrun")
     return parser
 
 
@@ -67,14 +72,16 @@ def entry_point() -> int:
         # Importing torch makes millions of objects and no garbage; tensors are freed by reference counting.
         gc.disable()
         atexit.register(gc.freeze)
+        logger.setLevel("INFO")  # these commands turn transformers down, and the logger would follow it
     return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    if argv[:1] and argv[0].startswith(("--local_rank=", "--local-rank=")) and "run" in argv:
-        argv.append(argv.pop(0))  # DeepSpeed's launcher puts the script's argument first
-    args = _parser().parse_args(argv)
+    # DeepSpeed's launcher takes us for the script, and puts the script's first argument before "run".
+    has_rank = argv[1:2] == ["run"] and argv[0].startswith(("--local_rank=", "--local-rank="))
+    local_rank = [argv.pop(0)] if has_rank else []
+    args = _parser().parse_args(argv, argparse.Namespace(local_rank=local_rank))
     return args.command(args)
 
 
@@ -130,23 +137,23 @@ def _recover(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> int:
     from hfsavefix.shim import launching
 
-    program, is_script = args.program, not args.is_module and launching.is_script(args.program)
-    if not (is_script or args.is_module or shutil.which(program)):
-        return _fail(f"there is no script or command {program}", 2)
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        return _fail("run needs a script, module or command", 2)
+    program, *arguments = words
     names = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers")
     chosen = {name: getattr(args, name) for name in names}
     try:
+        command = [*launching.python(), "-m", program] if args.is_module else launching.command_for(program)
+        is_script = len(command) > 1  # a command's first argument is often its subcommand
+        command += [*args.local_rank, *arguments] if is_script else [*arguments, *args.local_rank]
+        logger.disabled = True  # this apply() only checks; the program's own gives the warnings
         hfsavefix.apply(**chosen)
+        print(f"hfsavefix: {hfsavefix.__version__} is active in {program}", file=sys.stderr, flush=True)
+        launching.become(command, chosen)
     except ValueError as error:
         return _fail(error, 2)
     except hfsavefix.SaveError as error:
         return _fail(error, 1)
-    if not (is_script and program.endswith(".py")):
-        launching.reach_children(chosen)
-    if is_script:
-        launching.run_script(program, args.arguments)
-        return 0
-    try:
-        launching.become([*([sys.executable, "-m"] if args.is_module else []), program, *args.arguments])
     except OSError as error:
         return _fail(f"cannot run {program}: {error.strerror}", 2)

@@ -1,11 +1,16 @@
-"""`hfsavefix run`: starts a program that the user cannot edit."""
+"""`hfsavefix run`: starts a program that the user cannot edit.
+
+The program replaces this process, so it runs as it would without us. `startup/sitecustomize.py` applies the fixes.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-import runpy
+import re
+import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -13,28 +18,50 @@ from typing import NoReturn
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
-def is_script(program: str) -> bool:
-    """Python's, as opposed to a shell script, a binary, or a name to look for on PATH."""
-    if not os.path.isfile(program) or program.endswith(".py") or not os.access(program, os.X_OK):
-        return os.path.isfile(program)
-    with open(program, "rb") as file:
-        first_line = file.readline(200)
-    return b"python" in first_line if first_line.startswith(b"#!") else b"\0" not in first_line
+def command_for(program: str) -> list[str]:
+    """The command that starts a Python script, folder or zip app, another language's script, or an executable."""
+    if not os.path.isfile(program):
+        if shutil.which(program):  # before a folder, since a project's package is often named as its command is
+            return [program]
+        if program != "-" and not os.path.exists(program):
+            raise ValueError(f"there is no script or command {program}")
+    elif not program.endswith((".py", ".pyc", ".pyz", ".zip")):
+        with open(program, "rb") as file:
+            first_line = os.fsdecode(file.readline(4096))
+        if first_line.startswith("#!"):
+            if not re.search(r"python[\w.]*\s", first_line):
+                command = [*first_line[2:].strip().split(maxsplit=1), program]  # split as Linux does
+                if not shutil.which(command[0]):
+                    raise ValueError(f"there is no {command[0]}, which the first line of {program} asks for")
+                return command
+        elif program.endswith((".sh", ".bash")):
+            return [shutil.which("bash") or "sh", program]
+        elif "\0" in first_line and os.access(program, os.X_OK):
+            return [os.path.join(os.curdir, program)]
+    return [*python(), program]
 
 
-def reach_children(options: Mapping[str, object]) -> None:
-    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder and folder != STARTUP]
-    os.environ.update(PYTHONPATH=os.pathsep.join([STARTUP, *others]), HFSAVEFIX_OPTIONS=json.dumps(options))
+def python() -> list[str]:
+    """This interpreter, with the flags that it was given."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise ValueError(
+            "the fixes cannot reach a Python started with -I, -E or -S, which loads no sitecustomize from PYTHONPATH. "
+            "Drop the flag, or call hfsavefix.apply() in the script."
+        )
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That is what multiprocessing passes on. It lacks -u, -i and most of -X.
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    if sys.flags.interactive:
+        flags.append("-i")
+    flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
+    return [sys.executable, *flags]
 
 
-def run_script(script: str, arguments: Sequence[str]) -> None:
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    runpy.run_path(script, run_name="__main__")
-
-
-def become(command: Sequence[str]) -> NoReturn:
-    """The program takes this process's place, so it gets the signals and gives the exit status."""
+def become(command: Sequence[str], options: Mapping[str, object]) -> NoReturn:
+    """Replace this process with the command. Every Python in it calls `apply(**options)` as it starts."""
+    path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+    os.environ.update(PYTHONPATH=path, HFSAVEFIX_OPTIONS=json.dumps(options))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], list(command))

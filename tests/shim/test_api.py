@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ import wrapt
 from support import SINGLE, trained
 
 import hfsavefix
-from hfsavefix import cli
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.shim.fixes import FIXES
 
@@ -114,29 +114,40 @@ def test_apply_is_idempotent_and_revert_works_under_another_librarys_wrapper(lab
 
 
 SCRIPT = """
-import sys
+import os, sys
+from pathlib import Path
 import beside_the_script
-from hfsavefix.selftest import training
+from hfsavefix.selftest import harness, training
 from hfsavefix.selftest.setups import Setup
 
 if __name__ == "__main__":
     assert sys.argv[2:] == ["--dtype", "the script's own"]
-    trainer = training.build(Setup("fsdp1"), sys.argv[1])
+    setup, rank = Setup("fsdp1"), os.environ["TEST_RANK"]
+    harness.start(setup, int(rank), Path.cwd(), False)
+    trainer = training.build(setup, sys.argv[1])
     trainer.train()
     trainer.save_model("saved")
-    training.record_logits(trainer, Setup("fsdp1"))
+    training.record_logits(trainer, setup)
+    Path(f"{rank}.json").touch()
+    harness.stop(setup, Path.cwd())
 """
 
 
-def run_a_script(setup, base):
-    return cli.main(["run", "--max-shard-size", "15KB", "project/train.py", base, "--dtype", "the script's own"])
-
-
+@pytest.mark.slow
 def test_run_fixes_an_unedited_script(lab):
     (lab.folder / "project").mkdir()
     (lab.folder / "project/train.py").write_text(SCRIPT)
     (lab.folder / "project/beside_the_script.py").touch()
-    assert lab.run(run_a_script, Setup("fsdp1")).results == [0, 0]
+    command = ["-m", "hfsavefix", "run", "--max-shard-size", "15KB", "project/train.py", lab.base(Setup("fsdp1"))]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", USE_TORCH_XLA="0")
+
+    def run(rank):
+        return python(*command, "--dtype", "the script's own", cwd=lab.folder, env={**env, "TEST_RANK": rank})
+
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(run, "01"))
+    assert [done.returncode for done in runs] == [0, 0], runs[0].stderr[-3000:] + runs[1].stderr[-3000:]
     assert (lab.folder / "saved/model.safetensors.index.json").exists()
     lab.assert_right(Setup("fsdp1"))
 
