@@ -7,7 +7,7 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
-from stacks import STACKS, install_commands
+from stacks import FRAMEWORKS, STACKS, install_commands
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -105,6 +105,17 @@ def patches(session, stack):
     """Only the check of the diffs, which `tests` includes."""
     install(session, stack)
     session.run("pytest", "-q", "-m", "", "tests/upstream/test_patches.py", *session.posargs)
+
+
+@nox.session(python=PYTHON)
+@nox.parametrize("framework", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+def frameworks(session, framework):
+    """A framework on top of Trainer leaves the same files with and without `hfsavefix run`. Downloads a tokenizer."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    extra = ("pytest", "pytest-timeout", "--excludes", "tests/frameworks/excludes.txt")
+    for command in install_commands(FRAMEWORKS[framework], session.bin + "/python", extra):
+        session.run_install(*command, external=True)
+    session.run("pytest", "-q", "--noconftest", "tests/frameworks/same_files.py", "-k", framework, *session.posargs)
 
 
 @nox.session(python=PYTHON)

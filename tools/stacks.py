@@ -81,6 +81,11 @@ STACKS = {
     **{f"neuron-{release}": neuron_stack(release) for release in ("0.0.15", "0.0.22", "0.0.23", "0.4.5")},
     "newest": Stack("newest", ["--upgrade", "torch", "transformers", "accelerate", "peft", "deepspeed", "setuptools"]),
 }
+# Each brings the transformers that it wants.
+FRAMEWORKS = {
+    name: Stack("2.13.0", ["torch==2.13.0", f"{name}=={release}"])
+    for name, release in {"ms-swift": "4.6.0", "axolotl": "0.19.0", "llamafactory": "0.9.5"}.items()
+}
 
 
 def install_commands(stack: Stack, python: str, extra: tuple[str, ...] = ()) -> list[list[str]]:
