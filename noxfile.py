@@ -36,6 +36,8 @@ SELECTED = {
         "wrapped_models": "resume and (fsdp1 or not compile)",
         "direct_save": "not reporters_config",
         "working_programs": "adapter",
+        "do_no_harm": "",
+        "whole_programs": "drawn",
         "other_libraries": "trl",
         "same_as_stock": "60",
         "interrupted_saves": "fsdp1-all",

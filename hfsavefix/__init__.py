@@ -86,20 +86,15 @@ def save(
     """
     import torch
 
-    from hfsavefix import trainers
-    from hfsavefix.frontends import models, neuron, save_model
+    from hfsavefix.frontends import unpatched
+    from hfsavefix.shim import pins
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
-    if isinstance(trainer, torch.nn.Module):
-        if path is None:
-            raise ValueError("path is needed to save a model without a Trainer.")
-        return models.save(trainer, path, options, processing_class)
-    call = save_model.without_patching(trainer, options, processing_class)
-    if not trainers.is_neuron(trainer):
-        return save_model.save(call, path)
-    if neuron.writes_shards(trainer):
-        raise SaveError("Neuron's shards need hfsavefix.apply() and trainer.save_model().")
-    return neuron.export(call, trainers.target(trainer, path))
+    if not isinstance(trainer, torch.nn.Module):
+        return unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
+    if path is None:
+        raise ValueError("path is needed to save a model without a Trainer.")
+    return unpatched.save_model_alone(trainer, path, options, processing_class)
 
 
 def check(path: str | os.PathLike[str], base: str | os.PathLike[str] | None = None, *, deep: bool = False) -> Report:

@@ -72,7 +72,6 @@ def entry_point() -> int:
         # Importing torch makes millions of objects and no garbage; tensors are freed by reference counting.
         gc.disable()
         atexit.register(gc.freeze)
-        logger.setLevel("INFO")  # these commands turn transformers down, and the logger would follow it
     return main()
 
 

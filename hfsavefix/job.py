@@ -2,40 +2,66 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Optional
+from typing import Union
 
 from torch import nn
 
+from hfsavefix.backends.claiming import Claim
+from hfsavefix.errors import SaveError
+from hfsavefix.formats.fingerprints import FAULTY
 from hfsavefix.formats.folder import SINGLE_FILE
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.tensors import Tensors
+from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.options import Options
-from hfsavefix.ranks.agreement import SAVE, Ranks
+from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
 
-# Writes the side files of this twin into the stage, with these tensors as its weights, or else with the twin's own.
-Write = Callable[[Stage, Optional[nn.Module], Optional[Tensors]], object]
+Place = Union[Stage, InPlace]  # where an exporter's files go
 
 
-class Writes(enum.Enum):
-    """What a job's `write` does with the weights."""
+class Exporter:
+    """Upstream's writer, as one kind of call reaches it. It writes the side files alone, or a whole twin."""
 
-    PLAINLY = enum.auto()  # upstream's own safetensors code, so the engine may stream them in its place
-    AS_STOCK = enum.auto()  # upstream's own code for another format
-    ITS_OWN_WAY = enum.auto()  # an override, which needs the tensors in memory
-    FROM_ELSEWHERE = enum.auto()  # it has weights of its own, so none are fetched
+    call = "hfsavefix.save()"  # ranks meet only if they have made the same one
+    may_write = True  # on this rank
+    is_collective = False  # the ranks meet even if the model is not sharded
+    is_streamable = True  # it would write plain safetensors, so the engine may write the weights in its place
+    is_override = False  # it runs other people's code, which gets the real folder
+    wants_base = False  # it may read the frozen base of an adapter
+    only_reads = False  # another host publishes, and needs this one to read the same tensors
+    verdict = FAULTY  # on the code of `save_live`
+    file_name = SINGLE_FILE
+    # If the caller has supplied the tensors: those among them that are sharded. Nothing else is fetched.
+    given: Mapping[str, Weight] | None = None
+    spared: Collection[Path] = ()  # files that the same override has just written, which are not stale
+
+    def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
+        """Saves `twin`, with `state` as its weights if there is one."""
+        raise NotImplementedError
+
+    def save_live(self, place: Place) -> None:
+        """Upstream's own save of the live model. Called on every rank."""
+        raise SaveError("only transformers can save this model")
+
+    def stand_by(self, place: Place, twin: nn.Module | None) -> None:
+        """Runs on the other ranks while an override writes. `twin` has no weights; None stands for the live model."""
+
+    def before_publishing(self) -> None:
+        pass
 
 
-@dataclass(frozen=True)
-class Upstream:
-    """Upstream's own save of the live model, called on every rank. It gets a model that no backend claims."""
+@dataclass
+class FilesExporter(Exporter):
+    """For tensors that come from files."""
 
-    save: Callable[[Path], object]
-    verdict: str  # on its code. Unless that is known to be faulty, it has the first go
+    write_files: Callable[[Path, nn.Module | None, Tensors | None], object]
+    file_name: str = SINGLE_FILE
+
+    def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
+        self.write_files(place.path, twin, state)
 
 
 @dataclass(frozen=True)
@@ -43,26 +69,6 @@ class SaveJob:
     source: nn.Module | Inventory  # a live model, or tensors that are listed already
     folder: Path
     options: Options
-    write: Write
-    writes: Writes = Writes.PLAINLY
-    file_name: str = SINGLE_FILE
-    wants_base: bool = False  # `write` may read the frozen base of an adapter
-    upstream: Upstream | None = None
-    within: nn.Module | None = None  # the wrapper that shards `source`, where that is a model inside it
-
-    ranks: Ranks = field(default_factory=Ranks)
-    channel: str = SAVE  # only ranks that name the same one meet
-    may_write: bool = True
-    needs_all_ranks: bool = False  # even if the model is whole
-    stand_by: Callable[[nn.Module | None], object] | None = None  # runs on the other ranks while `write` does
-
+    exporter: Exporter
+    claim: Claim = field(default_factory=Claim)  # on a live model
     step: int | None = None
-    progress: bool = True
-    before_publishing: Callable[[], object] | None = None
-    rescue_in: Path | None = None
-    only_reads: bool = False  # another host publishes, and needs this one to read the same tensors
-
-    @property
-    def model(self) -> nn.Module | None:
-        """As a backend runs it."""
-        return None if isinstance(self.source, Inventory) else self.source if self.within is None else self.within

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DTYPES = ("bfloat16", "float16", "float32")
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
@@ -16,6 +19,8 @@ class Options(NamedTuple):
     save_at_end: bool = False
     writers: int | None = None
     merge_lora: bool = False
+    progress: bool = True
+    rescue_in: Path | None = None  # where the backend's own checkpoint goes if a save fails
 
     def for_checkpoints(self) -> Options:
         """A checkpoint is for resuming, so it keeps the model's own precision."""

@@ -1,29 +1,23 @@
-"""What a save needs to know of a Trainer, and the copy of it on which upstream's code runs."""
+"""What saves and checkpoints need to know of a Trainer, on any release."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 import transformers.trainer
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import meeting
+from hfsavefix import context
 from hfsavefix.backends import whole
+from hfsavefix.context import Folder, Kind
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
-from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import planning
-from hfsavefix.ranks.agreement import Ranks
-from hfsavefix.storage.staging import Stage
-
-Folder = Union[str, "os.PathLike[str]"]
-_COPY = "_is_hfsavefix_copy"
+from hfsavefix.ranks import finding
+from hfsavefix.ranks.session import Session
 
 
 def on_xla() -> bool:
@@ -37,6 +31,30 @@ def on_sagemaker() -> bool:
 
 def is_neuron(trainer: Trainer) -> bool:
     return any(cls.__module__.startswith("optimum.neuron.") for cls in type(trainer).__mro__)
+
+
+def has_stock_checkpoints(trainer: Trainer) -> bool:
+    """Neuron and SageMaker write theirs in ways of their own."""
+    return not (is_neuron(trainer) or on_sagemaker())
+
+
+def is_cut_by_transformers(model: object) -> bool:
+    """By a `DistributedConfig`."""
+    return bool(getattr(model, "is_distributed_loading_by_transformers", False))
+
+
+def is_asked_to_checkpoint(trainer: Trainer) -> bool:
+    now = context.current()
+    is_asked = now.kind is Kind.CHECKPOINT or (now.kind is Kind.TRAINING and trainer.control.should_save)
+    return is_asked and now.trainer is trainer
+
+
+def checkpoint_name(trainer: Trainer) -> str:
+    return f"{transformers.trainer.PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+
+
+def checkpoint_folder(trainer: Trainer, trial: Any) -> Path:
+    return Path(trainer._get_output_dir(trial=trial), checkpoint_name(trainer)).absolute()
 
 
 def zero_settings(trainer: Trainer) -> dict[str, Any]:
@@ -82,6 +100,7 @@ def model_of(trainer: Trainer) -> nn.Module:
     """With DeepSpeed's engine around it, unless the script has put another model in its place."""
     model: Any = trainer.model
     engine = trainer.deepspeed
+    wrappers.remember(getattr(trainer, "model_wrapped", model))  # without apply(), nothing has seen it made
     return engine if engine is not None and wrappers.bare(engine) is wrappers.bare(model) else model
 
 
@@ -89,9 +108,9 @@ def has_stock_writer(trainer: Trainer) -> bool:
     return planning.is_code_of(trainer, "_save", "transformers.trainer")
 
 
-def all_ranks_enter_save() -> bool:
-    """True from 5.23, where `_save` itself asks whether this rank writes."""
-    return "should_save" in inspect.unwrap(Trainer._save).__code__.co_names
+def has_an_override(trainer: Trainer) -> bool:
+    """Of `_save`, or of the model's `save_pretrained`."""
+    return not (has_stock_writer(trainer) and planning.saves_as_stock(wrappers.bare(model_of(trainer))))
 
 
 def may_write(trainer: Trainer) -> bool:
@@ -100,67 +119,19 @@ def may_write(trainer: Trainer) -> bool:
     return trainer.args.should_save and (each_node or trainer.accelerator.is_main_process)
 
 
-def all_ranks(trainer: Trainer, timeout: float | None) -> Ranks:
+def session_of(trainer: Trainer, timeout: float | None) -> Session:
     accelerator = trainer.accelerator  # Neuron's args count data-parallel ranks only
     timeout = timeout or getattr(trainer.args, "ddp_timeout", 1800)  # Neuron 0.4's args have none
     if on_xla():
-        return meeting.on_xla(accelerator.process_index, accelerator.num_processes, timeout)
-    return meeting.in_process_group(timeout)
+        return finding.on_xla(accelerator.process_index, accelerator.num_processes, timeout)
+    return finding.in_process_group(timeout)
 
 
 def target(trainer: Trainer, output_dir: Folder | None) -> Folder:
     given: Any = trainer.args.output_dir if output_dir is None else output_dir
     text = os.fspath(given)
-    if trainer.args.should_save and (text.startswith("~") or "://" in text):
+    is_first = context.current().kind not in (Kind.DELEGATED, Kind.OVERRIDE)
+    if is_first and trainer.args.should_save and (text.startswith("~") or "://" in text):
         local = Path(text).absolute()
         logger.warning(f"{text!r} is taken literally, as transformers takes it: the model goes to the local {local}")
     return given
-
-
-def spelled_like(given: Folder, path: Path) -> Any:
-    """`path`, which lies in the folder `given`, in the form of `given`: overrides derive other names from it."""
-    text = os.fspath(given)
-    inner = os.path.join(text, path.relative_to(Path(text).absolute()))
-    if isinstance(given, Path):
-        return Path(inner)
-    return inner + os.sep if text.endswith(os.sep) and inner != text else inner
-
-
-@contextlib.contextmanager
-def copy_of(trainer: Trainer, **replacements: object) -> Iterator[Trainer]:
-    """A shallow copy with these attributes. What other code stores on it is afterwards stored on the Trainer."""
-    clone = twin.shallow_copy(trainer, **replacements, **{_COPY: True})
-    before = dict(vars(clone))
-    try:
-        yield clone
-    finally:
-        stored = {name: value for name, value in vars(clone).items() if value is not before.get(name, before)}
-        vars(trainer).update({name: value for name, value in stored.items() if name not in replacements})
-
-
-def is_copy(trainer: Trainer) -> bool:
-    """Whether a call on it is part of a save that the engine already runs."""
-    return _COPY in vars(trainer)
-
-
-def rebound(method: Callable, owner: object) -> Callable:
-    """The same method, of another object. It may be under another library's wrapt wrapper."""
-    function = getattr(method, "_self_parent", None) or getattr(method, "__func__", None)
-    return function.__get__(owner, type(owner)) if function else method
-
-
-_writing: dict[str, Trainer] = {}
-
-
-@contextlib.contextmanager
-def writing(stage: Stage, clone: Trainer) -> Iterator[None]:
-    _writing[stage.root.name] = clone
-    try:
-        yield
-    finally:
-        del _writing[stage.root.name]
-
-
-def copy_writing_to(folder: Folder | None) -> Trainer | None:
-    """A closure over the live Trainer's `_save` passes the copy by. Its folder shows which save it is part of."""
-    return next((_writing[part] for part in Path(folder or "").parts if part in _writing), None)

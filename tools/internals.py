@@ -18,7 +18,7 @@ def main():
     for backend in backends.ALL:
         found = internals.installed(backend.INTERNALS)
         if set(found.split()) - {ABSENT}:
-            package = backend.INTERNALS[0].partition("/")[0]
+            package = backend.INTERNALS[0].partition(".")[0]
             release = f"{package} {importlib.metadata.version(package).partition('+')[0]}"
             table.setdefault(release, {})[backend.__name__.rpartition(".")[2]] = found
     internals.TABLE.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")

@@ -8,9 +8,11 @@ It fingerprints every release. A fix knows a fingerprint only from a release on 
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -25,9 +27,11 @@ sys.path.insert(0, str(ROOT))
 from hfsavefix.formats import fingerprints as upstream_code
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS
 from hfsavefix.shim import pins
-from hfsavefix.shim.fixes import FIXES
+from hfsavefix.shim.fixes import FIXES, TRAITS, pinned
 
-OLDEST = {"transformers": "4.37.0", "accelerate": "0.28.0", "optimum-neuron": "0.0.9"}
+OLDEST = {"transformers": "4.37.0", "accelerate": "0.28.0", "peft": "0.8.0", "optimum-neuron": "0.0.9"}
+# The wrapper of its callback only takes a note. Those few lines were read in these releases, and are not run.
+READ = {"dvclive": ["3.0.0", "3.48.1", "3.49.1"]}
 SWEEP = ROOT / "tools/sweep.json"
 XLA_LOADER_MENDED = "0.34.0"
 # Their diffs do a part of what the shim does, so it stays on.
@@ -38,24 +42,27 @@ Prints = dict[str, str]
 Known = dict[str, dict[str, dict[str, str]]]  # fix: function: fingerprint: the release that vouches for it
 
 
+@functools.cache
 def functions_in(distribution: str, fix: str | None = None) -> list[str]:
-    fixes = [FIXES[fix]] if fix else FIXES.values()
-    return sorted({f for each in fixes for f in each.relies_on if f.startswith(UPSTREAMS[distribution][0] + "/")})
+    functions = {function for each in ([fix] if fix else FIXES) for function in pinned(each)}
+    return sorted(function for function in functions if function.startswith(UPSTREAMS[distribution][0] + "."))
 
 
-def fingerprints(root: Path, functions: list[str]) -> Prints:
-    places = [(function, root / function.partition("::")[0]) for function in functions]
-    return {
-        function: upstream_code.fingerprint(
-            path.read_text(encoding="utf-8") if path.exists() else "", function.partition("::")[2]
-        )
-        for function, path in places
-    }
+def source_of(function: str, distribution: str, version: str, diffs: tuple[Path, ...] = ()) -> str:
+    file = upstream_code.file_of(function)
+    source = (sources(distribution, version) / file).read_text(encoding="utf-8")
+    return patches.applied(source, Path(UPSTREAMS[distribution][1], file).as_posix(), diffs)
 
 
+@functools.cache
+def print_of(function: str, distribution: str, version: str, diffs: tuple[Path, ...] = ()) -> str:
+    return upstream_code.fingerprint(source_of(function, distribution, version, diffs), function.partition(":")[2])
+
+
+@functools.cache
 def sources(distribution: str, version: str) -> Path:
     """The release's pinned files, kept so that a second run downloads nothing."""
-    files = {function.partition("::")[0] for function in functions_in(distribution)}
+    files = set(map(upstream_code.file_of, functions_in(distribution)))
     kept = CACHE / "sources" / distribution / version
     if not all((kept / file).exists() for file in files):
         with tempfile.TemporaryDirectory() as scratch:
@@ -68,34 +75,31 @@ def sources(distribution: str, version: str) -> Path:
 
 @functools.cache
 def scan(distribution: str) -> dict[str, Prints]:
-    versions = published(distribution, OLDEST[distribution])
+    versions = READ.get(distribution) or published(distribution, OLDEST[distribution])
     with ThreadPoolExecutor(4) as pool:
-        roots = list(pool.map(lambda version: sources(distribution, version), versions))
-    return {version: fingerprints(root, functions_in(distribution)) for version, root in zip(versions, roots)}
+        list(pool.map(lambda version: sources(distribution, version), versions))
+    functions = functions_in(distribution)
+    return {version: {each: print_of(each, distribution, version) for each in functions} for version in versions}
 
 
 def subsets(items: Sequence[Path]) -> list[tuple[Path, ...]]:
     return [subset for size in range(len(items) + 1) for subset in itertools.combinations(items, size)]
 
 
-@functools.cache
 def patched_print(series: str, function: str, subset: tuple[Path, ...]) -> str:
-    distribution, version = series.split("/")
-    file, _, name = function.partition("::")
-    source = (sources(distribution, version) / file).read_text(encoding="utf-8")
-    return upstream_code.fingerprint(
-        patches.applied(source, Path(UPSTREAMS[distribution][1], file).as_posix(), subset), name
-    )
+    return print_of(function, *series.split("/"), subset)
+
+
+def editors_of(series: str, function: str) -> list[Path]:
+    before = patched_print(series, function, ())
+    return [patch for patch in patches.patches_of(series) if patched_print(series, function, (patch,)) != before]
 
 
 def patched_states(series: str, fix: str) -> list[tuple[bool, Prints]]:
     """A maintainer may pick any patches. For each choice: whether it has all of the fix's, and the fix's prints."""
     every = patches.patches_of(series)
     own = {patch for patch in every if patches.fix_of(patch) == fix}
-    editors = {
-        function: [p for p in every if patched_print(series, function, (p,)) != patched_print(series, function, ())]
-        for function in functions_in(series.split("/")[0], fix)
-    }
+    editors = {function: editors_of(series, function) for function in functions_in(series.split("/")[0], fix)}
     seen = [patch for patch in every if any(patch in group for group in editors.values())]
     return [
         (
@@ -116,7 +120,10 @@ def verdict(run: dict, fix: str) -> bool | None:
 
 def learn(known: Known, fix: str, distribution: str, prints: Prints, evidence: str) -> None:
     for function in functions_in(distribution, fix):
-        known[fix].setdefault(function, {}).setdefault(prints[function], evidence)
+        # optimum-neuron has renamed its trainer's class without changing the methods.
+        method = function.rpartition(".")[2] if distribution == "optimum-neuron" else function
+        for namesake in (each for each in functions_in(distribution, fix) if each.endswith(method)):
+            known[fix].setdefault(namesake, {}).setdefault(prints[function], evidence)
 
 
 def learnt(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> Known:
@@ -154,7 +161,25 @@ def build(releases: dict[str, dict[str, Prints]], sweep: list[dict]) -> dict:
                 learn(known, fix, series.split("/")[0], prints, f"{series.split('/')[1]} with our diffs")
                 if has_its_patches and fix not in PARTLY_PATCHED:
                     mended(fix, series.split("/")[0], prints)
-    return {"known": known, "fixed": fixed}
+    for distribution, fix in itertools.product(READ, FIXES):
+        for version, prints in scan(distribution).items():
+            learn(known, fix, distribution, prints, f"{version}, read")
+    return {"known": known, "fixed": fixed, "traits": {name: answers(*trait) for name, trait in TRAITS.items()}}
+
+
+def answers(function: str, word: str) -> dict[str, bool]:
+    """For each fingerprint of the function, with and without our diffs, whether its code has this word."""
+    distribution, name = function.partition(".")[0], function.partition(":")[2]
+    states = [(version, ()) for version in scan(distribution)]
+    newest = print_of(function, distribution, *states[-1])
+    for series in (series for series in patches.all_series() if series.startswith(distribution)):
+        states += [(series.split("/")[1], subset) for subset in subsets(editors_of(series, function))]
+    found = {}
+    for state in states:
+        if (key := print_of(function, distribution, *state)) not in found:
+            code = upstream_code.definition(source_of(function, distribution, *state), name)
+            found[key] = code is not None and word in re.findall(r"\w+", ast.unparse(code))
+    return {**found, pins.NEWEST: found[newest]}
 
 
 def support_table(releases: dict[str, dict[str, Prints]], sweep: list[dict], table: dict) -> str:

@@ -18,6 +18,7 @@ UPSTREAMS = {
     "optimum-neuron": ("optimum", "."),
     "deepspeed": ("deepspeed", "."),
     "peft": ("peft", "src"),
+    "dvclive": ("dvclive", "src"),
 }
 
 

@@ -59,12 +59,11 @@ def neuron_stack(release: str) -> Stack:
     )
 
 
-def stack_of(transformers: str, accelerate: str) -> Stack:
-    pair = [f"transformers=={transformers}", f"accelerate=={accelerate}"]
+def stack_of(transformers: str, accelerate: str, peft: str) -> Stack:
+    packages = [f"transformers=={transformers}", f"accelerate=={accelerate}", f"peft=={peft}"]
     if key(transformers) < (4, 45):
-        return Stack("2.2.2", [*_XLA_2_2, *pair, "peft==0.10.0"])
-    peft = "0.14.0" if key(transformers) < (4, 52) else "0.18.1" if key(transformers) < (5, 18) else "0.22.0"
-    return Stack("2.13.0", ["torch==2.13.0", *pair, f"peft=={peft}"])
+        return Stack("2.2.2", [*_XLA_2_2, *packages])
+    return Stack("2.13.0", ["torch==2.13.0", *packages])
 
 
 STACKS = {

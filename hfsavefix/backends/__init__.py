@@ -6,22 +6,21 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from hfsavefix.backends import deepspeed_layers, dtensor, fsdp1, neuron, pipeline, whole, xla, zero
+from hfsavefix.backends import deepspeed_layers, dtensor, fsdp1, neuron, offloaded, pipeline, whole, xla, zero
 from hfsavefix.model.tensors import Taken, Weight
-from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 class Backend(Protocol):
-    # "file::function" of the library's code that lays out the private attributes which `claim` reads.
+    # "module:function" of the library's code that lays out the private attributes which `claim` reads.
     INTERNALS: tuple[str, ...]
 
     def claim(self, model: nn.Module) -> Taken | None:
         """What this backend has taken, if it runs the model. Changes nothing, and is not collective."""
 
-    def reading(self, model: nn.Module, ranks: Ranks) -> AbstractContextManager[object]:
+    def reading(self, model: nn.Module, writers: tuple[int, ...]) -> AbstractContextManager[object]:
         """Whatever must surround reading them. Entered on every rank, if any of them is split."""
 
     def rescue(self, model: nn.Module, folder: Path) -> None:
@@ -35,4 +34,4 @@ class Backend(Protocol):
 
 
 # The first to claim a model has it.
-ALL: tuple[Backend, ...] = (fsdp1, pipeline, dtensor, deepspeed_layers, zero, xla, neuron, whole)
+ALL: tuple[Backend, ...] = (fsdp1, pipeline, dtensor, deepspeed_layers, zero, xla, neuron, offloaded, whole)

@@ -8,15 +8,22 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from hfsavefix import backends
-from hfsavefix.backends import internals, whole
+from hfsavefix.backends import fsdp1, internals, whole
+from hfsavefix.errors import SaveError
 from hfsavefix.model import inventory as inventories
+from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Claims, Mark, Taken, UnknownCutError
-from hfsavefix.ranks.agreement import Ranks
+
+
+class UnknownWrapperError(SaveError):
+    """A wrapper holds this model's shards, and the model keeps no link to it."""
 
 
 @dataclass(frozen=True)
 class Claim:
+    model: nn.Module | None = None  # as the backend runs it, so with its wrapper
     backend: backends.Backend = whole
     taken: Taken = field(default_factory=Taken)
     unclaimed: Mark | None = None  # why only upstream can save this model
@@ -32,8 +39,10 @@ class Claim:
         marked = self.unclaimed is not None and self.unclaimed.is_split
         return marked or self.error is not None or any(weight.is_split for weight in self.weights.values())
 
-    def reading(self, model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
-        return self.backend.reading(model, ranks) if self.weights else contextlib.nullcontext()
+    def reading(self, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
+        if self.model is None or not self.weights:
+            return contextlib.nullcontext()
+        return self.backend.reading(self.model, writers)
 
     def inventory(self, model: nn.Module) -> Inventory:
         if self.error:
@@ -49,16 +58,32 @@ class Claim:
 
 
 def claim(model: nn.Module) -> Claim:
+    """Of the model, or of the wrapper around it that shards it."""
+    if twin.is_twin(model):
+        return Claim(model)
+    wrapper, lacks_its_root = wrappers.around(model), fsdp1.lacks_its_root(model)
+    if wrapper is model and lacks_its_root:
+        raise UnknownWrapperError(
+            f"This {type(model).__name__} is inside an FSDP wrapper that hfsavefix has not seen, so nothing was "
+            "saved. Pass the wrapper to hfsavefix.save(), or call hfsavefix.apply() before the model is wrapped."
+        )
+    # A wrapper may have left a part of its model alone. XLA's leaves a module that it has flattened no parameters.
+    has_parameters = next(model.parameters(), None) is not None
+    is_left_alone = wrapper is not model and has_parameters and not lacks_its_root and whole.claim(model)
+    return _ask_the_backends(model if is_left_alone else wrapper)
+
+
+def _ask_the_backends(model: nn.Module) -> Claim:
     for backend in backends.ALL:
         try:
             taken = backend.claim(model)
         except UnknownCutError as error:
-            return Claim(backend, unclaimed=Mark(str(error), hides_parts=whole.hides_parts(model)))
+            return Claim(model, backend, unclaimed=Mark(str(error), hides_parts=whole.hides_parts(model)))
         except Exception as error:
             if isinstance(error, (AttributeError, LookupError, TypeError)) and not internals.known(backend.INTERNALS):
                 way = "a release of its backend that hfsavefix does not know"
-                return Claim(backend, unclaimed=Mark(way, hides_parts=whole.hides_parts(model)))
-            return Claim(backend, error=error)
+                return Claim(model, backend, unclaimed=Mark(way, hides_parts=whole.hides_parts(model)))
+            return Claim(model, backend, error=error)
         if taken is not None:
-            return Claim(backend, taken, None if backend is whole else whole.mark_on(model, taken))
-    return Claim(unclaimed=whole.mark_on(model, Taken()))
+            return Claim(model, backend, taken, None if backend is whole else whole.mark_on(model, taken))
+    return Claim(model, unclaimed=whole.mark_on(model, Taken()))

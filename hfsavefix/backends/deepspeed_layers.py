@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from torch import nn
 
 INTERNALS: tuple[str, ...] = (
-    "deepspeed/module_inject/layers.py::_mark_uc_metadata",
-    "deepspeed/module_inject/layers.py::uneven_partition",
-    "deepspeed/module_inject/layers.py::_partition_logical_tensor",
-    "deepspeed/moe/ep_repack.py::_local_expert_range",
-    "deepspeed/moe/ep_repack.py::_repack_fused_3d",
-    "deepspeed/moe/ep_repack.py::_repack_module_list",
+    "deepspeed.module_inject.layers:_mark_uc_metadata",
+    "deepspeed.module_inject.layers:uneven_partition",
+    "deepspeed.module_inject.layers:_partition_logical_tensor",
+    "deepspeed.moe.ep_repack:_local_expert_range",
+    "deepspeed.moe.ep_repack:_repack_fused_3d",
+    "deepspeed.moe.ep_repack:_repack_module_list",
 )
 # These permute or transpose what they cut, and their metadata does not say so.
 _IRREGULAR = ("conv_LinearLayer", "Conv_LinearALlreduce", "Yuan_LinearAllreduce", "Yuan_LinearLayer")

@@ -15,7 +15,6 @@ from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec, Stored, are_counts
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.tensors import Taken, UnknownCutError, Weight
-from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
     import torch
@@ -24,9 +23,9 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 INTERNALS: tuple[str, ...] = (
-    "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::_init_sharded_param",
-    "torch/distributed/fsdp/_fully_shard/_fsdp_param.py::to_sharded",
-    "torch/distributed/tensor/placement_types.py::_split_tensor",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:_init_sharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:to_sharded",
+    "torch.distributed.tensor.placement_types:_split_tensor",
 )
 _SHARDS = "pytorch_model_fsdp_0"  # accelerate's name
 
@@ -47,7 +46,7 @@ def claim(model: nn.Module) -> Taken | None:
     if any("local" in str(style) for module in planned if module._tp_size > 1 for style in module._tp_plan.values()):
         raise UnknownCutError("tensor parallelism without DTensors")
     layout_of = functools.cache(placements.layout)  # layers repeat their shapes
-    weights = {id(tensor): _weight(tensor, layout_of) for tensor in dtensors.values()}
+    weights = {id(tensor): weight_of(tensor, layout_of) for tensor in dtensors.values()}
     return Taken({place: weights[id(tensor)] for place, tensor in dtensors.items()}, {id(m): m for m in planned})
 
 
@@ -66,7 +65,7 @@ def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str]
     return shards
 
 
-def _weight(tensor: DTensor, layout_of: Callable[..., placements.Layout | None]) -> Weight:
+def weight_of(tensor: DTensor, layout_of: Callable[..., placements.Layout | None] = placements.layout) -> Weight:
     import torch
 
     spec, local = Spec.of(tensor), tensor._local_tensor
@@ -85,7 +84,7 @@ def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
     return whole.wait() if wrappers.is_a(whole, "torch", "AsyncCollectiveTensor") else whole
 
 
-def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

@@ -12,8 +12,7 @@ from hfsavefix.backends import checkpoint_files, dtensor, internals
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Claims, Taken, UnknownCutError, Weight
-from hfsavefix.ranks.agreement import Ranks
+from hfsavefix.model.tensors import Chunk, Claims, Cut, Taken, UnknownCutError, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 INTERNALS: tuple[str, ...] = tuple(
-    f"torch/distributed/fsdp/_flat_param.py::{function}"
+    f"torch.distributed.fsdp._flat_param:{function}"
     for function in (
         "_init_metadata",
         "_init_flat_param_and_metadata",
@@ -47,6 +46,18 @@ def claim(model: nn.Module) -> Taken | None:
     for unit in units:
         claims.update(_flat_parameters(unit._handle) if unit._handle else {})
     return Taken(claims) if units else None
+
+
+def lacks_its_root(module: nn.Module) -> bool:
+    """Whether an FSDP unit outside this module has taken some of its parameters."""
+    import torch
+
+    if wrappers.is_a(module, "torch", "FullyShardedDataParallel"):
+        return False
+    has_views = vars(module).get("_fsdp_use_orig_params") is False and torch.is_tensor(vars(module).get("weight"))
+    has_shards = any(getattr(parameter, "_fsdp_flattened", False) for parameter in module._parameters.values())
+    has_shards = has_shards and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    return has_views or has_shards or any(map(lacks_its_root, module.children()))
 
 
 def _flat_parameters(handle: FlatParamHandle) -> Claims:
@@ -127,7 +138,9 @@ def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | Non
     live = getattr(info.module, info.param_name, None)
     if not isinstance(live, nn.Parameter) or part.start == part.stop:
         return None
-    if not _is_summoned(handle) and live.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
+    # Without original parameters, FSDP writes nothing back. bitsandbytes then leaves a view of freed memory here.
+    is_own_memory = handle._use_orig_params and live.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr()
+    if not (is_own_memory or _is_summoned(handle)):
         return None
     if live.shape == flat._shapes[index]:
         order = sorted(range(live.dim()), key=lambda dim: -stride[dim] if stride else dim)
@@ -135,6 +148,19 @@ def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | Non
     if live.shape != (part.stop - part.start,):
         raise SaveError(f"{flat._fqns[index]} was given the shape {list(live.shape)}, which FSDP cannot write back")
     return live.detach()
+
+
+def weight_of(value: Any) -> Weight | None:
+    """For a `ShardedTensor`. None if it names its holders by their place in a smaller group."""
+    import torch.distributed as dist
+
+    if dist.get_world_size(value._process_group) != dist.get_world_size():
+        return None
+    shards = [shard for shard in value.metadata().shards_metadata if all(shard.shard_sizes)]
+    chunks = [Chunk(tuple(each.shard_offsets), tuple(each.shard_sizes), each.placement.rank()) for each in shards]
+    spec = Spec(tuple(value.size()), str(value.dtype).removeprefix("torch."))
+    local = tuple(shard.tensor for shard in value.local_shards())
+    return Weight(spec, next(iter(local), None), True, Cut(spec.shape, tuple(chunks)), local)
 
 
 def _buffers(unit: FullyShardedDataParallel) -> Claims:
@@ -151,7 +177,7 @@ def _buffers(unit: FullyShardedDataParallel) -> Claims:
     return claims
 
 
-def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     """On a torch that is not known, FSDP gathers the whole model onto the writers' hosts, as stock's save does."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -159,7 +185,7 @@ def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager
         return contextlib.nullcontext()
     is_split = all(unit._handle.uses_sharded_strategy for unit in _units(model) if unit._handle)
     return FullyShardedDataParallel.summon_full_params(
-        model, writeback=False, rank0_only=is_split and ranks.writers == [0], offload_to_cpu=is_split
+        model, writeback=False, rank0_only=is_split and writers == (0,), offload_to_cpu=is_split
     )
 
 

@@ -10,16 +10,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from hfsavefix.backends import whole
 from hfsavefix.backends.claiming import Claim
 from hfsavefix.errors import SaveError
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.ranks.agreement import AgreedError, Ranks
+from hfsavefix.ranks.session import AgreedError, Session
 
 
-def attempt(claim: Claim, model: nn.Module, parents: Iterable[Path], step: int | None, ranks: Ranks) -> str:
+def attempt(claim: Claim, parents: Iterable[Path], step: int | None, session: Session) -> str:
     """Collective. Returns a sentence that says where the checkpoint is, or why there is none."""
     if claim.backend.rescue is whole.rescue:
         return ""
@@ -29,7 +27,7 @@ def attempt(claim: Claim, model: nn.Module, parents: Iterable[Path], step: int |
         taken = list(itertools.takewhile(Path.exists, (_place(parent, step, number) for number in itertools.count(1))))
         earlier += taken
         try:
-            place = _write(claim, model, parent, step, len(taken) + 1, ranks)
+            place = _write(claim, parent, step, len(taken) + 1, session)
         except SaveError as error:
             failure = str(error)
             if isinstance(error, AgreedError):
@@ -45,16 +43,16 @@ def _place(parent: Path, step: int | None, number: int) -> Path:
     return parent / (f"_rescue-step-{step or 0}" + (f"-{number}" if number > 1 else ""))
 
 
-def _write(claim: Claim, model: nn.Module, parent: Path, step: int | None, number: int, ranks: Ranks) -> Path:
-    place, ranks.writers = None, []
+def _write(claim: Claim, parent: Path, step: int | None, number: int, session: Session) -> Path:
+    place, model = None, claim.model
+    assert model is not None
     try:
-        with ranks.together("rescue"):
-            number = max([1, *ranks.exchange("name", number if number > 1 else None).values()])
-            ranks.writers = list(range(ranks.size))  # all of them now wait for a disk
+        with session.meeting("the rescue", parent):
+            number = session.step("name", number, lambda numbers: max(numbers.values()))
             _place(parent, step, number).mkdir(parents=True, exist_ok=True)
             place = _place(parent, step, number)
-            ranks.collectively("write", lambda: claim.backend.rescue(model, place))
-            if ranks.rank == 0:
+            session.collectively("write", lambda: claim.backend.rescue(model, place))
+            if session.rank == 0:
                 with contextlib.suppress(Exception):
                     _write_config(twin.build(model), place)
     except AgreedError:

@@ -10,7 +10,6 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.tensors import Mark, Taken, Weight
-from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +74,7 @@ def _mark_on_tensor(tensor: torch.Tensor, has_others: bool) -> Mark | None:
     return None
 
 
-def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

@@ -1,10 +1,9 @@
-"""XLA FSDP v1, and how XLA's ranks meet. FSDP v2 is a whole model behind a wrapper."""
+"""XLA FSDP v1, and the device's pending work. FSDP v2 is a whole model behind a wrapper."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,6 @@ from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.tensors import Claims, Taken, Weight
-from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
     import torch
@@ -52,20 +50,6 @@ def is_later_host() -> bool:
     import torch_xla.runtime as xr
 
     return getattr(xr, "is_spmd", bool)() and xr.process_index() > 0
-
-
-def rendezvous() -> Callable[[bytes], list[bytes]]:
-    """The calling rank's, for use in any thread: each thread has a default device of its own."""
-    import torch_xla
-    import torch_xla.core.xla_model as xm
-
-    device = torch_xla._XLAC._xla_get_default_device()
-
-    def meet(payload: bytes) -> list[bytes]:
-        torch_xla._XLAC._xla_set_default_device(device)
-        return xm.rendezvous("hfsavefix", payload)
-
-    return meet
 
 
 class _Gatherer:
@@ -145,7 +129,7 @@ def _parameters(unit: XlaFullyShardedDataParallel, gatherer: _Gatherer) -> Claim
     return claims
 
 
-def reading(model: nn.Module, ranks: Ranks) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

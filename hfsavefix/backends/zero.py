@@ -17,7 +17,6 @@ from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.tensors import Taken, Weight
-from hfsavefix.ranks.agreement import Ranks
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 INTERNALS: tuple[str, ...] = tuple(
-    f"deepspeed/runtime/zero/partition_parameters.py::{function}"
+    f"deepspeed.runtime.zero.partition_parameters:{function}"
     for function in ("_convert_to_deepspeed_param", "_partition_param", "_aligned_size", "_padding_size")
 )
 _MAX_RANKS = 2**16
@@ -79,7 +78,7 @@ def gather(parameter: torch.Tensor, is_wanted: bool = True) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def reading(model: nn.Module, ranks: Ranks) -> Iterator[None]:
+def reading(model: nn.Module, writers: tuple[int, ...]) -> Iterator[None]:
     """Settle prefetches before, and bring persistent parameters back after, as DeepSpeed's own saves do."""
     is_split = any(hasattr(parameter, "ds_tensor") for parameter in model.parameters())
     optimizer = getattr(engine_of(model), "optimizer", None) if is_split else None

@@ -6,11 +6,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from transformers import Trainer
+
+from hfsavefix import trainers
+from hfsavefix.checkpoints import committing
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats.checkpoints import Lack
 from hfsavefix.log import logger
-from hfsavefix.ranks.agreement import Ranks
+from hfsavefix.ranks.session import Session
 
 
 class NoCheckpointError(SaveError, ValueError):
@@ -20,17 +24,17 @@ class NoCheckpointError(SaveError, ValueError):
 class _Run:
     """A run folder as all ranks see it. Every method is collective, and gives all ranks the same answer."""
 
-    def __init__(self, folder: Path, ranks: Ranks, rank: int, lists: bool) -> None:
-        self.folder, self.ranks, self.rank = folder, ranks, rank
+    def __init__(self, folder: Path, session: Session, rank: int, lists: bool) -> None:
+        self.folder, self.session, self.rank = folder, session, rank
         mine = [path.name for path in checkpoints.newest_first(folder)] if lists else None
-        names = {name for each in ranks.exchange("listed", mine).values() for name in each}
+        names = session.step("listed", mine, _union)
         self.names = sorted(names, key=lambda name: (_step(name), name), reverse=True)
         self._lacks: dict[str, list[Lack]] = {}
 
     def lacks(self, name: str) -> list[Lack]:
         if name not in self._lacks:
-            found = self.ranks.exchange(f"judged {name}", checkpoints.lacks(self.folder / name, self.rank) or None)
-            self._lacks[name] = list(dict.fromkeys(Lack(*lack) for each in found.values() for lack in each))
+            found = self.session.step(f"judged {name}", checkpoints.lacks(self.folder / name, self.rank), _union)
+            self._lacks[name] = [Lack(*lack) for lack in found]
         return self._lacks[name]
 
     def first_whole(self, names: Iterable[str]) -> str | None:
@@ -43,15 +47,31 @@ class _Run:
         return ". ".join(fault(self.folder / name, self.lacks(name)) for name in names)
 
 
+def _union(offers: dict[int, list]) -> list:
+    return list({str(item): item for offer in offers.values() for item in offer}.values())
+
+
 def fault(checkpoint: Path, lacks: list[Lack]) -> str:
     return f"{checkpoint} is incomplete: it lacks {'; '.join(lack.what for lack in lacks[:4])}"
 
 
-def choose(asked: Path | None, output_dir: Path, ranks: Ranks, rank: int, lists: bool) -> Path | None:
+def for_resuming(trainer: Trainer, given: object, timeout: float | None) -> object:
+    """Collective. What `train` gets in place of `resume_from_checkpoint`."""
+    if given is not True and not (given and isinstance(given, (str, os.PathLike))):
+        return given
+    asked, args = None if given is True else Path(given), trainer.args
+    session, run = trainers.session_of(trainer, timeout), Path(args.output_dir or "")
+    with committing.meeting(session, "train() with resume_from_checkpoint", run):
+        lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
+        chosen = _choose(asked, run, session, args.process_index, lists)
+    return given if chosen in (None, asked) else str(chosen)
+
+
+def _choose(asked: Path | None, output_dir: Path, session: Session, rank: int, lists: bool) -> Path | None:
     """The checkpoint to take in place of `asked`, or of the newest if that is None. None leaves it to upstream."""
-    run = _Run(output_dir if asked is None else asked.parent, ranks, rank, lists)
+    run = _Run(output_dir if asked is None else asked.parent, session, rank, lists)
     # Scripts look for the newest themselves, and on separate disks their answers can differ.
-    wishes = ranks.exchange("asked", None if asked is None else (asked.name, asked.is_dir())).values()
+    wishes = session.step("asked", None if asked is None else [(asked.name, asked.is_dir())], _union)
     if not (any(exists for _, exists in wishes) if wishes else run.names):
         return None
     if any(checkpoints.step_in_name(Path(name)) is None for name, _ in wishes):

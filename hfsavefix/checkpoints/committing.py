@@ -5,44 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import context, trainers
+from hfsavefix.context import Context, Kind
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats.checkpoints import MARKER
 from hfsavefix.log import logger
-from hfsavefix.ranks.agreement import Ranks, RanksMissingError
+from hfsavefix.plan import planning
+from hfsavefix.ranks.session import RanksMissingError, Session
 from hfsavefix.storage import disk
 
 _PROBE = "_probe-hfsavefix"
 
 
-def keeps_a_disk(trainer: Trainer) -> bool:
-    """One rank on each node looks after the folder, since each node may have its own."""
-    return trainer.args.local_process_index == 0 or trainer.args.should_save
-
-
 @contextlib.contextmanager
-def meeting(trainer: Trainer, channel: str, timeout: float | None, grace: float | None) -> Iterator[Ranks]:
-    """All ranks, together. With a `grace`, a rank that has waited so many seconds for the others goes on alone."""
-    ranks, own_failure = trainers.all_ranks(trainer, timeout), None
-    ranks.call = "for the same checkpoint"
-    patience, ranks.timeout = ranks.timeout, grace or ranks.timeout
+def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
+    """A rank that fails in it raises its own error, as on stock. The others raise `SaveError`."""
+    own_failure = None
     try:
-        with contextlib.ExitStack() as stack:
+        with session.meeting(call, folder):
             try:
-                stack.enter_context(ranks.together(channel))
-            except RanksMissingError:
-                if grace is None:
-                    raise
-                ranks = Ranks()
-            ranks.timeout, ranks.writers = patience, [0]  # rank 0 writes the most, and may take as long as it needs
-            try:
-                yield ranks
+                yield
             except Exception as error:
                 own_failure = error
                 raise SaveError(describe(error)) from error  # even a failed save_model is news to the other ranks
@@ -50,38 +38,62 @@ def meeting(trainer: Trainer, channel: str, timeout: float | None, grace: float 
         failure = own_failure or error
     else:
         return
-    if isinstance(failure, RanksMissingError):
-        raise SaveError(
-            f"not every rank took part in the {channel} in {trainer.args.output_dir}: {str(failure).split('. ')[0]}. "
-            "Look at the missing ranks' logs, and call hfsavefix.apply() on every rank."
-        )
-    raise failure
+    raise SaveError(f"{folder}: {failure}.") if isinstance(failure, RanksMissingError) else failure
 
 
 @contextlib.contextmanager
-def marked(trainer: Trainer, folder: Path, ranks: Ranks) -> Iterator[None]:
-    """Surrounds the writing of a checkpoint. If that fails on any rank, the marker stays."""
-    is_alone = ranks.size < trainer.args.world_size
-    is_keeper = trainer.args.should_save if is_alone else keeps_a_disk(trainer)
-    if is_keeper:
-        is_torn = folder.is_dir() and checkpoints.lacks(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        _mark(folder)
-        if is_torn and not is_alone:  # alone, it cannot know that the others have not begun to write
-            _clear(folder)
-    ranks.exchange("marked")
-    yield
-    ranks.exchange("written")
-    if is_keeper:
-        for path in (*folder.rglob("*"), folder, folder.parent):
-            if path.name != MARKER and (path.is_file() or path.is_dir()):
-                with contextlib.suppress(FileNotFoundError):
-                    disk.sync(path)
-    ranks.exchange("synced")
-    if is_keeper:
-        if (folder / MARKER).exists():
-            (folder / MARKER).unlink(missing_ok=True)  # on a shared disk, another node's keeper may be first
-        disk.sync(folder)
+def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterator[None]:
+    """Surrounds upstream's `_save_checkpoint`. If that fails on any rank, the marker stays."""
+    args, folder = trainer.args, trainers.checkpoint_folder(trainer, trial)
+    session = trainers.session_of(trainer, timeout)
+    is_alone = session.size > 1 and not _all_ranks_come(trainer, trial, session)
+    session = Session() if is_alone else session
+    # Each node may have its own disk. Without the optimizer and the RNG, only a rank that saves writes to it.
+    is_responsible = args.should_save or not (is_alone or args.save_only_model or args.local_process_index)
+    postponed: list[Callable[[], object]] = []
+    with meeting(session, "_save_checkpoint()", folder):
+        if is_responsible:
+            _begin(folder, may_clear=not is_alone)  # alone, it cannot know that the others have not begun to write
+        session.wait("marked")
+        with context.entered(Context(Kind.CHECKPOINT, trainer, folder, postponed)):
+            yield
+        session.wait("written")
+        if is_responsible:
+            _sync(folder)
+        session.wait("synced")
+        if is_responsible and (folder / MARKER).exists():
+            (folder / MARKER).unlink(missing_ok=True)  # on a shared disk, another node may be first
+            disk.sync(folder)
+        if postponed:
+            _remove_torn(folder, args.save_total_limit, trainer.state.best_model_checkpoint)
+        with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
+            for call in postponed:
+                call()
+
+
+def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
+    """They do if the training loop asks, or if upstream's checkpoint has a collective."""
+    is_cut = trainers.is_cut_by_transformers(trainer.model)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_cut or trainers.on_xla():
+        return True
+    stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", "transformers.trainer")
+    # Under DDP, a run in which only some ranks have hfsavefix is right as it is.
+    return (stores_flos or trainers.is_asked_to_checkpoint(trainer)) and not session.inactive_ranks()
+
+
+def _begin(folder: Path, may_clear: bool) -> None:
+    is_torn = folder.is_dir() and checkpoints.lacks(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    _mark(folder)
+    if is_torn and may_clear:
+        _clear(folder)
+
+
+def _sync(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder, folder.parent):
+        if path.name != MARKER and (path.is_file() or path.is_dir()):
+            with contextlib.suppress(FileNotFoundError):
+                disk.sync(path)
 
 
 def _mark(folder: Path) -> None:
@@ -114,8 +126,11 @@ def _clear(folder: Path) -> None:
                     path.unlink()
 
 
-def counted(ordered: list[str], written: Path | None, best: str | None) -> list[str]:
+def counted(ordered: list[str], best: str | None) -> list[str]:
     """Of upstream's list for rotation, oldest first, the checkpoints that count towards `save_total_limit`."""
+    now, written = context.current(), None
+    if now.kind is Kind.CHECKPOINT and now.trainer is not None:
+        written, best = now.folder, now.trainer.state.best_model_checkpoint
 
     def counts(name: str) -> bool:
         if written is None:  # an override rotates, and its checkpoints may hold anything
@@ -130,7 +145,7 @@ def counted(ordered: list[str], written: Path | None, best: str | None) -> list[
     return sorted(whole, key=lambda name: (_is(name, newest), _is(name, best)))
 
 
-def remove_torn(written: Path, limit: int | None, best: str | None) -> None:
+def _remove_torn(written: Path, limit: int | None, best: str | None) -> None:
     """Rotation does not see torn checkpoints. They go once `limit` later ones exist, as they would on stock."""
     if limit is None or limit <= 0:
         return

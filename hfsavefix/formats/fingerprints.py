@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -28,25 +29,32 @@ def locate(relative: str) -> str | None:
     return next(filter(os.path.exists, paths), None)
 
 
-def fingerprint(source: str, name: str) -> str:
-    """Of the first function of that name. Parsing it alone keeps `apply()` quick: the files are long."""
-    start = _definitions(source).get(name)
+def definition(source: str, name: str) -> ast.FunctionDef | None:
+    """The first function of that name, or the method `Class.name`. Parsing it alone keeps `apply()` quick."""
+    owner, _, function = name.rpartition(".")
+    if owner:
+        source = _classes(source).get(owner, "")
+    start = re.search(rf"\n( *)def {function}\(", source)
     if start is None:
-        return ABSENT
+        return None
     begin, indent = start.start() + 1, len(start[1])
     for end in re.compile(rf"\n {{0,{indent}}}[^\s#)]|\Z").finditer(source, start.end()):
-        try:
+        with contextlib.suppress(SyntaxError):  # the outdented line was inside a string or brackets
             tree = ast.parse(("if 1:\n" if indent else "") + source[begin : end.start()])
-        except SyntaxError:  # the outdented line was inside a string or brackets
-            continue
-        function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-        return hashlib.sha256(_canonical(function).encode()).hexdigest()[:12]
-    return "unparsable"
+            return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    return None
 
 
 @functools.lru_cache(maxsize=4)
-def _definitions(source: str) -> dict[str, re.Match[str]]:
-    return {match[2]: match for match in reversed(list(re.finditer(r"\n( *)def (\w+)\(", source)))}
+def _classes(source: str) -> dict[str, str]:
+    """The source from each top-level class up to the next top-level definition."""
+    parts = re.split(r"\n(?=class |def )", source)
+    return {header[1]: part for part in parts if (header := re.match(r"class (\w+)", part))}
+
+
+def fingerprint(source: str, name: str) -> str:
+    function = definition(source, name)
+    return ABSENT if function is None else hashlib.sha256(_canonical(function).encode()).hexdigest()[:12]
 
 
 @functools.cache
@@ -87,5 +95,9 @@ def _source(file: str) -> str:
 
 @functools.cache
 def installed(function: str) -> str:
-    file, _, name = function.partition("::")
-    return fingerprint(_source(file), name)
+    """The fingerprint of "module:name"."""
+    return fingerprint(_source(file_of(function)), function.partition(":")[2])
+
+
+def file_of(function: str) -> str:
+    return function.partition(":")[0].replace(".", "/") + ".py"

@@ -64,6 +64,10 @@ def is_index(path: Path) -> bool:
     return ".index." in path.name and path.suffix == ".json"
 
 
+def format_of(weight_file: Path) -> str:
+    return ".safetensors" if ".safetensors" in weight_file.suffixes else ".bin"
+
+
 def is_weight_file(path: Path) -> bool:
     return path.name in MODEL_ENTRIES + ADAPTER_ENTRIES or bool(_SHARD.fullmatch(path.name))
 

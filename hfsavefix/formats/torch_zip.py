@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import struct
 import zipfile
@@ -56,6 +57,15 @@ def is_legacy(path: Path) -> bool:
     """Whether the file has the format that torch used before 1.6, which `read` does not open."""
     with open(path, "rb") as file:
         return _LEGACY_MAGIC in file.read(32)  # after the pickle's protocol and frame
+
+
+def has_meta_tensors(path: Path) -> bool:
+    """Whether this is an archive that holds tensors without values. Its pickle is searched, not loaded."""
+    with contextlib.suppress(zipfile.BadZipFile, OSError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):
+            with archive.open(name) as pickled:
+                return b"_rebuild_meta_tensor_no_storage" in pickled.read(pickles.MAX_BYTES)
+    return False
 
 
 def read(path: Path, start: int = 0, length: int | None = None) -> Any:

@@ -3,52 +3,57 @@
 from __future__ import annotations
 
 import dataclasses
-import traceback
 from functools import partial
-from pathlib import Path
 
-from hfsavefix import engine, trainers
-from hfsavefix.backends import claiming
-from hfsavefix.frontends.save_model import Call
+from transformers import Trainer
+
+from hfsavefix import context, engine, trainers
+from hfsavefix.context import Context, Folder, Kind
+from hfsavefix.frontends import save_model
+from hfsavefix.frontends.save_model import Call, TrainerExporter
 from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.plan import planning
 from hfsavefix.storage import disk, staging
 from hfsavefix.storage.staging import Stage
-from hfsavefix.trainers import Folder
-
-_CHECKPOINTING = ("_save_checkpoint", "_tune_save_checkpoint", "_maybe_log_save_evaluate")
 
 
-def is_being_written() -> bool:
-    """Whether the training loop is asking. `_internal_call` does not tell: scripts and callbacks pass it too."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    return next((name for name in callers if name in (*_CHECKPOINTING, "call_event")), None) in _CHECKPOINTING
+def is_being_written(trainer: Trainer) -> bool:
+    """`_internal_call` does not tell: scripts pass it too. An override may leave out upstream's method."""
+    is_overridden = not planning.is_code_of(trainer, "_save_checkpoint", "transformers.trainer")
+    return trainers.is_asked_to_checkpoint(trainer) and (context.current().kind is Kind.CHECKPOINT or is_overridden)
 
 
-def save(call: Call, given: Folder) -> None:
-    trainer, folder = call.trainer, Path(given).absolute()
-    call = dataclasses.replace(call, options=call.options.for_checkpoints())
-    model = trainers.model_of(trainer)
-    claim = claiming.claim(model)
-    if trainers.on_xla():
-        folder.mkdir(parents=True, exist_ok=True)  # every rank adds its optimizer shard, shared disk or not
-    # An override of `_save_checkpoint` may also save to a folder such as `best`, with no shards beside it.
-    is_extra = str(trainer.state.global_step) not in folder.name
-    has_weights = trainers.stock_gathers(trainer) or trainer.args.save_only_model or is_extra
-    if not claim.unclaimed and (has_weights or wrappers.has_adapter(wrappers.bare(model))):
-        return call.export(given, before_publishing=None)  # a push uploads copies of an earlier checkpoint's files
+def save(call: Call, folder: Folder) -> None:
+    trainer, call = call.trainer, dataclasses.replace(call, options=call.options.for_checkpoints())
+    exporter = TrainerExporter(call, folder)
+    exporter.waits_for_push = False  # that uploads copies of an earlier checkpoint's files
+    job = save_model.job_for(call, folder, exporter)
+    # An override may also save to another folder, with no shards beside it.
+    checkpoint = context.current().folder or trainers.checkpoint_folder(trainer, getattr(trainer, "_trial", None))
+    has_shards = job.folder == checkpoint and not trainer.args.save_only_model
+    if has_shards and trainers.on_xla():
+        job.folder.mkdir(parents=True, exist_ok=True)  # every rank adds its optimizer shard, shared disk or not
+    has_adapter = wrappers.has_adapter(wrappers.bare(trainers.model_of(trainer)))
+    if not has_shards or (not job.claim.unclaimed and (trainers.stock_gathers(trainer) or has_adapter)):
+        return engine.save(job, trainers.session_of(trainer, call.options.timeout))
 
     # The weights stay sharded. With the config beside them, `recover` needs nothing else.
-    inventory = claim.inventory(model)
-    is_ours = trainers.has_stock_writer(trainer) and planning.can_stream(inventory)
+    inventory = job.claim.inventory(trainers.model_of(trainer))
+    is_ours = not exporter.is_override and planning.can_stream(inventory)
     if is_ours and trainer.args.should_save:
-        with engine.reported(folder), Stage(folder) as stage:
-            write = partial(call.job(given).write, stage)
-            planning.streamed(inventory, call.options, "", stage.path, write)
-            for path in staging.files_in(stage.path):
-                (folder / path.relative_to(stage.path)).parent.mkdir(parents=True, exist_ok=True)
-                disk.move(path, folder / path.relative_to(stage.path))
+        with engine.reported(job.folder), Stage(job.folder) as stage:
+            planning.learn_names(inventory, stage.path, partial(exporter.write, stage))
+            _move_side_files(stage)
     # Under ZeRO upstream would write them again, and raise over one that we have just worked round.
-    with trainers.copy_of(trainer, **({"_save": lambda *_, **__: None} if is_ours else {})) as clone:
-        call.upstream(clone, given)
-    return None
+    with copy_of(trainer, **({"_save": lambda *_, **__: None} if is_ours else {})) as clone:
+        with context.entered(Context(Kind.DELEGATED, clone, job.folder)):
+            call.upstream(clone, folder)
+        return None
+
+
+def _move_side_files(stage: Stage) -> None:
+    for path in staging.files_in(stage.path):
+        target = stage.folder / path.relative_to(stage.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        disk.move(path, target)

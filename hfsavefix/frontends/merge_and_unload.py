@@ -11,9 +11,7 @@ from torch import nn
 
 from hfsavefix.backends import claiming, zero
 from hfsavefix.errors import SaveError
-from hfsavefix.frontends import models
 from hfsavefix.model import wrappers
-from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Weight
 from hfsavefix.plan import merging
 
@@ -21,7 +19,7 @@ T = TypeVar("T")
 
 
 def guarded(tuner: nn.Module, merge: Callable[[], T]) -> T:
-    claim = claiming.Claim() if twin.is_twin(tuner) else claiming.claim(models.wrapper_of(tuner))
+    claim = claiming.claim(tuner)
     layers = {id(layer): layer for unit in merging.units_of(tuner) if _has_lora(unit) for layer in unit.modules()}
     split = {place: weight for place, weight in claim.weights.items() if weight.is_split and place[0] in layers}
     held = {
@@ -35,9 +33,8 @@ def guarded(tuner: nn.Module, merge: Callable[[], T]) -> T:
     gathered = {weight: tensor.data for weight, tensor in held.items() if weight.is_gathered}
     result = merge()
     for weight, memory in gathered.items():
-        held[weight].data = memory.copy_(
-            held[weight].data
-        )  # PEFT may have made a new tensor, which FSDP would not see
+        # PEFT may have made a new tensor, which FSDP would not see.
+        held[weight].data = memory.copy_(held[weight].data)
         if claim.backend is zero:
             _keep(weight)
     return result

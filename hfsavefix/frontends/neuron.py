@@ -8,38 +8,40 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine, trainers
+from hfsavefix import context, engine, trainers
 from hfsavefix.backends import neuron
+from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import folder as folders
-from hfsavefix.frontends.save_model import Call
-from hfsavefix.job import SaveJob, Writes
+from hfsavefix.frontends import save_model
+from hfsavefix.frontends.save_model import Call, TrainerExporter
+from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import twin
+from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.plan import architecture, completeness
-from hfsavefix.storage.staging import Stage
-from hfsavefix.trainers import Folder
 
 
-def export(call: Call, given: Folder) -> None:
+def export(call: Call, folder: Folder) -> None:
+    def upstream(_: Trainer, to: Folder) -> None:
+        with copy_of(call.trainer) as clone:
+            call.upstream(clone, to)
+
     if writes_shards(call.trainer):
-        with trainers.copy_of(call.trainer) as clone:
-            call.upstream(clone, given)
-        return _consolidate(call, Path(given).absolute())
-
-    def upstream(_: Trainer, folder: Folder) -> None:
-        with trainers.copy_of(call.trainer) as clone:
-            call.upstream(clone, folder)
+        with context.entered(Context(Kind.DELEGATED, folder=Path(folder).absolute())):
+            upstream(call.trainer, folder)
+        return _consolidate(call, Path(folder).absolute())
 
     # optimum-neuron's patch moves the weights to the host, which the engine does a few at a time.
-    model = twin.build(trainers.model_of(_as_stock(call.trainer)))
-    vars(model).pop("save_pretrained", None)
-    # All ranks meet, as they do in upstream's save, and the master alone writes, as in `xm.save`.
-    stock = dataclasses.replace(call, trainer=_as_stock(call.trainer), upstream=upstream)
-    return stock.export(given, source=model, needs_all_ranks=True)
+    stock = _as_stock(call.trainer)
+    stock.model = twin.build(trainers.model_of(stock))
+    vars(stock.model).pop("save_pretrained", None)
+    as_stock = dataclasses.replace(call, trainer=stock, upstream=upstream)
+    exporter = TrainerExporter(as_stock, folder)
+    exporter.is_collective = True  # as upstream's save is. The master alone writes, as in `xm.save`
+    return save_model.export(as_stock, folder, exporter)
 
 
 def writes_shards(trainer: Any) -> bool:
@@ -64,20 +66,20 @@ def _consolidate(call: Call, folder: Path) -> None:
     """Collective, after upstream has written its shards. They stay, whatever happens."""
     trainer = call.trainer
 
-    def write(stage: Stage, *_: nn.Module | object) -> None:
+    def write(stage: Path, *_: object) -> None:
         settings = getattr(trainer, "trn_config", None) or getattr(trainer.accelerator.state, "mp_plugin", None)
         if getattr(settings, "async_save", False):
             raise SaveError("with async_save, they may still be being written")
-        neuron.consolidate(folder, stage.path, _shard_count(trainer))
-        for entry in folders.present(stage.path, folders.MODEL_ENTRIES)[:1]:
+        neuron.consolidate(folder, stage, _shard_count(trainer))
+        for entry in folders.present(stage, folders.MODEL_ENTRIES)[:1]:
             specs = {name: stored.spec for name, stored in folders.read_weights(entry).items()}
             with contextlib.suppress(architecture.NotBuiltError):
                 completeness.require_architecture(folder / folders.CONFIG, specs)
 
-    ranks = trainers.all_ranks(trainer, call.options.timeout)
-    job = SaveJob(Inventory(), folder, call.options, write, Writes.FROM_ELSEWHERE, step=trainer.state.global_step)
+    session, exporter = trainers.session_of(trainer, call.options.timeout), FilesExporter(write)
+    exporter.may_write, exporter.is_collective = session.rank == 0, True
     try:
-        engine.save(dataclasses.replace(job, ranks=ranks, may_write=ranks.rank == 0, needs_all_ranks=True))
+        engine.save(SaveJob(Inventory(), folder, call.options, exporter, step=trainer.state.global_step), session)
     except SaveError as error:
         raise SaveError(
             f"{folder} holds shards, but no model yet: {describe(error.__cause__ or error).rstrip('.')}. The shards "

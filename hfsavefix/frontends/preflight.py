@@ -7,13 +7,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hfsavefix import trainers
-from hfsavefix.backends import claiming
-from hfsavefix.errors import describe
+from hfsavefix.backends import claiming, xla
+from hfsavefix.errors import describe, some
 from hfsavefix.frontends import side_files
-from hfsavefix.frontends.inactive_ranks import InactiveRanks
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
@@ -24,17 +23,52 @@ from hfsavefix.storage import disk
 @contextlib.contextmanager
 def checks(trainer: Trainer, options: Options, enabled: bool) -> Iterator[None]:
     """Surrounds `train()`."""
-    inactive_ranks = InactiveRanks(trainer, warns=enabled)
+    roll_call = _RollCall(trainer)
     try:
-        inactive_ranks.start()
-        for problem in _problems(trainer, options) if enabled else ():
-            logger.warning(f"before training: {problem}")
+        if enabled:
+            roll_call.start()
+            for problem in _problems(trainer, options):
+                logger.warning(f"before training: {problem}")
     except Exception as error:
         logger.warning(f"before training: could not check that the final save will work ({describe(error)})")
     try:
         yield
     finally:
-        inactive_ranks.withdraw()
+        roll_call.withdraw()
+
+
+class _RollCall(TrainerCallback):
+    """Once a step has ended, every rank is inside `train()`. One that has not signed in has no hfsavefix."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.steps_left = 2 if trainers.on_xla() else 1  # XLA's host runs a step ahead of its device
+
+    def start(self) -> None:
+        self.session = trainers.session_of(self.trainer, None)
+        self.session.sign_in()
+        if self.session.size > 1:
+            self.trainer.callback_handler.callbacks.append(self)
+
+    def withdraw(self) -> None:
+        handler = self.trainer.callback_handler
+        if self in handler.callbacks:  # a new list: the handler may be looping over the old one
+            handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.steps_left -= 1
+        if self.steps_left:
+            return
+        self.withdraw()
+        if trainers.on_xla():
+            xla.wait_for_device()
+        with contextlib.suppress(RuntimeError):  # the rank that serves the store has gone, which training will report
+            inactive = self.session.inactive_ranks()
+            if inactive and inactive.issuperset(range(self.session.rank)):
+                logger.warning(
+                    f"hfsavefix is not active on rank {some(inactive, 16)}, so a sharded save or a resume would wait "
+                    "in vain. Call hfsavefix.apply() on every rank."
+                )
 
 
 def _problems(trainer: Trainer, options: Options) -> Iterator[str]:

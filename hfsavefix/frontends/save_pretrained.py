@@ -1,119 +1,206 @@
-"""A script's own `model.save_pretrained`, transformers' or PEFT's, on a sharded model."""
+"""`model.save_pretrained`, transformers' or PEFT's: by a script on a sharded model, or by an override on any."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from hfsavefix import context, engine, trainers
 from hfsavefix import options as all_options
-from hfsavefix import trainers
-from hfsavefix.backends import claiming
+from hfsavefix.backends import claiming, xla
+from hfsavefix.backends.claiming import Claim
+from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError
-from hfsavefix.formats.fingerprints import FAULTY
-from hfsavefix.frontends import direct, models
-from hfsavefix.job import Upstream, Writes
+from hfsavefix.formats import folder as folders
+from hfsavefix.frontends import side_files, state_dicts
+from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
-from hfsavefix.model.stand_ins import twin
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.plan import planning
-from hfsavefix.ranks.agreement import RanksMissingError
-from hfsavefix.storage import staging
-from hfsavefix.storage.staging import Stage
+from hfsavefix.ranks import finding
+from hfsavefix.ranks.session import Session
+from hfsavefix.storage.in_place import InPlace
 
-# The others wait longer: if rank 0 has called alone, it gives up in time to join their next save.
-FIRST_RANK_WAITS_SECONDS, OTHERS_WAIT_SECONDS = 8, 12
+TIMEOUT_SECONDS = 1800  # as Trainer's ddp_timeout
 # With only these, upstream would write the files that we stream.
 _STREAMED_WITH = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False, "variant": None}
 _NO_MATTER = ("max_shard_size", "save_function", "token", "save_peft_format")
-_LIBRARIES = ("hfsavefix", "wrapt", "torch", "transformers", "peft")
+_gathered_elsewhere: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
-def is_left_to_upstream(model: nn.Module, folder: str | os.PathLike[str], arguments: Mapping[str, Any]) -> bool:
-    is_part_of_a_save = twin.is_twin(model) or staging.PREFIX in os.fspath(folder)
-    if is_part_of_a_save or arguments.get("distributed_checkpoint") or trainers.on_sagemaker():
-        return True
-    claim = claiming.claim(models.wrapper_of(model))
-    if not claim.is_split or wrappers.is_a(model, "optimum", "NeuronModelMixin"):
-        return True
-    state = arguments.get("state_dict")
+class _PretrainedExporter(Exporter):
+    """Upstream's `save_pretrained`, with the caller's arguments."""
+
+    call = "save_pretrained()"
+
+    def __init__(self, upstream: Callable, model: Any, folder: Folder, arguments: Mapping[str, Any]) -> None:
+        self._upstream, self._model, self._folder, self._arguments = upstream, model, folder, arguments
+        self._settings = {name: arguments[name] for name in arguments.keys() - {"state_dict", "is_main_process"}}
+        is_main = bool(arguments.get("is_main_process", True))
+        # transformers 5 also asks for global rank 0. PEFT does not, though it passes the attribute on.
+        self.may_write = model.should_save_on_this_rank(is_main) if _has_a_say(model) else is_main
+        self.is_streamable = all(
+            name in _NO_MATTER or value is _STREAMED_WITH.get(name, ...) for name, value in self._settings.items()
+        )
+        self.is_override = bool(arguments.get("push_to_hub"))  # it uploads the folder, and names the repository by it
+        self.wants_base = arguments.get("save_embedding_layers") is True
+
+    def write(self, place: Place, twin: Any, state: Tensors | None) -> None:
+        if self.given is not None:
+            callers = self._arguments.get("state_dict")
+            state = None if callers is None else {**callers, **(state or {})}
+
+        def save() -> None:
+            # The name probe stands in for the method. An override of it has run already, on the live model.
+            if planning.saves_as_stock(self._model) and not self.is_override:
+                return twin.save_pretrained(folder, **side_files.given(state), **self._settings)
+            return self._upstream(twin, folder, **side_files.given(state), **self._settings)
+
+        with side_files.writing(self, place, self._folder) as folder:
+            side_files.write_model(twin, place, save)
+
+    def save_live(self, place: Place) -> None:
+        with side_files.writing(self, place, self._folder) as folder:
+            self._upstream(self._model, folder, **self._arguments)
+
+
+def _has_a_say(model: nn.Module) -> bool:
+    return hasattr(type(model), "should_save_on_this_rank")
+
+
+def note_gathered_elsewhere(model: nn.Module) -> None:
+    """`get_state_dict` has given another rank the model's tensors, and this one None."""
+    _gathered_elsewhere[id(wrappers.bare(model))] = wrappers.bare(model)
+
+
+def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mapping[str, Any], options: Options) -> bool:
+    """Returns False, having done nothing, if the call is upstream's to serve."""
+    now, state = context.current(), arguments.get("state_dict")
+    is_neurons = wrappers.is_a(model, "optimum", "NeuronModelMixin")
+    if now.delegates(folder) or arguments.get("distributed_checkpoint") or is_neurons or trainers.on_sagemaker():
+        return False
+    try:
+        claim = claiming.claim(model)
+    except claiming.UnknownWrapperError:
+        if state is None:
+            raise
+        return False
+    size = arguments.get("max_shard_size")
+    limit = all_options.parse(max_shard_size=size).max_shard_bytes if size and claim.is_split else None
+    options = Options(
+        max_shard_bytes=limit or options.max_shard_bytes, timeout=options.timeout, writers=options.writers
+    )
+    exporter = _PretrainedExporter(upstream, model, folder, arguments)
+    job = SaveJob(model, Path(folder).absolute(), options, exporter, claim)
+    if now.kind is Kind.OVERRIDE:
+        return _save_for_an_override(now, job, state)
+    if not claim.is_split or ((claim.unclaimed or claim.error) and state is not None):
+        return _save_as_on_stock(upstream, job, folder, arguments)
     if claim.unclaimed or claim.error:
-        return state is not None
-    inventory = claim.inventory(model)
-    if state is not None:
-        return not state or not direct.not_weights(inventory, state)  # empty, as on the ranks that a gather left out
-    names = planning.of_adapters(inventory) if wrappers.has_adapter(model) else inventory.weights
+        engine.save(job, session_of(settled_claim(model), options))
+        return True
+    return _save_sharded(job, claim.inventory(model), arguments) or _save_as_on_stock(upstream, job, folder, arguments)
+
+
+def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, arguments: Mapping[str, Any]) -> bool:
+    """Upstream writes the tensors that this rank has. What would then load in their place is cleared away."""
+    if not job.exporter.may_write or folders.entry_point(job.folder) is None:
+        return False
+    with InPlace(job.folder) as place:
+        upstream(job.source, folder, **arguments)
+    # Scripts save one model in both formats, by two calls.
+    formats = {folders.format_of(entry) for entry in place.entry_points()}
+    spared = [path for path in job.folder.iterdir() if folders.format_of(path) not in formats]
+    spared = [path for path in spared if path.name not in folders.ADAPTER_ENTRIES]
+    place.finish(None, arguments.get("state_dict") is not None, spared)
+    return True
+
+
+def _save_for_an_override(now: Context, job: SaveJob, state: Mapping | None) -> bool:
+    """The save that called the override has gathered the model already. This call is staged, on its rank alone."""
+    model: Any = job.source
+    exporter = job.exporter
+    if job.claim.unclaimed or exporter.is_override:
+        return False
+    if job.claim.is_split and now.trainer is not None and _is_the_trainers_model(model, now.trainer):
+        model = now.trainer.model  # the twin, which the override has reached round
+    elif job.claim.is_split and state is None:
+        return _save_sharded(job, job.claim.inventory(model), {})
+    if now.trainer is not None and job.folder == now.folder:
+        exporter.may_write = now.trainer.args.should_save
+    if exporter.may_write:
+        exporter.given, exporter.spared = {}, now.written()
+        step = None if now.trainer is None else now.trainer.state.global_step
+        engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step))
+    return True
+
+
+def _is_the_trainers_model(model: nn.Module, trainer: Any) -> bool:
+    return twins.is_twin(trainer.model) and wrappers.bare(trainer.model_wrapped) is model
+
+
+def _save_sharded(job: SaveJob, inventory: Inventory, arguments: Mapping[str, Any]) -> bool:
+    model, exporter, state = job.claim.model, job.exporter, arguments.get("state_dict")
+    assert model is not None
+    if state is None and _is_gathered(inventory):
+        return False
+    if state and not state_dicts.is_the_models_own(inventory, state):
+        exporter.given, lost = state_dicts.shards_in(inventory, state)
+        if lost:
+            raise SaveError(
+                f"Could not save to {job.folder}: state_dict holds {lost}. The folder is untouched. Call "
+                "save_pretrained() on every rank without it, or pass accelerator.get_state_dict(model)."
+            )
+    is_empty = state is not None and not state  # as on the ranks that a gather has left out
+    if is_empty:
+        exporter.given, exporter.may_write = {}, False
+    session = session_of(settled_claim(model, job.claim), job.options)
+    if trainers.is_cut_by_transformers(wrappers.bare(model)):  # upstream's save is collective, whatever it is given
+        engine.save(job, session)
+    elif _writer_has_the_tensors(job, session, "state_dict" in arguments and state is None):
+        job.folder.mkdir(parents=True, exist_ok=True)
+        if exporter.given is not None and exporter.may_write:
+            engine.save(job, Session(session.rank))
+    else:
+        engine.save(job, session)
+    return True
+
+
+def _is_gathered(inventory: Inventory) -> bool:
+    """As inside `GatheredParameters` or `summon_full_params`, or for an adapter that ZeRO-3 keeps gathered."""
+    names = planning.of_adapters(inventory) if wrappers.has_adapter(inventory.twin) else inventory.weights
     return all(inventory.weights[name].is_gathered or not inventory.weights[name].is_split for name in names)
 
 
-def save(
-    upstream: Callable,
-    model: nn.Module,
-    folder: str | os.PathLike[str],
-    arguments: Mapping[str, Any],
-    options: Options,
-) -> None:
-    settings = {name: value for name, value in arguments.items() if name not in ("state_dict", "is_main_process")}
-    if (state := arguments.get("state_dict")) is not None:
-        _require_the_models_own(model, folder, state)
-
-    def write(stage: Stage, whole: Any, state: Tensors | None) -> None:
-        # An override has run already, on the live model.
-        method = whole.save_pretrained if planning.saves_as_stock(model) else trainers.rebound(upstream, whole)
-        method(str(stage.path), **models.given(state), **settings)
-
-    ranks = models.ranks_of(model, FIRST_RANK_WAITS_SECONDS)
-    ranks.timeout = OTHERS_WAIT_SECONDS if ranks.rank else ranks.timeout
-    ranks.call = "save_pretrained(), from the same line and at about the same time"
-    is_plain = all(name in _NO_MATTER or value is _STREAMED_WITH.get(name, ...) for name, value in settings.items())
-    size = settings.get("max_shard_size")
-    limit = all_options.parse(max_shard_size=size).max_shard_bytes if size else options.max_shard_bytes
-    with _unless_rank_0_has_it(ranks.rank != 0 and "state_dict" in arguments and state is None):
-        models.run(
-            model,
-            folder,
-            Options(max_shard_bytes=limit, writers=options.writers),
-            write,
-            ranks,
-            writes=Writes.PLAINLY if is_plain else Writes.AS_STOCK,
-            wants_base=settings.get("save_embedding_layers") is True,
-            may_write=bool(arguments.get("is_main_process", os.environ.get("LOCAL_RANK", "0") == "0")),
-            upstream=Upstream(lambda path: upstream(str(path), **arguments), FAULTY),
-            channel=f"save_pretrained {os.fspath(folder)} {_call_site()}",
-        )
+def _writer_has_the_tensors(job: SaveJob, session: Session, was_passed_none: bool) -> bool:
+    """Then the ranks do not meet. One that was passed None is told so by the gather, or else by rank 0."""
+    assert job.claim.model is not None
+    has_its_own = job.exporter.given == {}
+    may_be_left_out = was_passed_none and session.rank != 0
+    is_told = _gathered_elsewhere.pop(id(wrappers.bare(job.claim.model)), None) is not None and may_be_left_out
+    word = session.pass_word(has_its_own, listens=may_be_left_out and not is_told)
+    return has_its_own or (may_be_left_out and word is not False)
 
 
-def _require_the_models_own(model: nn.Module, folder: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
-    """Shards in a state dict stand for the model, unless the script has picked some of them."""
-    inventory = claiming.claim(models.wrapper_of(model)).inventory(model)
-    names = planning.of_adapters(inventory) if wrappers.has_adapter(model) else inventory.state or ()
-    if set(names) - state.keys():
-        raise SaveError(
-            f"Could not save to {Path(folder).absolute()}: state_dict holds "
-            f"{direct.not_weights(inventory, state)}. The folder is untouched. Call save_pretrained() on every rank "
-            "without it, or pass accelerator.get_state_dict(model)."
-        )
+def settled_claim(model: nn.Module, claim: Claim | None = None) -> Claim:
+    """On XLA, after the pending graph has run."""
+    claim = claim or claiming.claim(model)
+    if _is_on_xla(claim):
+        xla.settle()
+    return claim
 
 
-@contextlib.contextmanager
-def _unless_rank_0_has_it(may_have_it: bool) -> Iterator[None]:
-    """`state_dict=accelerator.get_state_dict(model)` is whole on rank 0, which needs nobody, and None elsewhere."""
-    try:
-        yield
-    except SaveError as error:
-        if not (may_have_it and isinstance(error.__cause__, RanksMissingError)):
-            raise
+def session_of(claim: Claim, options: Options) -> Session:
+    timeout = options.timeout or TIMEOUT_SECONDS
+    return finding.on_xla(*xla.place(), timeout) if _is_on_xla(claim) else finding.in_process_group(timeout)
 
 
-def _call_site() -> str:
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f"{Path(frame.f_code.co_filename).name}:{line}"
-    return ""
+def _is_on_xla(claim: Claim) -> bool:
+    return claim.model is not None and any(parameter.device.type == "xla" for parameter in claim.model.parameters())

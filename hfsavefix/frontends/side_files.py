@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import pickle
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import context
+from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import describe, some
+from hfsavefix.job import Exporter, Place
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import configs
-from hfsavefix.plan import planning
+from hfsavefix.model.stand_ins import twin as twins
+from hfsavefix.model.stand_ins.trainer import copy_of
+from hfsavefix.model.tensors import Tensors
 from hfsavefix.storage import disk
 from hfsavefix.storage.staging import Stage
+
+_MODEL_CARD = "README.md"
 
 
 @dataclass
@@ -31,46 +40,59 @@ class Obstacle:
     for_twin: dict[str, object] = field(default_factory=dict)
 
 
-def write(trainer: Trainer, twin: nn.Module | None, stage: Stage, save: Callable[[Trainer], object]) -> None:
-    """Call `save` on a copy of the Trainer. If a side file makes it fail, set that one aside, warn, and try again."""
-    # PEFT updates a model card that it finds, and an override may append to a log.
-    reads_folder = wrappers.has_adapter(twin) or not (
-        trainers.has_stock_writer(trainer) and planning.saves_as_stock(twin)
-    )
+@contextlib.contextmanager
+def writing(exporter: Exporter, place: Place, folder: Folder, trainer: Trainer | None = None) -> Iterator[Any]:
+    """Tells the wrappers whose call this is. Yields the stage's path, or else `folder` as its caller spelled it."""
+    kind = Kind.OVERRIDE if exporter.is_override else Kind.DELEGATED
+    written = list if isinstance(place, Stage) else lambda: [*exporter.spared, *place.changed()]
+    with context.entered(Context(kind, trainer, place.path, written=written)):
+        yield os.fspath(place.path) if isinstance(place, Stage) else folder
 
-    def attempt(**replacements: object) -> None:
-        found = stage.showing_old_files() if reads_folder else contextlib.nullcontext()
-        with found, trainers.copy_of(trainer, model=twin, **replacements) as clone, trainers.writing(stage, clone):
+
+def given(state: Tensors | None) -> dict[str, Tensors]:
+    return {} if state is None else {"state_dict": dict(state)}  # transformers 5 empties the dict
+
+
+def write(trainer: Trainer, twin: nn.Module | None, place: Place, save: Callable[[Trainer], object]) -> None:
+    """Calls `save` on a copy of the Trainer. If a side file makes it fail, sets that one aside and tries again."""
+
+    def attempt(found: list[Obstacle]) -> None:
+        replacements = {name: value for obstacle in found for name, value in obstacle.for_trainer.items()}
+        with copy_of(trainer, model=twin, **replacements) as clone:
             save(clone)
 
-    try:
-        return attempt()
-    except Exception as error:
-        found = [] if disk.is_full(error) else obstacles(trainer, twin, stage.path)
-        if not found or (twin is trainer.model and any(obstacle.for_twin for obstacle in found)):
-            raise
-    _set_aside(found, twin, stage)
-    return attempt(**{name: value for obstacle in found for name, value in obstacle.for_trainer.items()})
+    _write(attempt, lambda: obstacles(trainer, twin, place.path), twin, place)
 
 
-def write_model(twin: nn.Module, stage: Stage, save: Callable[[], object]) -> None:
+def write_model(twin: nn.Module, place: Place, save: Callable[[], object]) -> None:
     """The same, without a Trainer."""
+    _write(lambda _: save(), lambda: _config_obstacles(twin, place.path), twin, place)
+
+
+def _write(
+    attempt: Callable[[list[Obstacle]], object], look: Callable[[], list[Obstacle]], twin: Any, place: Place
+) -> None:
     try:
-        with stage.showing_old_files() if wrappers.has_adapter(twin) else contextlib.nullcontext():
-            save()
+        _stage_the_model_card(twin, place)
+        attempt([])
+        return
     except Exception as error:
-        found = [] if disk.is_full(error) else _config_obstacles(twin, stage.path)
-        if not found:
+        found = [] if disk.is_full(error) else look()
+        if not found or (not twins.is_twin(twin) and any(obstacle.for_twin for obstacle in found)):
             raise
-        _set_aside(found, twin, stage)
-        save()
-
-
-def _set_aside(found: list[Obstacle], twin: nn.Module | None, stage: Stage) -> None:
-    stage.clear()
+    place.clear()
     for obstacle in found:
-        logger.warning(f"{stage.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
+        logger.warning(f"{place.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
         vars(twin).update(obstacle.for_twin)
+    _stage_the_model_card(twin, place)
+    attempt(found)
+
+
+def _stage_the_model_card(twin: nn.Module, place: Place) -> None:
+    """PEFT edits the card that it finds, so the card is part of the save."""
+    if isinstance(place, Stage) and wrappers.is_a(wrappers.bare(twin), "peft", "PeftModel"):
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(place.folder / _MODEL_CARD, place.path / _MODEL_CARD)
 
 
 def _config_obstacles(twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:

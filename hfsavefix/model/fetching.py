@@ -20,45 +20,47 @@ from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import arena, pieces, schedule, tensors
 from hfsavefix.model.arena import Arena
 from hfsavefix.model.pieces import Batch, Piece
-from hfsavefix.model.schedule import Route
+from hfsavefix.model.schedule import Delivery
 from hfsavefix.model.tensors import Cut, Weight
 from hfsavefix.ranks import transport
-from hfsavefix.ranks.agreement import Ranks
+from hfsavefix.ranks.session import Session
 
 Group = Optional["dist.ProcessGroup"]
 Arrival = Callable[[], Batch]  # waits for a batch to reach the host
 _MAX_BLOCK_BYTES = 32 * 2**20
 
 
-def stream(routes: Sequence[Route], weights: Mapping[str, Weight], ranks: Ranks) -> Iterator[Batch]:
+def stream(deliveries: Sequence[Delivery], weights: Mapping[str, Weight], session: Session) -> Iterator[Batch]:
     """Collective. Yields this rank's batches. One is overwritten once the one after the next has been asked for."""
-    fetcher, waiting = _Fetcher(routes, weights, ranks), []
-    for number in range(max((len(route.batches) for route in routes), default=0)):
-        turn = [(route.writers, route.batches[number]) for route in routes if number < len(route.batches)]
-        waiting.append(ranks.collectively(f"round {number}", functools.partial(fetcher.round, turn)))
+    fetcher, waiting = _Fetcher(deliveries, weights, session), []
+    for number in range(max((len(each.batches) for each in deliveries), default=0)):
+        turn = [(each.writers, each.batches[number]) for each in deliveries if number < len(each.batches)]
+        waiting.append(session.collectively(f"round {number}", functools.partial(fetcher.round, turn)))
         if len(waiting) > bool(fetcher.downloads):  # a batch leaves the device while the next one travels
             yield waiting.pop(0)()
     yield from (arrival() for arrival in waiting)
 
 
 class _Fetcher:
-    def __init__(self, routes: Sequence[Route], weights: Mapping[str, Weight], ranks: Ranks) -> None:
-        self.weights, self.ranks, self.errors = weights, ranks, list[Exception]()
+    def __init__(self, deliveries: Sequence[Delivery], weights: Mapping[str, Weight], session: Session) -> None:
+        self.weights, self.session, self.errors = weights, session, list[Exception]()
+        self.writers = tuple(writer for each in deliveries for writer in each.writers)
+        writes = session.rank in self.writers
         self.members = functools.cache(
             lambda group: frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
         )
-        self.device = transport.device_of(None) if ranks.has_process_group else arena.CPU
-        self.downloads = transport.Downloads(self.device) if ranks.writes and self.device != arena.CPU else None
-        largest = max((_size(batch) for route in routes for batch in route.batches), default=0)
+        self.device = transport.device_of(None) if session.has_process_group else arena.CPU
+        self.downloads = transport.Downloads(self.device) if writes and self.device != arena.CPU else None
+        largest = max((_size(batch) for each in deliveries for batch in each.batches), default=0)
         size = min(2 * largest + arena.ALIGNMENT, _MAX_BLOCK_BYTES)
         on_gpu = self.downloads is not None or any(w.tensor is not None and w.tensor.is_cuda for w in weights.values())
-        blocks = 0 if not ranks.writes else 3 if self.downloads else 2
+        blocks = 0 if not writes else 3 if self.downloads else 2
         self.host = Arena(blocks, size, pinned=on_gpu and torch.cuda.is_available())
         self.incoming = Arena(2, size, self.device) if self.downloads else self.host
-        self.scratch = Arena(int(ranks.has_process_group), size, self.device)
+        self.scratch = Arena(int(session.has_process_group), size, self.device)
 
     @torch.no_grad()
-    def round(self, turn: list[tuple[list[int], list[Piece]]]) -> Arrival:
+    def round(self, turn: list[tuple[tuple[int, ...], list[Piece]]]) -> Arrival:
         """One batch for each writer."""
         arrivals = [self._fetch(batch, writers) for writers, batch in turn]
         if self.errors:
@@ -73,15 +75,16 @@ class _Fetcher:
         except Exception as error:
             self.errors.append(error)
 
-    def _fetch(self, batch: list[Piece], writers: list[int]) -> Arrival | None:
-        is_wanted = self.ranks.rank in writers
+    def _fetch(self, batch: list[Piece], writers: tuple[int, ...]) -> Arrival | None:
+        is_wanted = self.session.rank in writers
         for memory in {self.host, self.incoming} if is_wanted else ():
             memory.next_block()
         values: dict[Piece, torch.Tensor] = {}
         by_group: dict[Group, list[Piece]] = {}
         for piece in dict.fromkeys(batch):
             weight = self.weights[piece.name]
-            if self.ranks.has_process_group and schedule.travels(weight, self.ranks) and not weight.gather:
+            travels = schedule.travels(weight, self.session, self.writers)
+            if travels and self.session.has_process_group and not weight.gather:
                 by_group.setdefault(weight.group, []).append(piece)
                 continue
             whole = weight.gather(is_wanted) if weight.gather else weight.tensor
@@ -132,7 +135,7 @@ class _Fetcher:
         return flat
 
     def _transfer(self, parts: list[Piece], group: Group, receivers: list[int]) -> torch.Tensor:
-        rank, members = self.ranks.rank, self.members(group)
+        rank, members = self.session.rank, self.members(group)
         memory = self.incoming if rank in receivers else self.scratch.next_block()
         wire = memory.take(Spec((_size(parts),), "uint8"))
         tally, *flats = _laid_out(wire, parts)
@@ -155,14 +158,14 @@ class _Fetcher:
         count = 0
         with self._carrying_on():
             cut, local = self._held(piece)
-            for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(self.ranks.rank)):
+            for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(self.session.rank)):
                 pieces.copy(target, local[number][within])
                 count += target.numel()
         return count
 
     def _broadcast(self, piece: Piece, flat: torch.Tensor, sender: int, group: Group) -> int:
         (cut, local), count = self._held(piece), 0
-        sends = self.ranks.rank == sender
+        sends = self.session.rank == sender
         for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(sender)):
             place = local[number][within] if sends else target
             wire = place
@@ -182,7 +185,7 @@ class _Fetcher:
         weight = self.weights[piece.name]
         cut = weight.cut or tensors.all_on(weight.spec.shape, 0)
         local = weight.local if weight.cut or weight.tensor is None else (weight.tensor,)
-        held = zip(cut.held_by(self.ranks.rank), (part for part in local if part.numel()))
+        held = zip(cut.held_by(self.session.rank), (part for part in local if part.numel()))
         return cut, [part.detach().reshape(chunk.sizes) for chunk, part in held]
 
 

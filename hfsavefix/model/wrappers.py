@@ -1,9 +1,9 @@
-"""Recognises wrappers by type. A user's own submodule may well be called `module`."""
+"""Recognises wrappers by type, and remembers those that shard. A user's own submodule may well be called `module`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,10 +24,16 @@ _AROUND_THE_MODEL = {
     ("deepspeed", "DeepSpeedEngine"): "module",
     **_ANYWHERE,
 }
+_SHARDING = (
+    ("torch", "FullyShardedDataParallel"),
+    ("torch_xla", "XlaFullyShardedDataParallel"),
+    ("deepspeed", "DeepSpeedEngine"),
+)
 REPLICATING = ("DistributedDataParallel", "DataParallel")
 PATH_PARTS = frozenset(_AROUND_THE_MODEL.values())
 # Weak, because torch makes a class for each parametrized module, and that class holds the module.
 _ANCESTRY: WeakKeyDictionary[type, list[tuple[str, str]]] = WeakKeyDictionary()
+_remembered: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def _classes(kind: type) -> list[tuple[str, str]]:
@@ -37,11 +43,21 @@ def _classes(kind: type) -> list[tuple[str, str]]:
 
 
 def is_a(value: object, package: str, class_name: str) -> bool:
-    return is_subclass(type(value), package, class_name)
+    return (package, class_name) in _classes(type(value))
 
 
-def is_subclass(kind: type, package: str, class_name: str) -> bool:
-    return (package, class_name) in _classes(kind)
+def remember(module: nn.Module) -> None:
+    """If it is a wrapper that shards. That hands `save_pretrained` on to its model, which keeps no link to it."""
+    if any(is_a(module, *kind) for kind in _SHARDING):
+        _remembered[id(module)] = module
+
+
+def around(model: nn.Module) -> nn.Module:
+    """The outermost remembered wrapper that has the model inside, or else the model."""
+    if any(is_a(layer, *kind) for layer in layers(model) for kind in _SHARDING):
+        return model
+    contents = [list(wrapper.modules()) for wrapper in reversed(list(_remembered.values()))]
+    return max((inside for inside in contents if any(each is model for each in inside)), key=len, default=[model])[0]
 
 
 def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
@@ -55,13 +71,18 @@ def bare(module: nn.Module, outermost: bool = True) -> nn.Module:
     return layers(module, outermost)[-1]
 
 
+def is_inside(model: Any, wrapper: str) -> bool:
+    """Whether one of torch's wrappers, by its class name, is around the model."""
+    return any(is_a(layer, "torch", wrapper) for layer in layers(model))
+
+
 def has_wrappers(model: nn.Module) -> bool:
     return bare(model) is not model or any(bare(child, outermost=False) is not child for child in model.modules())
 
 
 def replicates(model: nn.Module) -> bool:
     """Whether one of the model's wrappers already averages gradients."""
-    return any(is_a(layer, "torch", kind) for layer in layers(model) for kind in REPLICATING)
+    return any(is_inside(model, kind) for kind in REPLICATING)
 
 
 def has_adapter(model: nn.Module | None) -> bool:

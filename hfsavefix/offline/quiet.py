@@ -5,19 +5,27 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterator
+from logging import LogRecord
 
 from transformers.utils import logging
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    verbosity, bars = logging.get_verbosity(), logging._tqdm_active
-    logging.set_verbosity(max(verbosity, logging.ERROR))
+    """Leaves transformers' verbosity as it is, since our own logger follows that."""
+    handlers, bars = list(logging.get_logger().handlers), logging._tqdm_active
+    for handler in handlers:
+        handler.addFilter(_matters)
     logging._tqdm_active = False  # disable_progress_bar() would also reset the Hub client's setting
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        for handler in handlers:
+            handler.removeFilter(_matters)
         logging._tqdm_active = bars
+
+
+def _matters(record: LogRecord) -> bool:
+    return record.levelno >= logging.ERROR or not record.name.startswith("transformers")

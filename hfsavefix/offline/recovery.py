@@ -14,8 +14,9 @@ from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import foreign
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
-from hfsavefix.job import SaveJob
+from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.log import logger
+from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.offline import (
     bases,
@@ -32,8 +33,6 @@ from hfsavefix.offline.quiet import quiet
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
-from hfsavefix.plan import layout
-from hfsavefix.storage.staging import Stage
 
 
 def recover(
@@ -127,16 +126,16 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
     config_file = files[ADAPTER_CONFIG if is_adapter else CONFIG]
     config = folders.read_json(config_file)
 
-    def write(stage: Stage, model: nn.Module | None, state: Tensors | None) -> None:
-        layout.save_weights(stage.path, model, state)
-        side_files.copy(files, stage.path)
+    def write(folder: Path, model: nn.Module | None, state: Tensors | None) -> None:
+        probe.save_weights(folder, model, state)
+        side_files.copy(files, folder)
         if config != folders.read_json(config_file):
-            (stage.path / config_file.name).write_bytes(folders.json_bytes(config))
+            (folder / config_file.name).write_bytes(folders.json_bytes(config))
 
     if is_adapter:
         inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base))
         options = options._replace(max_shard_bytes=sys.maxsize)
-        return SaveJob(inventory, target, options, write, file_name=folders.ADAPTER_ENTRIES[0])
+        return SaveJob(inventory, target, options, FilesExporter(write, folders.ADAPTER_ENTRIES[0]))
     discovery.require_weights(found.tensors, found.place)
     is_borrowed = config_file.parent not in (found.folder, found.place, found.stage)
     try:
@@ -146,7 +145,7 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
             f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
             f"put the right one in {found.folder}."
         ) from error
-    return SaveJob(inventory, target, options, write)
+    return SaveJob(inventory, target, options, FilesExporter(write))
 
 
 def _merging_job(
@@ -171,13 +170,13 @@ def _merging_job(
         {n: p for n, p in own.items() if n not in (ADAPTER_CONFIG, CONFIG, "README.md")}, [place], CONFIG
     )
 
-    def write(stage: Stage, model: Any, state: Tensors | None) -> None:
-        side_files.copy(own, stage.path)
-        layout.save_weights(stage.path, model, state)
+    def write(folder: Path, model: Any, state: Tensors | None) -> None:
+        side_files.copy(own, folder)
+        probe.save_weights(folder, model, state)
         model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(stage.path)  # the vocabulary, the labels or a tie may have changed
+        model.config.save_pretrained(folder)  # the vocabulary, the labels or a tie may have changed
 
-    return SaveJob(inventory, target, options, write)
+    return SaveJob(inventory, target, options, FilesExporter(write))
 
 
 def _scratch(target: Path) -> Path:

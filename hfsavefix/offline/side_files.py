@@ -14,7 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
-from hfsavefix.storage import manifest, staging
+from hfsavefix.storage import manifest, staging, stale
 
 Files = dict[str, Path]  # by path inside the model's folder
 MAX_FILES = 10_000
@@ -24,7 +24,7 @@ _OF_TRAINING = (
     *(".*", "__pycache__", "runs", "wandb", "mlruns", "events.out.*", "zero_to_fp32.py", ARGUMENTS),
     *("checkpoint-*", "tmp-checkpoint-*", "_rescue-*", "global_step*", "*.distcp", "*_states.pt", "rank*-of-*"),
     *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
-    *(f"{staging.PREFIX}*", staging.LOCK, manifest.MANIFEST),
+    *(f"{staging.PREFIX}*", staging.LOCK, f"{stale.ASIDE}*", manifest.MANIFEST),
 )
 _OTHER_FORMATS = ("tf_model*", "flax_model*", "rust_model.ot", "*.gguf")
 _TOKENIZER = (

@@ -15,6 +15,7 @@ import transformers
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.names import common_prefixes
+from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Shape, Tensors
 from hfsavefix.plan import layout
 
@@ -149,7 +150,7 @@ def _saved_as(model: transformers.PreTrainedModel, scratch: Path | None) -> dict
     specs = {name: Spec.of(tensor) for name, tensor in state_of(model).items()}
     try:
         steps = layout.of(model, {name: name for name in specs}, specs, scratch)
-    except layout.UnplannableError as error:
+    except probe.UnplannableError as error:
         raise NotBuiltError(str(error)) from error
     return {name: step.outputs for step in steps for name in step.inputs}
 

@@ -1,4 +1,4 @@
-"""Whether the files that another writer has left in a stage are the whole model."""
+"""Whether the files that another writer has left are the whole model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Mark
 from hfsavefix.plan import architecture, layout, planning
-from hfsavefix.storage.staging import Stage
 from hfsavefix.storage.verify import Written
 
 
@@ -31,19 +30,19 @@ def is_partial(inventory: Inventory, written: Written) -> bool:
     return _elements(written) < max(sum(needed.values()), 1)
 
 
-def holds_the_model(inventory: Inventory, written: Written, stage: Stage, is_plain: bool) -> bool:
+def holds_the_model(inventory: Inventory, written: Written, folder: Path, is_plain: bool) -> bool:
     """After upstream has saved a model that we could save too."""
     found = written.specs
     if is_plain and inventory.state and planning.can_stream(inventory):
         specs = {name: weight.spec for name, weight in inventory.weights.items()}
-        steps = layout.of(inventory.twin, {n: inventory.weights[n] for n in inventory.state}, specs, stage.root)
+        steps = layout.of(inventory.twin, {n: inventory.weights[n] for n in inventory.state}, specs, folder)
         return all(name in found and found[name].shape == spec.shape for name, spec in layout.specs_of(steps).items())
     if wrappers.has_adapter(inventory.twin) and any(weight.is_split for weight in inventory.weights.values()):
         return False  # nothing shows whether frozen embeddings were left out, and exporting an adapter is cheap
     return bool(found) and not any(part in wrappers.PATH_PARTS for name in found for part in name.split("."))
 
 
-def of_unclaimed(inventory: Inventory, written: Written, stage: Stage, mark: Mark, dtype: str | None) -> None:
+def of_unclaimed(inventory: Inventory, written: Written, folder: Path, mark: Mark, dtype: str | None) -> None:
     """Raise unless upstream's save of a model that we cannot put together is plainly the whole of it."""
     assert inventory.twin is not None
     held = sum(parameter.numel() for parameter in inventory.twin.parameters())
@@ -54,13 +53,13 @@ def of_unclaimed(inventory: Inventory, written: Written, stage: Stage, mark: Mar
         if mark.hides_parts and not is_adapter and _elements(written) <= held:
             raise SaveError("it wrote only what one rank holds")
         if not is_adapter:
-            require_architecture(stage.path / folders.CONFIG, written.specs)
+            require_architecture(folder / folders.CONFIG, written.specs)
     except architecture.NotBuiltError as reason:
-        logger.warning(f"{stage.folder}: transformers saved this model ({mark.way}), unchecked because {reason}")
+        logger.warning(f"transformers has saved this model ({mark.way}), unchecked because {reason}")
     except SaveError as error:
         raise SaveError(f"hfsavefix does not handle {mark.way}, and left it to transformers, but {error}") from error
     if dtype:
-        logger.warning(f"{stage.folder}: dtype={dtype!r} is ignored, because hfsavefix does not handle {mark.way}")
+        logger.warning(f"dtype={dtype!r} is ignored, because hfsavefix does not handle {mark.way}")
 
 
 def require_architecture(config: Path, specs: Mapping[str, Spec]) -> None:

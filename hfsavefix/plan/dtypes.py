@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import FLOATS, Spec
 
@@ -32,7 +34,7 @@ def cast_policy(model: Any, dtype: str | None) -> Callable[[str, str], str]:
     return target
 
 
-def align_config(folder: Path, specs: Iterable[Spec], dtype: str | None) -> None:
+def align_config(folder: Path, model: Any, specs: Iterable[Spec], dtype: str | None) -> None:
     """Upstream records the dtype of the live model's first parameter, whatever it was handed to write."""
     elements: collections.Counter[str] = collections.Counter()
     for spec in specs:
@@ -43,16 +45,19 @@ def align_config(folder: Path, specs: Iterable[Spec], dtype: str | None) -> None
         return
     wanted = dtype if dtype in elements else elements.most_common(1)[0][0]
 
-    def align(config: dict) -> bool:
-        changed = False
-        for key, value in config.items():
-            if isinstance(value, dict) and key != "quantization_config":
-                changed |= align(value)
-            elif key in ("dtype", "torch_dtype") and value in FLOATS and (dtype or value not in elements):
-                changed |= value != wanted
-                config[key] = wanted
-        return changed
+    def wrong_keys(values: dict) -> list[str]:
+        keys = [key for key in ("dtype", "torch_dtype") if str(values.get(key)) in FLOATS and values[key] != wanted]
+        return [key for key in keys if dtype or values[key] not in elements]
 
-    config = folders.read_json(path)
-    if align(config):
-        path.write_bytes(folders.json_bytes(config))
+    def align(values: dict, config: object) -> None:
+        """Goes into sub-configs, such as a vision tower's, and not into settings that only look like one."""
+        values.update(dict.fromkeys(wrong_keys(values), wanted))
+        for key, part in getattr(config, "__dict__", {}).items():
+            if isinstance(part, transformers.PretrainedConfig) and isinstance(values.get(key), dict):
+                align(values[key], part)
+
+    values = folders.read_json(path)
+    if dtype or wrong_keys(values):
+        align(values, getattr(model, "config", None))
+        if values != folders.read_json(path):
+            path.write_bytes(folders.json_bytes(values))

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
 from torch import nn
 
 from hfsavefix.errors import SaveError, describe, some
-from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model.stand_ins import configs, twin
+from hfsavefix.model.stand_ins import probe
+from hfsavefix.model.stand_ins.probe import Names, Ties, UnplannableError
 from hfsavefix.model.tensors import Tensors
-
-Ties = Mapping[str, Hashable]  # tied names have equal values
-Write = Callable[[Optional[nn.Module], Optional[Tensors]], object]
-
-
-class UnplannableError(SaveError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -78,14 +69,10 @@ def as_named(specs: Mapping[str, Spec]) -> list[Step]:
     return [Step((name,), {name: spec}) for name, spec in specs.items()]
 
 
-def plan(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], folder: Path, write: Write) -> list[Step]:
-    """What `write` would make of these tensors, none of which is read. It leaves its side files in `folder`."""
-    if model is None or not state:
-        write(None, None)
-        return []
-    names = _saved_names(model, state, folder, write)
+def steps_for(model: nn.Module | None, names: Names, specs: Mapping[str, Spec]) -> list[Step]:
+    """What upstream would make of the tensors that it saves under these names. None of them is read."""
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
-    if revert is None:
+    if revert is None or not names:
         return [Step((name,), {saved: specs[name]}) for name, saved in names.items()]
     try:
         return _converted(partial(revert, model), {name: specs[name] for name in names})
@@ -96,52 +83,8 @@ def plan(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], folder
 def of(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], scratch: Path | None = None) -> list[Step]:
     """What `model.save_pretrained` would make of these tensors."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        return plan(model, state, specs, Path(folder), partial(save_weights, Path(folder)))
-
-
-def save_weights(folder: Path, model: Any, state: Tensors | None) -> None:
-    """Only the weight file, whatever is wrong with the configs."""
-    if model is None:
-        return
-    for attribute in configs.FILES.keys() & vars(model).keys():
-        if vars(model)[attribute] is not None:
-            vars(model)[attribute] = configs.lenient(vars(model)[attribute], folders.CONFIG)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        model.save_pretrained(scratch, state_dict=state)
-        shutil.copyfile(Path(scratch, folders.SINGLE_FILE), folder / folders.SINGLE_FILE)
-
-
-def _saved_names(model: Any, state: Ties, folder: Path, write: Write) -> dict[str, str]:
-    """Have upstream save one number per tensor, and see which survive its tie removal, under which names."""
-    names = list(state)
-    numbered = {name: torch.tensor([number]) for number, name in enumerate(names)}
-    first_name = {state[name]: name for name in reversed(names)}
-
-    def save(numbers: Tensors) -> None:
-        probe = twin.shallow_copy(model)
-        # v5's conversions need the shapes, and are planned apart.
-        method, fixed = probe.save_pretrained, {"save_original_format": False, "max_shard_size": "1GB"}
-        vars(probe)["save_pretrained"] = lambda *args, **kwargs: method(*args, **{**kwargs, **fixed})
-        write(probe, numbers)
-
-    try:
-        try:
-            save({name: numbered[first_name[state[name]]] for name in names})
-        except RuntimeError:  # a tie that the model does not declare: both names are saved
-            save(dict(numbered))
-        saved = safetensors.torch.load((folder / folders.SINGLE_FILE).read_bytes())
-    except Exception as error:
-        if isinstance(error, OSError) or "os error" in str(error):  # the disk's fault, as safetensors words it
-            raise
-        raise UnplannableError(f"its names cannot be worked out without its values ({describe(error)})") from error
-    (folder / folders.SINGLE_FILE).unlink()
-    found = {}
-    for saved_name, number in saved.items():
-        # Either name of a tie has the same values, but only the surviving one is converted rightly.
-        found[saved_name if saved_name in state else names[int(number)]] = saved_name
-        if saved_name in state and state[saved_name] != state[names[int(number)]]:
-            raise UnplannableError(f"transformers saves another tensor under the name {saved_name}")
-    return {name: found[name] for name in names if name in found}
+        names = probe.saved_names(model, state, Path(folder), partial(probe.save_weights, Path(folder)))
+    return steps_for(model, names, specs)
 
 
 class _Traced(torch.Tensor):

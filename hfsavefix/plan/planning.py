@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from hfsavefix.log import logger
 from hfsavefix.model import pieces, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.pieces import Piece
+from hfsavefix.model.stand_ins import probe
+from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.plan import dtypes, layout
@@ -53,22 +56,34 @@ class Plan:
         return {name: spec for specs in self.files.values() for name, spec in specs.items()}
 
 
-def streamed(inventory: Inventory, options: Options, file_name: str, folder: Path, write: layout.Write) -> Plan | None:
+def learn_names(inventory: Inventory, folder: Path, write: probe.Write) -> Names | None:
     """None unless we can write the very tensors that upstream would. `write` puts the side files in `folder`."""
     if not can_stream(inventory):
         return None
-    inputs = cast(inventory, options.dtype)
-    if not inputs:
+    if not inventory.weights:
         raise verify.refuse([])
-    state = {name: inventory.weights[name] for name in inventory.state or ()}
+    with _unless_unplannable():
+        state = {name: inventory.weights[name] for name in inventory.state or ()}
+        return probe.saved_names(inventory.twin, state, folder, write)
+    return None
+
+
+def streamed(inventory: Inventory, options: Options, file_name: str, names: Names, writers: int = 1) -> Plan | None:
+    """None if upstream's conversions need the tensors' values."""
+    inputs = cast(inventory, options.dtype)
+    with _unless_unplannable():
+        steps = [_computing(step, inventory, inputs) for step in layout.steps_for(inventory.twin, names, inputs)]
+        steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
+        return shared_out(steps, inventory, options, file_name, writers)
+    return None
+
+
+@contextlib.contextmanager
+def _unless_unplannable() -> Iterator[None]:
     try:
-        steps = layout.plan(inventory.twin, state, inputs, folder, write)
-    except layout.UnplannableError as error:
+        yield
+    except probe.UnplannableError as error:
         logger.warning(f"the model is gathered whole, because it cannot be streamed: {error}")
-        return None
-    steps = [_computing(step, inventory, inputs) for step in steps]
-    steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
-    return shared_out(steps, inventory, options, file_name, 1)
 
 
 def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_name: str, writers: int) -> Plan:
@@ -91,13 +106,13 @@ def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_n
         names = [f"model-{next(numbers):05d}-of-{count:05d}.safetensors" if count > 1 else file_name for _ in runs]
         files = {file: {name: specs[name] for name in run} for file, run in zip(names, runs)}
         shares.append(Share(own, _batched(own, inventory, inputs), files))
-    return Plan(shares or [Share()])
+    return Plan(shares + [Share()] * (writers - len(shares)))
 
 
 def gathered(inventory: Inventory, options: Options, wants_base: bool) -> Plan:
     """For a writer that takes the tensors in memory. Of an adapter, the frozen base stays where it is."""
     specs = cast(inventory, options.dtype)
-    names = inventory.stand_ins if wants_base or not wrappers.has_adapter(inventory.twin) else of_adapters(inventory)
+    names = inventory.weights if wants_base or not wrappers.has_adapter(inventory.twin) else of_adapters(inventory)
     once = {inventory.weights[name]: name for name in names}.values()  # of each tie
     steps = [_computing(Step((name,), {name: specs[name]}, dict), inventory, specs) for name in once]
     return Plan([Share(steps, _batched(steps, inventory, specs))])

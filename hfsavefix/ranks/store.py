@@ -1,19 +1,18 @@
-"""Agreement through a c10d store. Not through NCCL, whose watchdog would abort ranks that wait for a slow disk.
+"""A session through a c10d store. Not through NCCL, whose watchdog would abort ranks that wait for a slow disk.
 
-Each save has a random id, and its keys are named `ID/PHASE`. So nothing that an interrupted save or a dead worker has
-left in the store can be taken for part of this one. A phase has one verdict, which the first rank to know it sets.
+Each meeting has a random id, and its keys are named `ID/STEP`. So nothing that an interrupted save or a dead worker
+has left in the store can be taken for part of this one. A step has one verdict; the first to be set holds.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import datetime
-import functools
 import json
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -21,64 +20,40 @@ import torch.distributed as dist
 from hfsavefix.background import Worker
 from hfsavefix.errors import SaveError, some
 from hfsavefix.log import logger
-from hfsavefix.ranks import agreement, transport
-from hfsavefix.ranks.agreement import SAVE, AgreedError, Ranks, RanksMissingError
+from hfsavefix.ranks import session, transport
+from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session, Verdict
 
 T = TypeVar("T")
+Answer = TypeVar("Answer")
 LINGER_SECONDS = 10.0
-
-
-def of_this_process(timeout: float) -> Ranks:
-    store = of_process_group()
-    if store is None or dist.get_world_size() == 1:
-        return Ranks()
-    return StoreRanks(store, dist.get_rank(), dist.get_world_size(), timeout, has_process_group=True)
-
-
-def of_process_group() -> dist.Store | None:
-    if not dist.is_available() or not dist.is_initialized():
-        return None
-    store = inner = dist.distributed_c10d._get_default_store()
-    while hasattr(inner, "underlying_store"):
-        inner = inner.underlying_store
-    return None if type(inner).__name__ == "DummyStore" else store  # torch-xla's, under XLA_USE_DUMMY_STORE
-
-
-def of_torchrun() -> dist.Store | None:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
-    return _connect(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-
-
-@functools.cache
-def _connect(host: str, port: int) -> dist.Store:
-    return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=60), wait_for_workers=False)
+_ACTIVE = "hfsavefix/active"
+_words: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class _OutdatedError(RanksMissingError):
-    """The id is that of an earlier save. In the roll call, that only means trying the next."""
+    """The id is that of an earlier meeting. On arrival, that only means trying the next."""
 
 
-class StoreRanks(Ranks):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, has_process_group: bool) -> None:
+class StoreSession(Session):
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, has_process_group: bool, channel: str = "main"
+    ) -> None:
+        """A meeting that is held inside another needs a `channel` of its own."""
         super().__init__(rank, size, timeout)
-        self.store, self.has_process_group = store, has_process_group
-        self._save = self._last_phase = ""
-        self._started = 0.0
+        self.store, self.has_process_group, self._channel = store, has_process_group, f"hfsavefix/{channel}"
+        self._id = self._last_step = ""
+        self._arriving: tuple[str, float] | None = None  # the call, and since when
         self._worker: Worker | None = None
 
     @contextlib.contextmanager
-    def together(self, channel: str = SAVE) -> Iterator[None]:
+    def meeting(self, call: str, folder: Path) -> Iterator[None]:
         # Collectives run in a thread: one that Ctrl-C cut short on one rank would pair with the next save's.
         with Worker() as self._worker:
             try:
-                with super().together(channel):
+                with super().meeting(call, folder):
                     yield
-            except AgreedError:
-                self._leave()
-                raise
-            except BaseException:
-                self._leave(lingers=False)
+            except BaseException as error:
+                self._leave(lingers=isinstance(error, AgreedError))
                 raise
             self._leave()
 
@@ -87,73 +62,106 @@ class StoreRanks(Ranks):
             return action()
         return self._worker.submit(transport.on_this_device(action)).result()
 
-    def _roll_call(self, channel: str) -> None:
-        self._started = time.monotonic()
-        while True:
+    def _arrive(self, call: str, folder: str, given_up: str | None) -> None:
+        self._arriving = call, time.monotonic()
+        while self._arriving:
             try:
-                self._join(f"hfsavefix/{channel}")
-                moved_on = self.exchange("arrive", self.given_up if self.given_up != self.folder else None)
-                late_for = [rank for rank, folder in moved_on.items() if folder == self.folder]
-                if late_for:
+                self._join()
+                callers, abandoned = self.step("arrive", [call, folder, given_up], _compare_arrivals)
+                if abandoned:
                     self._end(self._outdated)
-                    raise RanksMissingError(f"rank {some(late_for)} has given this save up, and begun another")
-                self.exchange("confirm")  # an arrival may be that of a worker which has died since
-                return
+                if folder in abandoned:
+                    raise RanksMissingError(f"rank {abandoned[folder]} has given this save up, and begun another")
+                self._arriving = call, time.monotonic()
+                self.wait("confirm")  # an arrival may be that of a worker which has died since
+                self._arriving = None
             except _OutdatedError:
                 continue
             except BaseException:
                 self._abandon()
                 raise
+        if len(callers) > 1:
+            self._leave()
+        session.require_one_call(callers)
 
-    def _join(self, channel: str) -> None:
-        """Take the current id, or replace it if that save has ended or this rank has been in it before."""
-        current, last = f"{channel}/current", f"{channel}/last/{self.rank}"
-        self._last_phase = ""
+    def _join(self) -> None:
+        """Takes the current id, or replaces it if that meeting has ended or this rank has been in it before."""
+        current, last = f"{self._channel}/current", f"{self._channel}/last/{self.rank}"
+        self._last_step = ""
         while True:
-            self._save = self._set_once(current, f"{channel}/{secrets.token_hex(8)}")
-            if not self._peek(f"{self._save}/end") and self._peek(last) != self._save:
-                return self.store.set(last, self._save)
+            self._id = self._set_once(current, f"{self._channel}/{secrets.token_hex(8)}")
+            if not self._peek(f"{self._id}/end") and self._peek(last) != self._id:
+                return self.store.set(last, self._id)
             self._end(self._outdated)
-            self.store.compare_set(current, self._save, f"{channel}/{secrets.token_hex(8)}")
+            self.store.compare_set(current, self._id, f"{self._channel}/{secrets.token_hex(8)}")
 
-    def exchange(self, phase: str, value: T | None = None) -> dict[int, T]:
-        key = f"{self._save}/{phase}"
-        self.append(f"{key}/arrived", json.dumps([self.rank, value]) + "\n")
-        if self.store.add(f"{key}/count", 1) >= self.size:
-            values = [item for item in sorted(self._arrived(key).items()) if item[1] is not None]
-            self._set_once(key, json.dumps({"values": values}))
-        verdict = json.loads(self._wait(key, self._started if phase == "arrive" else time.monotonic()))
-        if "values" not in verdict:
+    def step(self, name: str, value: T | None, decide: Callable[[dict[int, T]], Answer], on: int = 0) -> Answer:
+        key = f"{self._id}/{name}"
+        self._offer(key, value)
+        if self.rank == on:
+            self._poll(key, lambda: self.store.add(f"{key}/count", 0) >= self.size)
+            if not self._peek(key):
+                values = {rank: offer for rank, offer in sorted(self._offers(key).items()) if offer is not None}
+                self._set_once(key, json.dumps({"answer": decide(values)}))
+        return self._answer(key)
+
+    def wait(self, name: str) -> None:
+        key = f"{self._id}/{name}"
+        if self._offer(key, None) >= self.size:
+            self._set_once(key, json.dumps({"answer": None}))
+        self._answer(key)
+
+    def _offer(self, key: str, value: object) -> int:
+        """Returns how many ranks have reached this step."""
+        if value is not None or self._arriving:
+            self._append(f"{key}/offers", json.dumps([self.rank, value]) + "\n")
+        return self.store.add(f"{key}/count", 1)
+
+    def _offers(self, key: str) -> dict[int, Any]:
+        return dict(json.loads(line) for line in self._peek(f"{key}/offers").splitlines())
+
+    def _answer(self, key: str) -> Any:
+        verdict = json.loads(self._poll(key))
+        if "answer" not in verdict:
             self._end(verdict)
             raise self._error_of(verdict)
-        self._forget_last_phase()
-        self._last_phase = key
-        return dict(verdict["values"])
+        if self.rank == 0 and self._last_step:  # every rank has read it by now
+            for suffix in ("", "/offers", "/count"):
+                self.store.delete_key(self._last_step + suffix)
+        self._last_step = key
+        return verdict["answer"]
 
-    def _wait(self, key: str, since: float) -> str:
-        started, limits = time.monotonic(), sorted({min(agreement.REPORT_AFTER_SECONDS, self.timeout), self.timeout})
-        while not (verdict := self._peek(key)):
-            if end := self._peek(f"{self._save}/end"):
+    def _poll(self, key: str, is_ready: Callable[[], bool] = bool) -> str:
+        """Returns the step's verdict, or "" once `is_ready()`. `store.wait` would hold off signal handlers."""
+        started, has_warned = time.monotonic(), False
+        while not (verdict := self._peek(key)) and not is_ready():
+            if end := self._peek(f"{self._id}/end"):
                 return self._set_once(key, end)
-            if limits and time.monotonic() - since > limits[0]:
-                # Writers have answered the roll call, and may take as long as their disks do.
-                missing = sorted(set(range(self.size)) - self._arrived(key).keys() - set(self.writers))
-                if limits.pop(0) < self.timeout and missing:
-                    logger.warning(f"rank {self.rank} is waiting for rank {some(missing, 16)} to call {self.call}")
-                elif missing:
-                    message = agreement.did_not_join(
-                        f"rank {some(missing, 16)} of {self.size}", self.timeout, self.call
-                    )
-                    self._set_once(key, json.dumps({"absent": message, "missing": missing}))
+            if self._arriving:
+                has_warned = self._watch_the_deadline(key, *self._arriving, has_warned)
             time.sleep(min(0.0002 + (time.monotonic() - started) / 10, 0.2))
         return verdict
 
-    def _error_of(self, verdict: dict[str, Any]) -> SaveError:
+    def _watch_the_deadline(self, key: str, call: str, since: float, has_warned: bool) -> bool:
+        """Names the missing ranks, first in a warning and at `timeout` in the verdict. Says if it has warned."""
+        waited = time.monotonic() - since
+        if waited < self.timeout and (has_warned or waited < session.REPORT_AFTER_SECONDS):
+            return has_warned
+        missing = sorted(set(range(self.size)) - self._offers(key).keys())
+        if waited >= self.timeout:
+            missing = missing or [0]  # it has died since it arrived, or it would have answered
+            message = session.did_not_join(f"rank {some(missing, 16)} of {self.size}", self.timeout, call)
+            self._set_once(key, json.dumps({"absent": message, "missing": missing}))
+        elif missing:
+            logger.warning(f"rank {self.rank} is waiting for rank {some(missing, 16)} to call {call}")
+        return True
+
+    def _error_of(self, verdict: Verdict) -> SaveError:
         is_outdated = verdict.get("outdated") or self.rank in verdict.get("missing", ())
         return _OutdatedError(verdict["absent"]) if is_outdated else super()._error_of(verdict)
 
     @property
-    def _outdated(self) -> dict[str, Any]:
+    def _outdated(self) -> Verdict:
         return {"absent": f"rank {self.rank} has begun another save", "outdated": True}
 
     def _fail(self, message: str) -> SaveError:
@@ -163,29 +171,42 @@ class StoreRanks(Ranks):
         with contextlib.suppress(RuntimeError):  # the store may be gone
             self._end(self._interrupted)
 
-    def _end(self, verdict: dict[str, Any]) -> dict[str, Any]:
-        """Settle every phase that is still open. Returns the first verdict that any rank gave."""
-        return json.loads(self._set_once(f"{self._save}/end", json.dumps(verdict)))
+    def _end(self, verdict: Verdict) -> Verdict:
+        """Settles every step that is still open. Returns the first verdict that any rank gave."""
+        return json.loads(self._set_once(f"{self._id}/end", json.dumps(verdict)))
 
     def _leave(self, lingers: bool = True) -> None:
         """Rank 0 may host the store and exit next, so it stays until the others have read the last verdict."""
-        deadline, key = time.monotonic() + LINGER_SECONDS, f"{self._save}/left"
+        deadline, key = time.monotonic() + LINGER_SECONDS, f"{self._id}/left"
         with contextlib.suppress(RuntimeError):
             self.store.add(key, 1)
-            while lingers and self.rank == 0 and self.store.add(key, 0) < self.size:
-                if time.monotonic() > deadline:
-                    break
+            while lingers and self.rank == 0 and self.store.add(key, 0) < self.size and time.monotonic() < deadline:
                 time.sleep(0.001)
 
-    def _forget_last_phase(self) -> None:
-        if self.rank == 0 and self._last_phase:
-            for suffix in ("", "/arrived", "/count"):
-                self.store.delete_key(self._last_phase + suffix)
+    def pass_word(self, word: bool, listens: bool) -> bool | None:
+        """Words are numbered anew after each meeting, so one that rank 0 has left alone misleads no later call."""
+        since = f"hfsavefix/words/{session.meetings[self.rank]}"
+        _words[self.rank, since] += 1
+        key, deadline = f"{since}/{_words[self.rank, since]}", time.monotonic() + self.timeout
+        with contextlib.suppress(RuntimeError):  # rank 0 has exited, and its store with it
+            if self.rank == 0:
+                self.store.set(key, json.dumps(word))
+            while listens and time.monotonic() < deadline:
+                if heard := self._peek(key):
+                    return json.loads(heard)
+                time.sleep(0.02)
+        if listens and time.monotonic() >= deadline:
+            raise RanksMissingError(session.did_not_join("rank 0", self.timeout, "save_pretrained()"))
+        return None
 
-    def _arrived(self, key: str) -> dict[int, Any]:
-        return dict(json.loads(line) for line in self._peek(f"{key}/arrived").splitlines())
+    def sign_in(self) -> None:
+        self._append(_ACTIVE, f"{self.rank} ")
 
-    def append(self, key: str, text: str) -> None:
+    def inactive_ranks(self) -> set[int]:
+        active = set(map(int, self._peek(_ACTIVE).split()))
+        return set(range(self.size)) - active if active else set()
+
+    def _append(self, key: str, text: str) -> None:
         self.store.append(key, text)  # type: ignore[attr-defined]
 
     def _set_once(self, key: str, value: str) -> str:
@@ -195,3 +216,10 @@ class StoreRanks(Ranks):
         """Empty if it is not set. `get` would wait for that, and torch 2.2 takes 0.2 s to send an empty value."""
         value = self.store.compare_set(key, "?", "?").decode()
         return "" if value == "?" else value
+
+
+def _compare_arrivals(arrivals: dict[int, list]) -> tuple[dict[str, int], dict[str, int]]:
+    """A rank for each call, and for each folder that some rank still waits to save although that one has given up."""
+    folders = {folder for _, folder, _ in arrivals.values()}
+    abandoned = {left: rank for rank, (_, folder, left) in arrivals.items() if left in folders and left != folder}
+    return {call: rank for rank, (call, _, _) in reversed(arrivals.items())}, abandoned

@@ -15,10 +15,6 @@ from hfsavefix.resume import restore
 _OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
 
 
-def is_cut(model: object) -> bool:
-    return bool(getattr(model, "is_distributed_loading_by_transformers", False))
-
-
 def can_be_checkpointed() -> bool:
     try:
         from transformers.distributed import checkpoint

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from accelerate.utils import fsdp_utils
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
@@ -38,25 +36,24 @@ def _is_fsdp2(plugin: Plugin) -> bool:
     return getattr(plugin, "fsdp_version", 1) == 2
 
 
-def _accelerate_uses(function: str, name: str) -> bool:
-    return name in inspect.unwrap(getattr(fsdp_utils, function)).__code__.co_names
-
-
-def load_optimizer(plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.Module, checkpoint: Path) -> bool:
+def load_optimizer(
+    plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]
+) -> bool:
     """Collective. Returns False, having changed nothing, where accelerate does it right.
 
     `dcp.load` reads only what it is asked for, and accelerate asks for what a new optimizer has, which is nothing.
+    `holds` says whether the installed accelerate has a trait.
     """
     if plugin.state_dict_type == StateDictType.FULL_STATE_DICT or not (checkpoint / OPTIMIZER).is_dir():
         return False
     is_sharded = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
-    if is_sharded and _accelerate_uses("load_fsdp_optimizer", "_init_optim_state"):  # our diff
+    if is_sharded and holds("FSDP1's optimizer is initialised"):  # our diff
         return False
     reader = dcp.FileSystemReader(checkpoint / OPTIMIZER)
     if "optimizer" in reader.read_metadata().state_dict_metadata:  # torch 2.2 stores one without tensors as a blob
         return False
     if _is_fsdp2(plugin):
-        if _accelerate_uses("load_fsdp_optimizer", "get_optimizer_state_dict"):
+        if holds("FSDP2's optimizer is initialised"):
             return False
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -94,14 +91,13 @@ def _room_for_state(model: nn.Module, reader: dcp.FileSystemReader) -> dict[str,
     return room
 
 
-def load_model(trainer: Trainer, checkpoint: Path) -> bool:
+def load_model(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]) -> bool:
     """Collective. Returns False, having changed nothing, where transformers does it right."""
-    plugin, model = trainer.accelerator.state.fsdp_plugin, trainer.model
-    assert model is not None
+    plugin = trainer.accelerator.state.fsdp_plugin
     if wrappers.is_a(wrappers.bare(model), "peft", "PeftModel"):
         # Older releases write one rank's shards of the adapter as its full state dict.
         is_mixed = plugin.state_dict_type == StateDictType.FULL_STATE_DICT
-        is_mixed = is_mixed and not _accelerate_uses("_set_model_state_dict", "full_state_dict")
+        is_mixed = is_mixed and not holds("FSDP2's adapter is gathered")
         return (is_mixed or not _is_fsdp2(plugin)) and _load_adapters(model, checkpoint)
     local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
     # Before torch 2.6, the file opens only by unpickling all that it names.

@@ -19,6 +19,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.plan import layout
 from hfsavefix.plan.layout import Step
@@ -27,13 +28,12 @@ _PEFT_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
-def restore(trainer: transformers.Trainer, folder: Path, prefixes: bool, renames: bool) -> bool:
+def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool) -> bool:
     """Returns False, having changed nothing, if upstream can load this checkpoint itself.
 
     `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
     of names and folders, and cut tensors as `DistributedConfig` has cut the model's.
     """
-    model = trainers.model_of(trainer)
     entry = folders.entry_point(folder)
     if entry is None and not wrappers.has_adapter(wrappers.bare(model)):
         return False
@@ -54,7 +54,7 @@ def restore(trainer: transformers.Trainer, folder: Path, prefixes: bool, renames
     state = {name: source.weights[name].spec for name in source.state}
     as_saved = converted = layout.as_named(state)
     if isinstance(source.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(source.twin):
-        with contextlib.suppress(layout.UnplannableError):
+        with contextlib.suppress(probe.UnplannableError):
             converted = layout.of(source.twin, {name: source.weights[name] for name in state}, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.

@@ -27,7 +27,7 @@ class Scenario:
 
 TOLERANCE = 1e-5  # on the logits
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
-_RESUME = "resume_and_save"
+_RESUME, _PRETRAINED = "resume_and_save", "train_and_save_pretrained"
 
 SCENARIOS = (
     Scenario(
@@ -48,12 +48,9 @@ SCENARIOS = (
     Scenario("parallel-save", "pipeline stages", Setup("distributed", parallel={"pp_size": 2})),
     Scenario("parallel-save", "context parallel, FSDP2", Setup("fsdp2", parallel={"cp_size": 2})),
     Scenario("parallel-save", "DeepSpeed AutoTP", Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})),
-    Scenario(
-        "save-pretrained",
-        "ZeRO-3, save_pretrained",
-        Setup("zero3", zero={"stage3_gather_16bit_weights_on_model_save": True}),
-        "save_pretrained_afterwards",
-    ),
+    Scenario("save-pretrained", "ZeRO-3, save_pretrained", Setup("zero3"), _PRETRAINED),
+    Scenario("save-pretrained", "FSDP1, save_pretrained", Setup("fsdp1"), _PRETRAINED),
+    Scenario("save-pretrained", "FSDP1, PEFT's save_pretrained", Setup("fsdp1", tuning="lora"), _PRETRAINED),
     Scenario("xla-fsdp", "XLA FSDP v1", Setup("xla-fsdp")),
     Scenario("xla-fsdp", "XLA FSDP v2 (SPMD)", Setup("xla-spmd", ranks=1)),
     Scenario("xla-fsdp", "XLA, training after a save", Setup("xla"), "train_on_after_a_save"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import transformers
@@ -26,13 +25,9 @@ def train_and_save(setup: Setup, base: str) -> dict[str, Any]:
     return {"sharded": sharded}
 
 
-def save_pretrained_afterwards(setup: Setup, base: str) -> dict[str, Any]:
-    """Every rank calls it. Refusing is as good as saving, so long as the model that `save_model` wrote stays."""
+def train_and_save_pretrained(setup: Setup, base: str) -> dict[str, Any]:
     trainer = training.cut(setup, base)
-    trainer.save_model("saved")
-    trainer.accelerator.wait_for_everyone()
-    with contextlib.suppress(ValueError):
-        trainer.model.save_pretrained("saved", is_main_process=trainer.is_world_process_zero())
+    trainer.model.save_pretrained("saved", is_main_process=trainer.is_world_process_zero())
     training.record_logits(trainer, setup)
     return {"sharded": training.is_sharded(trainer, base)}
 

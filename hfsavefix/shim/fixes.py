@@ -1,4 +1,4 @@
-"""The fixes, as data: what each relies on upstream, and what it wraps."""
+"""The fixes, as data: the fault that each mends, and every upstream function that is wrapped for it."""
 
 from __future__ import annotations
 
@@ -7,157 +7,161 @@ from typing import NamedTuple
 
 class Fix(NamedTuple):
     fault: str
-    needs: str  # the package without which the fault cannot occur
-    relies_on: tuple[str, ...]  # "file::function", fingerprinted in pins.json
+    needs: str = "transformers"  # the package without which the fault cannot occur
+    also_pins: tuple[str, ...] = ()  # functions that hold the fault, but are not wrapped
 
 
 class Wrap(NamedTuple):
-    module: str
-    attribute: str
-    wrapper: str  # "file:function" in this package
-    fixes: tuple[str, ...]  # switched on while any of these is
+    function: str  # "module:qualified name", where upstream defines it
+    wrapper: str  # "file:function" in this folder
+    fixes: tuple[str, ...]  # it runs while any of these is on
+    bound_in: tuple[str, ...] = ()  # the modules whose name for the function is wrapped, if not just its own
+    even_if_fixed: bool = False  # it also runs on code that is known not to have the fault
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Each module that is patched, with the attribute."""
+        home, _, attribute = self.function.partition(":")
+        return [(module, attribute) for module in self.bound_in or (home,)]
 
 
-def _trainer(*functions: str) -> tuple[str, ...]:
-    return tuple(f"transformers/trainer.py::{function}" for function in functions)
-
-
-_SAVE = _trainer("save_model", "_save")
-_LOAD = _trainer("_load_from_checkpoint", "_load_best_model")
-_NEURON_TRAINERS = ("optimum/neuron/trainers.py", "optimum/neuron/trainers/transformers.py")
+_IN_TRAINER = "transformers.trainer"
+_TRAINER = f"{_IN_TRAINER}:Trainer"
+_UTILS = "transformers.trainer_utils"
+_JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
+_LOGGERS = "transformers.integrations.integration_utils"
+_FSDP = "accelerate.utils.fsdp_utils"
+_NEURON_TRAINERS = (
+    "optimum.neuron.trainers:AugmentTrainerForNeuronMixin",
+    "optimum.neuron.trainers:_TrainerForNeuron",
+    "optimum.neuron.trainers.transformers:NeuronTrainer",
+)
+# Only the new object is noted, so no release's code can matter, and these constructors need no pin.
+_SHARDING = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel",
+    "torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel:XlaFullyShardedDataParallel",
+    "deepspeed.runtime.engine:DeepSpeedEngine",
+)
 
 FIXES = {
-    "ddp-unwrap": Fix(
-        "a model wrapped by DDP or torch.compile is saved with prefixed keys",
-        "transformers",
-        (*_SAVE, *_LOAD, *_trainer("_wrap_model")),
-    ),
-    "fsdp-sharded": Fix("FSDP with a sharded or local state dict saves nothing", "transformers", _SAVE),
-    "fsdp-compile": Fix(
-        "unwrapping a compiled model drops its FSDP wrapper",
-        "accelerate",
-        ("accelerate/utils/other.py::extract_model_from_parallel",),
-    ),
-    "zero3-gather": Fix("ZeRO-3 without the gather flag saves no weights", "deepspeed", _SAVE),
+    "ddp-unwrap": Fix("a model wrapped by DDP or torch.compile is saved with prefixed keys"),
+    "fsdp-sharded": Fix("FSDP with a sharded or local state dict saves nothing"),
+    "fsdp-compile": Fix("unwrapping a compiled model drops its FSDP wrapper", "accelerate"),
+    "zero3-gather": Fix("ZeRO-3 without the gather flag saves no weights", "deepspeed"),
     "parallel-save": Fix(
-        "a model cut by tensor, expert, sequence or pipeline parallelism is saved in part, or not at all",
-        "transformers",
-        _SAVE,
+        "a model cut by tensor, expert, sequence or pipeline parallelism is saved in part, or not at all"
     ),
     "xla-fsdp": Fix(
         "XLA FSDP saves one rank's shard, cannot resume, or stops training",
         "torch_xla",
-        (
-            *_SAVE,
-            *_trainer("_save_tpu", "_prepare_for_training", "_clip_grad_norm"),
-            "transformers/integrations/tpu.py::save_tpu_checkpoint",
-            "accelerate/data_loader.py::skip_first_batches",
-        ),
+        (f"{_TRAINER}._save_tpu", "transformers.integrations.tpu:save_tpu_checkpoint"),
     ),
     "neuron-save": Fix(
         "optimum-neuron writes from every rank, stops training, or leaves only shards",
         "optimum/neuron",
-        (
-            *(f"{file}::save_model" for file in _NEURON_TRAINERS),
-            f"{_NEURON_TRAINERS[0]}::_save_xla",
-            "optimum/neuron/accelerate/utils/misc.py::create_patched_save_pretrained",
-        ),
+        tuple(f"{trainer}._save_xla" for trainer in _NEURON_TRAINERS[:2]),
     ),
-    "safe-write": Fix(
-        "a crash, a stale file or a bad side file costs the model",
-        "transformers",
-        _SAVE,
-    ),
-    "save-pretrained": Fix(
-        "save_pretrained and merge_and_unload take a sharded model's placeholders for its weights", "transformers", ()
-    ),
-    "load-best": Fix("load-best and resume skip tensors that saving renamed", "transformers", _LOAD),
-    "safe-checkpoint": Fix(
-        "a run that is killed during a checkpoint cannot resume, or goes on differently",
-        "transformers",
-        ("transformers/trainer_utils.py::get_last_checkpoint",),
-    ),
+    "safe-write": Fix("a crash, a stale file or a bad side file costs the model"),
+    "save-pretrained": Fix("save_pretrained and merge_and_unload take a sharded model's placeholders for its weights"),
+    "load-best": Fix("load-best and resume skip tensors that saving renamed"),
+    "safe-checkpoint": Fix("a run that is killed during a checkpoint cannot resume, or goes on differently"),
     "fsdp-resume": Fix(
         "FSDP resumes with an empty optimizer, or without its adapter",
         "accelerate",
-        tuple(f"accelerate/utils/fsdp_utils.py::{name}" for name in ("_set_model_state_dict", "load_fsdp_optimizer")),
+        (f"{_FSDP}:_set_model_state_dict",),
     ),
 }
 
-SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
-_TRAINER = "transformers.trainer"
+_SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint")
-_UTILS = "transformers.trainer_utils"
-_JIT = "transformers.trainer_jit_checkpoint"
+_CHECKPOINT, _PRETRAINED, _XLA = ("safe-checkpoint",), ("save-pretrained",), ("xla-fsdp",)
+_SKIP_BATCHES = "accelerate.data_loader:skip_first_batches"
+_SKIP_BATCHES_IN = ("accelerate.data_loader", "accelerate", _IN_TRAINER)
 
+# Of two wrappers of one function, the earlier is the outer.
 WRAPS = (
-    Wrap(_TRAINER, "Trainer.save_model", "saving:save_model", SAVING),
-    Wrap(_TRAINER, "Trainer._save", "saving:direct_save", SAVING),
-    Wrap(_TRAINER, "Trainer.train", "checkpointing:train", (*SAVING, "safe-checkpoint")),
-    Wrap(_TRAINER, "Trainer.__init__", "loading:init", ("ddp-unwrap", "safe-checkpoint")),
-    Wrap(_TRAINER, "Trainer._wrap_model", "unwrapping:wrap_model", ("ddp-unwrap",)),
-    Wrap("transformers.modeling_utils", "unwrap_model", "unwrapping:unwrap_model", ("ddp-unwrap",)),
-    Wrap(_TRAINER, "Trainer._load_from_checkpoint", "loading:load_from_checkpoint", _LOADING),
-    Wrap(_TRAINER, "Trainer._load_best_model", "loading:load_best_model", (*_LOADING, "xla-fsdp")),
-    Wrap(_TRAINER, "load_fsdp_optimizer", "loading:load_fsdp_optimizer", ("fsdp-resume",)),
-    *(
-        Wrap(module, attribute, f"checkpointing:{wrapper}", ("safe-checkpoint",))
-        for module, attribute, wrapper in (
-            (_TRAINER, "Trainer._save_checkpoint", "save_checkpoint"),
-            (_TRAINER, "Trainer._push_from_checkpoint", "push_from_checkpoint"),
-            (_TRAINER, "Trainer._rotate_checkpoints", "rotate_method"),
-            (_TRAINER, "Trainer._sorted_checkpoints", "sort_method"),
-            (_TRAINER, "rotate_checkpoints", "rotate"),
-            (_UTILS, "sort_checkpoints", "sort"),
-            (_UTILS, "get_last_checkpoint", "get_last_checkpoint"),
-            (_TRAINER, "get_last_checkpoint", "get_last_checkpoint"),
-            (_JIT, "JITCheckpointCallback.on_step_begin", "jit_within_a_step"),
-            (_JIT, "JITCheckpointCallback.on_pre_optimizer_step", "jit_within_a_step"),
-            (_JIT, "JITCheckpointCallback.on_epoch_end", "jit_at_epoch_end"),
-            (_JIT, "JITCheckpointCallback.on_step_end", "jit_at_step_end"),
-        )
+    # Checkpoints
+    Wrap(f"{_TRAINER}.train", "checkpointing:train", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._save_checkpoint", "checkpointing:save_checkpoint", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._push_from_checkpoint", "checkpointing:postpone", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._rotate_checkpoints", "checkpointing:postpone", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._sorted_checkpoints", "checkpointing:sort_method", _CHECKPOINT),
+    Wrap(f"{_UTILS}:rotate_checkpoints", "checkpointing:postpone", _CHECKPOINT, (_IN_TRAINER,)),
+    Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort", _CHECKPOINT),
+    Wrap(f"{_UTILS}:get_last_checkpoint", "checkpointing:get_last_checkpoint", _CHECKPOINT, (_UTILS, _IN_TRAINER)),
+    Wrap(f"{_JIT}.on_step_begin", "signals:within_a_step", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_pre_optimizer_step", "signals:within_a_step", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_step_end", "signals:at_step_end", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_epoch_end", "signals:at_epoch_end", _CHECKPOINT),
+    # These change nothing. They tell the wrappers below what kind of call is under way.
+    Wrap(f"{_TRAINER}.train", "announcing:train", (*_SAVING, *_CHECKPOINT)),
+    Wrap(f"{_TRAINER}._save_checkpoint", "announcing:checkpoint", _SAVING),
+    Wrap(f"{_TRAINER}._tune_save_checkpoint", "announcing:tuning_checkpoint", _SAVING),
+    Wrap(f"{_LOGGERS}:WandbCallback.on_train_end", "announcing:logger", _SAVING),
+    Wrap(f"{_LOGGERS}:DVCLiveCallback.on_train_end", "announcing:logger", _SAVING),
+    Wrap("dvclive.huggingface:DVCLiveCallback.on_train_end", "announcing:logger", _SAVING),
+    # Saves
+    Wrap(f"{_TRAINER}.save_model", "saving:save_model", _SAVING),
+    Wrap(f"{_TRAINER}._save", "saving:direct_save", _SAVING),
+    Wrap(f"{_TRAINER}.train", "saving:train", _SAVING),
+    Wrap("transformers.modeling_utils:PreTrainedModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
+    Wrap("peft.peft_model:PeftModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
+    Wrap("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
+    Wrap("peft.tuners.lora.model:LoraModel.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
+    Wrap("accelerate.accelerator:Accelerator.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
+    *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
+    # Resume and load-best
+    Wrap(f"{_TRAINER}.__init__", "loading:init", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._load_from_checkpoint", "loading:load_from_checkpoint", _LOADING),
+    Wrap(f"{_TRAINER}._load_best_model", "loading:load_best_model", (*_LOADING, *_XLA)),
+    Wrap(f"{_TRAINER}._save_optimizer_and_scheduler", "loading:save_optimizer", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._load_optimizer_and_scheduler", "loading:load_optimizer", _CHECKPOINT),
+    Wrap(f"{_FSDP}:load_fsdp_optimizer", "loading:load_fsdp_optimizer", ("fsdp-resume",), (_IN_TRAINER,)),
+    Wrap(_SKIP_BATCHES, "loading:skip_first_batches", _CHECKPOINT, _SKIP_BATCHES_IN),
+    # Wrapped and compiled models
+    Wrap(f"{_TRAINER}.__init__", "unwrapping:init", ("ddp-unwrap",)),
+    Wrap(f"{_TRAINER}._wrap_model", "unwrapping:wrap_model", ("ddp-unwrap",)),
+    Wrap("transformers.modeling_utils:unwrap_model", "unwrapping:unwrap_model", ("ddp-unwrap",)),
+    Wrap(
+        "accelerate.utils.other:extract_model_from_parallel",
+        "unwrapping:extract_model",
+        ("fsdp-compile",),
+        ("accelerate.utils.other", "accelerate.utils", "accelerate.accelerator", "transformers.modeling_utils"),
     ),
+    # XLA
+    Wrap(f"{_TRAINER}._save_optimizer_and_scheduler", "xla_before_4_45:save_optimizer", _XLA),
+    Wrap(f"{_TRAINER}._load_optimizer_and_scheduler", "xla_before_4_45:load_optimizer", _XLA),
+    Wrap(_SKIP_BATCHES, "xla_before_4_45:skip_first_batches", _XLA, _SKIP_BATCHES_IN),
+    Wrap("transformers.trainer_pt_utils:get_dataloader_sampler", "xla_before_4_45:get_sampler", _XLA, (_IN_TRAINER,)),
+    Wrap(f"{_TRAINER}._prepare_for_training", "xla_v5:prepare_for_training", _XLA),
+    Wrap(f"{_TRAINER}._clip_grad_norm", "xla_v5:clip_grad_norm", _XLA),
+    Wrap(f"{_TRAINER}._get_grad_norm", "xla_v5:get_grad_norm", _XLA),
+    # Neuron. Every release, even one that is right otherwise, leaves a sharded save unfinished.
     *(
-        Wrap(module, f"{owner}.{method}", f"pretrained:{method}", ("save-pretrained",))
-        for module, owner, method in (
-            ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
-            ("peft.peft_model", "PeftModel", "save_pretrained"),
-            ("peft.tuners.tuners_utils", "BaseTuner", "merge_and_unload"),
-            ("peft.tuners.lora.model", "LoraModel", "merge_and_unload"),
-        )
-    ),
-    *(
-        Wrap(module, "extract_model_from_parallel", "unwrapping:extract_model", ("fsdp-compile",))
-        for module in (
-            "accelerate.utils.other",
-            "accelerate.utils",
-            "accelerate.accelerator",
-            "transformers.modeling_utils",
-        )
-    ),
-    Wrap(_TRAINER, "Trainer._save_optimizer_and_scheduler", "loading:save_optimizer", ("xla-fsdp", "safe-checkpoint")),
-    Wrap(_TRAINER, "Trainer._load_optimizer_and_scheduler", "loading:load_optimizer", ("xla-fsdp", "safe-checkpoint")),
-    *(
-        Wrap(module, "skip_first_batches", "loading:skip_first_batches", ("xla-fsdp", "safe-checkpoint"))
-        for module in ("accelerate.data_loader", "accelerate", _TRAINER)
-    ),
-    Wrap(_TRAINER, "get_dataloader_sampler", "xla_before_4_45:get_dataloader_sampler", ("xla-fsdp",)),
-    Wrap(_TRAINER, "Trainer._prepare_for_training", "xla_v5:prepare_for_training", ("xla-fsdp",)),
-    Wrap(_TRAINER, "Trainer._clip_grad_norm", "xla_v5:clip_grad_norm", ("xla-fsdp",)),
-    Wrap(_TRAINER, "Trainer._get_grad_norm", "xla_v5:get_grad_norm", ("xla-fsdp",)),
-    # Also on under safe-write: every release, even one that is right otherwise, leaves sharded saves unfinished.
-    *(
-        Wrap(module, f"{name}.save_model", "neuron:save_model", ("neuron-save", "safe-write"))
-        for module, name in (
-            ("optimum.neuron.trainers", "AugmentTrainerForNeuronMixin"),
-            ("optimum.neuron.trainers", "_TrainerForNeuron"),
-            ("optimum.neuron.trainers.transformers", "NeuronTrainer"),
-        )
+        Wrap(f"{trainer}.{method}", wrapper, ("neuron-save",), even_if_fixed=True)
+        for trainer in _NEURON_TRAINERS
+        for method, wrapper in (("save_model", "neuron:save_model"), ("_save_checkpoint", "neuron:save_checkpoint"))
     ),
     Wrap(
-        "optimum.neuron.accelerate.accelerator",
-        "create_patched_save_pretrained",
+        "optimum.neuron.accelerate.utils.misc:create_patched_save_pretrained",
         "neuron:create_patched_save_pretrained",
         ("neuron-save",),
+        ("optimum.neuron.accelerate.accelerator",),
     ),
 )
+
+
+def pinned(fix: str) -> list[str]:
+    """The functions whose code decides whether the fix knows an installation."""
+    wrapped = {wrap.function for wrap in WRAPS if fix in wrap.fixes and not wrap.function.startswith(_SHARDING)}
+    return sorted({*wrapped, *FIXES[fix].also_pins})
+
+
+# Ways in which releases differ, each with a function and a name that its code has if the trait holds. tools/pins.py
+# records the answer for every known fingerprint.
+TRAITS = {
+    "all ranks enter _save": (f"{_TRAINER}._save", "should_save"),
+    "FSDP1's optimizer is initialised": (f"{_FSDP}:load_fsdp_optimizer", "_init_optim_state"),
+    "FSDP2's optimizer is initialised": (f"{_FSDP}:load_fsdp_optimizer", "get_optimizer_state_dict"),
+    "FSDP2's adapter is gathered": (f"{_FSDP}:_set_model_state_dict", "full_state_dict"),
+}

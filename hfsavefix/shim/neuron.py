@@ -10,32 +10,40 @@ from collections.abc import Callable
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import context, trainers
+from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.frontends import checkpoints, neuron
-from hfsavefix.frontends import save_model as full_save
-from hfsavefix.shim import registry
-from hfsavefix.trainers import Folder
+from hfsavefix.frontends import save_model as model_saves
+from hfsavefix.shim import pins, registry
+
+
+def save_checkpoint(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    with context.entered(Context(Kind.CHECKPOINT, trainer)):
+        return wrapped(trainer, *args, **kwargs)
 
 
 def save_model(
     wrapped: Callable, trainer: Trainer, output_dir: Folder | None = None, _internal_call: bool = False
 ) -> None:
+    def upstream(clone: Trainer, folder: Folder) -> None:
+        wrapped(clone, folder, True)
+
     verdict = registry.verdict("neuron-save")
-    is_checkpoint = _internal_call and output_dir is not None and checkpoints.is_being_written()
+    is_checkpoint = _internal_call and output_dir is not None and checkpoints.is_being_written(trainer)
     only_compiles = os.environ.get("NEURON_PARALLEL_COMPILE") == "1"  # the weights are garbage, and upstream knows
     stands_down = is_checkpoint if neuron.writes_shards(trainer) else verdict == FIXED
-    if verdict is None or stands_down or only_compiles or trainers.is_copy(trainer):
-        return wrapped(output_dir, _internal_call)
+    if verdict is None or stands_down or only_compiles:
+        return wrapped(trainer, output_dir, _internal_call)
 
     options = registry.options.for_checkpoints() if is_checkpoint else registry.options
-    call = full_save.Call(trainer, options, lambda clone, to: trainers.rebound(wrapped, clone)(to, True), verdict)
-    given = trainers.target(trainer, output_dir)
+    call = model_saves.Call(trainer, options, upstream, pins.holds("all ranks enter _save"), verdict)
+    folder = trainers.target(trainer, output_dir)
     if is_checkpoint:
-        os.makedirs(given, exist_ok=True)  # xm.save adds the optimizer on each node's master
-    neuron.export(call, given)
+        os.makedirs(folder, exist_ok=True)  # xm.save adds the optimizer on each node's master
+    neuron.export(call, folder)
     if getattr(trainer.args, "push_to_hub", False) and not _internal_call:
-        full_save.push(trainer, given, functools.partial(neuron.export, call))
+        model_saves.push(trainer, folder, functools.partial(neuron.export, call))
     return None
 
 

@@ -1,4 +1,4 @@
-"""What is known of the installed code that each fix relies on."""
+"""What is known of the installed code that each fix wraps."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import json
 import os
 from typing import Any
 
-from hfsavefix.formats.fingerprints import FAULTY, FIXED, UNKNOWN, installed
-from hfsavefix.shim.fixes import FIXES
+from hfsavefix.formats.fingerprints import FAULTY, FIXED, UNKNOWN, installed, locate
+from hfsavefix.shim import fixes
 
 TABLE = os.path.join(os.path.dirname(__file__), "pins.json")
+NEWEST = "newest"  # stands for a fingerprint, in the table of traits
 
 
 @functools.cache
@@ -22,7 +23,8 @@ def _table() -> dict[str, Any]:
 def verdict(fix: str) -> tuple[str, list[str]]:
     """Whether the installed code has this fault, and which of its functions are not in the table."""
     known = _table()["known"].get(fix, {})
-    unknown = [function for function in FIXES[fix].relies_on if installed(function) not in known.get(function, ())]
+    functions = [function for function in fixes.pinned(fix) if locate(function.partition(".")[0])]
+    unknown = [function for function in functions if installed(function) not in known.get(function, ())]
     if unknown:
         return UNKNOWN, unknown
     # Each package that has a share in the fault must match one of its mended states.
@@ -33,3 +35,9 @@ def verdict(fix: str) -> tuple[str, list[str]]:
 
 def _is_installed(fingerprints: dict[str, str]) -> bool:
     return all(installed(function) == expected for function, expected in fingerprints.items())
+
+
+def holds(trait: str) -> bool:
+    """Whether the installed code has one of `fixes.TRAITS`. Unknown code is taken to be like the newest release."""
+    answers = _table()["traits"][trait]
+    return answers.get(installed(fixes.TRAITS[trait][0]), answers[NEWEST])

@@ -1,10 +1,10 @@
-"""Installs and removes the wrappers, and knows which fixes are on."""
+"""Installs, chains and removes the wrappers, and knows which fixes are on."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ NOT_NEEDED = "not needed"
 NOT_INSTALLED = "not installed"
 UNKNOWN_CODE = "unknown code"
 NOT_APPLIED = "not applied"
+Place = tuple[str, str]  # a module, and an attribute in it
 
 
 class Status(NamedTuple):
@@ -34,9 +35,10 @@ class Status(NamedTuple):
 options = Options()
 _chosen: dict[str, str] = {}  # the verdict on the installed code, for each fix that apply() did not skip
 _is_applied = False
+_chains = {place: [wrap for wrap in WRAPS if place in wrap.places] for each in WRAPS for place in each.places}
 _hooked: set[str] = set()
-_wrappers: dict[Wrap, tuple[Any, Any]] = {}  # the owner of the attribute, and our wrapper
-_failures: dict[Wrap, str] = {}
+_proxies: dict[Place, tuple[Any, Any]] = {}  # the owner of the attribute, and what we put there
+_failures: dict[Place, str] = {}
 
 
 def verdict(fix: str) -> str | None:
@@ -44,8 +46,8 @@ def verdict(fix: str) -> str | None:
     return _chosen.get(fix)
 
 
-def is_on(*fixes: str) -> bool:
-    return any(_chosen.get(fix) in (FAULTY, UNKNOWN) for fix in fixes)
+def is_on(fix: str) -> bool:
+    return _chosen.get(fix) in (FAULTY, UNKNOWN)
 
 
 def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
@@ -65,7 +67,7 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
     options, _is_applied = new_options, True
     _chosen.clear()
     _chosen.update(chosen)
-    for module in dict.fromkeys(wrap.module for wrap in WRAPS):
+    for module in dict.fromkeys(module for module, _ in _chains):
         if module not in _hooked:
             _hooked.add(module)
             wrapt.register_post_import_hook(partial(_install, module), module)
@@ -77,40 +79,51 @@ def revert() -> None:
     global options, _is_applied
     options, _is_applied = Options(), False
     _chosen.clear()
-    for wrap, (owner, wrapper) in list(_wrappers.items()):
-        name = wrap.attribute.rpartition(".")[2]
-        if vars(owner).get(name) is wrapper:  # under another library's wrapper it stays, switched off
-            setattr(owner, name, wrapper.__wrapped__)
-            del _wrappers[wrap]
+    for place, (owner, proxy) in list(_proxies.items()):
+        name = place[1].rpartition(".")[2]
+        if vars(owner).get(name) is proxy:  # under another library's wrapper it stays, switched off
+            setattr(owner, name, proxy.__wrapped__)
+            del _proxies[place]
 
 
 def _install(name: str, module: ModuleType) -> None:
-    for wrap in WRAPS:
-        if wrap.module == name and wrap not in _wrappers and is_on(*wrap.fixes):
+    for place in _chains:
+        if place[0] == name and place not in _proxies and _running(place):
             try:
-                _wrap(module, wrap)
+                _wrap(module, place)
             except Exception as error:  # this runs inside the user's import
-                _failures[wrap] = f"could not wrap {name}.{wrap.attribute} ({describe(error)})"
-                logger.warning(_failures[wrap])
+                _failures[place] = f"could not wrap {'.'.join(place)} ({describe(error)})"
+                logger.warning(_failures[place])
 
 
-def _wrap(module: ModuleType, wrap: Wrap) -> None:
-    class_name, _, name = wrap.attribute.rpartition(".")
+def _wrap(module: ModuleType, place: Place) -> None:
+    class_name, _, name = place[1].rpartition(".")
     owner = vars(module).get(class_name) if class_name else module
-    original = vars(owner).get(name) if owner else None
-    if original is None:  # not in this release; the pins tell whether that is expected
+    found = vars(owner).get(name) if owner else None
+    if found is None:  # not in this release; the pins tell whether that is expected
         return
-    if not any(original is wrapper for _, wrapper in _wrappers.values()):  # else imported by name, already wrapped
-        original = wrapt.FunctionWrapper(original, partial(_call, wrap.wrapper), partial(is_on, *wrap.fixes))
-        setattr(owner, name, original)
-    _wrappers[wrap] = (owner, original)
+    if not any(found is proxy for _, proxy in _proxies.values()):  # else it was imported by name, already wrapped
+        call = partial(_call, place, getattr(owner, name))
+        found = wrapt.FunctionWrapper(found, call, lambda: bool(_running(place)))
+        setattr(owner, name, found)
+    _proxies[place] = (owner, found)
 
 
-def _call(wrapper: str, wrapped: Any, instance: Any, args: tuple, kwargs: dict) -> Any:
-    """Wrappers are imported at their first call, because they import torch."""
-    file, _, function = wrapper.partition(":")
-    run = getattr(importlib.import_module(f"hfsavefix.shim.{file}"), function)
-    return run(wrapped, *([] if instance is None else [instance]), *args, **kwargs)
+def _running(place: Place) -> list[Wrap]:
+    def runs(wrap: Wrap) -> bool:
+        return any(is_on(fix) or (wrap.even_if_fixed and fix in _chosen) for fix in wrap.fixes)
+
+    return list(filter(runs, _chains[place]))
+
+
+def _call(place: Place, original: Callable, _: Callable, instance: object, args: tuple, kwargs: dict) -> Any:
+    """Run the chain. Each wrapper gets the next as a plain function, which takes a method's `self` first."""
+    chain = original
+    for wrap in reversed(_running(place)):
+        file, _dot, function = wrap.wrapper.partition(":")
+        module = importlib.import_module(f"hfsavefix.shim.{file}")  # only now, because it imports torch
+        chain = partial(getattr(module, function), chain)
+    return chain(*([] if instance is None else [instance]), *args, **kwargs)
 
 
 def _missing_package(fix: str) -> str | None:
@@ -131,12 +144,10 @@ def _status(fix: str) -> Status:
     if _chosen[fix] == FIXED:
         also = "; a tensor-parallel save is still consolidated" if fix == "neuron-save" else ""
         return Status(NOT_NEEDED, f"the installed code is known not to have this fault{also}")
-    wraps = [wrap for wrap in WRAPS if fix in wrap.fixes]
-    failures = [_failures[wrap] for wrap in wraps if wrap in _failures and wrap not in _wrappers]
-    if failures:
+    places = [place for wrap in WRAPS if fix in wrap.fixes for place in wrap.places]
+    if failures := [_failures[place] for place in places if place in _failures and place not in _proxies]:
         return Status(NOT_APPLIED, failures[0])
     if _chosen[fix] == UNKNOWN:
         return Status(UNKNOWN_CODE, f"upstream saves first, because of {', '.join(pins.verdict(fix)[1])}")
-    if not any(wrap in _wrappers for wrap in wraps if wrap.module.startswith(wraps[0].module)):
-        return Status(PENDING, f"without it, {FIXES[fix].fault}")
-    return Status(APPLIED, f"without it, {FIXES[fix].fault}")
+    is_imported = any(place in _proxies for place in places if place[0].startswith(places[0][0]))
+    return Status(APPLIED if is_imported else PENDING, f"without it, {FIXES[fix].fault}")

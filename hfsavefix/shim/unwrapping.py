@@ -32,8 +32,8 @@ def _is_only_replicated_or_compiled(model: Any) -> bool:
 def init(wrapped: Callable, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
     """Trainer reads label names, loss arguments and columns off the model, so it gets the bare one from the start."""
     if not _is_only_replicated_or_compiled(model):
-        return wrapped(model, *args, **kwargs)
-    wrapped(wrappers.bare(model), *args, **kwargs)
+        return wrapped(trainer, model, *args, **kwargs)
+    wrapped(trainer, wrappers.bare(model), *args, **kwargs)
     trainer.model_wrapped = model
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_xla_enabled", False):
         trainer.model = model  # these backends wrap `trainer.model` themselves, and their checkpoints match it
@@ -46,11 +46,11 @@ def wrap_model(wrapped: Callable, trainer: Any, model: Any, training: bool = Tru
     """Upstream prepares only a model that is `trainer.model`. Without this: no autocast, no loss scaling, no DDP."""
     given = _given.get(trainer)
     if given is None or wrappers.bare(given.model) is not wrappers.bare(model) or not (training or given.is_prepared):
-        return wrapped(model, training, *args, **kwargs)
+        return wrapped(trainer, model, training, *args, **kwargs)
     if not training:
         return given.model
     if not given.is_prepared:
-        model = wrapped(given.model, training, *args, **kwargs)
+        model = wrapped(trainer, given.model, training, *args, **kwargs)
         # evaluation_mode is accelerate's way to ask for all but a second DDP.
         given.model = trainer.accelerator.prepare_model(model, evaluation_mode=wrappers.replicates(model))
         given.is_prepared = True

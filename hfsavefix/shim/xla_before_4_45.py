@@ -26,7 +26,7 @@ def _shard_file(trainer: Any, folder: str) -> Path:
 
 def save_optimizer(wrapped: Callable, trainer: Any, output_dir: str) -> None:
     if not _needs_us(trainer):
-        return wrapped(output_dir)
+        return wrapped(trainer, output_dir)
     import torch_xla.core.xla_model as xm
 
     state = trainer.optimizer.state_dict()
@@ -59,12 +59,12 @@ def _regrouped(trainer: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 def load_optimizer(wrapped: Callable, trainer: Any, checkpoint: str | None) -> None:
     if checkpoint is None or not _is_v1(trainer) or not any(Path(checkpoint).glob("rank*-of-*-optimizer.pt")):
-        return wrapped(checkpoint)
+        return wrapped(trainer, checkpoint)
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
     with optimizer.register_load_state_dict_pre_hook(lambda _, state: _regrouped(trainer, state)):
         if _needs_us(trainer):
             return _load_shard(trainer, checkpoint)
-        return wrapped(checkpoint)
+        return wrapped(trainer, checkpoint)
 
 
 def _load_shard(trainer: Any, checkpoint: str) -> None:
@@ -79,7 +79,7 @@ def _is_old_xla_loader(dataloader: Any) -> bool:
     return wrappers.is_a(dataloader, "accelerate", "MpDeviceLoaderWrapper") and not hasattr(dataloader, "dataloader")
 
 
-def get_dataloader_sampler(wrapped: Callable, dataloader: Any) -> Any:
+def get_sampler(wrapped: Callable, dataloader: Any) -> Any:
     """Shown no sampler, a resuming Trainer starts each past epoch, and so draws the seeds that the first run drew."""
     sampler = wrapped(dataloader)
     return None if _is_old_xla_loader(dataloader) and type(sampler) is torch.utils.data.RandomSampler else sampler

@@ -7,34 +7,38 @@ from typing import Any
 
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix.model.stand_ins.trainer import copy_of
 
 
 def prepare_for_training(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
     if not trainer.is_fsdp_xla_enabled:
-        return wrapped(*args, **kwargs)
+        return wrapped(trainer, *args, **kwargs)
 
-    def wrap_and_remember(*args: object, **kwargs: object) -> object:
-        clone.model_wrapped = trainers.rebound(trainer._wrap_model, clone)(*args, **kwargs)
+    def wrap_and_remember(*args: Any, **kwargs: Any) -> object:
+        clone.model_wrapped = type(trainer)._wrap_model(clone, *args, **kwargs)
         return clone.model_wrapped
 
-    def create_optimizer_first(*args: object, **kwargs: object) -> object:
+    def create_optimizer_first(*args: Any, **kwargs: Any) -> object:
         # This late, it escapes accelerator.prepare, whose optimizer would average the gradients of different shards.
         if clone.optimizer is None:
             clone.model = clone.model_wrapped
             clone.create_optimizer()
-        return trainers.rebound(trainer.create_scheduler, clone)(*args, **kwargs)
+        return type(trainer).create_scheduler(clone, *args, **kwargs)
 
-    with trainers.copy_of(trainer, _wrap_model=wrap_and_remember, create_scheduler=create_optimizer_first) as clone:
-        return trainers.rebound(wrapped, clone)(*args, **kwargs)
+    with copy_of(trainer, _wrap_model=wrap_and_remember, create_scheduler=create_optimizer_first) as clone:
+        return wrapped(clone, *args, **kwargs)
 
 
 def clip_grad_norm(wrapped: Callable, trainer: Trainer, model: Any) -> object:
     """Only the v1 wrapper takes the norm over the shards of all ranks."""
-    return model.clip_grad_norm_(trainer.args.max_grad_norm) if trainer.is_fsdp_xla_v1_enabled else wrapped(model)
+    return (
+        model.clip_grad_norm_(trainer.args.max_grad_norm)
+        if trainer.is_fsdp_xla_v1_enabled
+        else wrapped(trainer, model)
+    )
 
 
 def get_grad_norm(wrapped: Callable, trainer: Trainer, model: Any, grad_norm: object = None) -> object:
     if grad_norm is None and trainer.is_fsdp_xla_v1_enabled:
         grad_norm = model.clip_grad_norm_(float("inf"))
-    return wrapped(model, grad_norm)
+    return wrapped(trainer, model, grad_norm)

@@ -1,119 +1,138 @@
-"""The staging folder, inside the target so that publishing is a rename, and what it takes for two savers to share one.
+"""The staging folder. It lies inside the target, so that publishing is a rename.
 
-out/_stage-hfsavefix-HOST-PID-RANDOM/out       the new contents of `out`
-out/_stage-hfsavefix-HOST-PID-RANDOM/out_ema   what a writer puts beside the folder that it is given
+out/_stage-hfsavefix-RANDOM/model    the new contents of `out`
+out/_stage-hfsavefix-RANDOM/.*       the signs of life that `liveness` reads
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
 import shutil
-import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
-from hfsavefix.storage.manifest import MANIFEST, Digest
+from hfsavefix.storage import liveness
+from hfsavefix.storage.manifest import MANIFEST
 
 PREFIX = "_stage-hfsavefix-"  # Hub pushes skip names that start with an underscore
-OWNER = ".owner"  # locked for as long as the saving process lives
 LOCK = "_lock-hfsavefix"
-QUIET_STAGE_SECONDS = 3600
-STALE_LOCK_SECONDS = 300
-SMALL_FILE_BYTES = 2**22
-_own_stages: set[str] = set()
+_OVERTAKEN = ".overtaken"  # a later save has been published, while this stage's owner might still be alive
 
 
 class Stage:
-    def __init__(self, folder: Path) -> None:
+    """Any rank may name a stage. Only its publisher enters it, which creates it."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder
-        self.root = folder / f"{PREFIX}{_host()}-{os.getpid()}-{secrets.token_hex(4)}"
-        self.path = path_in(self.root)
+        self.root = folder / (name or PREFIX + secrets.token_hex(8))
+        self.path = self.root / "model"
         self.keep = False
 
     def __enter__(self) -> Stage:
         self._made_folder = not self.folder.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
-        sweep(self.folder, is_replaced=lambda _: False)
-        _own_stages.add(self.root.name)
-        self.path.mkdir(parents=True)
-        self._owner = open(self.root / OWNER, "wb")
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # Asking for the umask means setting it, which races with other threads.
-        self.file_mode = os.fstat(self._owner.fileno()).st_mode & 0o777
+        with contextlib.ExitStack() as undo:
+            undo.push(self._remove)
+            while not self.path.exists():
+                with contextlib.suppress(FileNotFoundError):  # another save has swept it while it was still empty
+                    self.root.mkdir(0o700, parents=True, exist_ok=True)  # it may replace files that are private
+                    self.file_mode = undo.enter_context(liveness.owning(self.root))
+                    self.path.mkdir()
+            self.sweep(is_replaced=lambda _: False)
+            self._undo = undo.pop_all()
         return self
 
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        self._owner.close()
+    def __exit__(self, *failure: object) -> None:
+        self._undo.__exit__(*failure)  # type: ignore[arg-type]
+
+    def _remove(self, error_type: object, *_: object) -> None:
         if not self.keep:
-            shutil.rmtree(self.root, ignore_errors=True)
-        _own_stages.discard(self.root.name)
+            _delete(self.root)
         if error_type and self._made_folder:
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
 
-    def siblings(self) -> list[Path]:
-        return sorted(set(self.root.iterdir()) - {self.path, self.root / OWNER})
-
     def clear(self) -> None:
-        for path in [self.path, *self.siblings()]:
-            shutil.rmtree(path) if is_folder(path) else path.unlink(missing_ok=True)
-        self.path.mkdir()
+        for path in self.path.iterdir():
+            shutil.rmtree(path) if is_folder(path) else path.unlink()
 
-    @contextlib.contextmanager
-    def showing_old_files(self) -> Iterator[None]:
-        """Give a writer copies of the folder's small files. Those that it leaves alone are not part of the save."""
-        copies = {}
-        for old in self.folder.iterdir():
-            is_ours = folders.is_weight_file(old) or old.name in (MANIFEST, LOCK, folders.ADAPTER_CONFIG)
-            with contextlib.suppress(OSError):
-                if old.is_file() and not is_ours and old.stat().st_size <= SMALL_FILE_BYTES:
-                    copy = Path(shutil.copyfile(old, self.path / old.name))
-                    with contextlib.suppress(OSError):
-                        os.utime(copy, (0, 0))
-                    copies[copy] = _as_it_is(copy)
-        yield
-        for copy, before in copies.items():
-            with contextlib.suppress(FileNotFoundError):
-                if _as_it_is(copy) == before:  # not compared with the original, which another rank may be writing
-                    copy.unlink()
-
-    def adopt_strays(self) -> None:
-        """A writer that uses `output_dir.replace("checkpoint", "ema")` makes a namesake of this stage next door."""
-        for stray in set(self.folder.parent.glob(f"*/{self.root.name}")):
-            if not stray.samefile(self.root):
-                for path in stray.iterdir():
-                    shutil.move(path, self.root / path.name)
-                stray.rmdir()
+    def entry_points(self) -> list[Path]:
+        levels = [self.path, *sorted(filter(is_folder, self.path.rglob("*")))]
+        return list(filter(None, map(folders.entry_point, levels)))
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep out other publishers. Creating a file is atomic even where `flock` is missing or local to a host."""
+        """Keeps out other publishers. Creating a file is atomic even where `flock` is missing or local to a host."""
         lock = self.folder / LOCK
         with contextlib.suppress(OSError):  # a mount on which even this fails is saved to without a lock
-            while not _take(lock, self.root.name):
+            while not self._take(lock):
                 time.sleep(0.02)
         try:
+            with contextlib.suppress(OSError):
+                (self.root / _OVERTAKEN).unlink()
             yield
         finally:
             with contextlib.suppress(OSError):
                 lock.unlink()
 
+    def _take(self, lock: Path) -> bool:
+        with contextlib.suppress(FileExistsError), open(lock, "x") as file:
+            file.write(self.root.name)
+            return True
+        try:
+            holder = lock.read_text()
+            signs = [lock, self.folder / holder / liveness.HEARTBEAT]
+            is_gone = not (self.folder / holder).exists() or liveness.has_exited(self.folder / holder)
+            is_dead = is_gone or liveness.are_stale(signs, self.root)
+            if is_dead and lock.read_text() == holder:  # again: it may just have finished, and another begun
+                lock.unlink()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # it has just been released
+                raise
+        return False
 
-def _as_it_is(path: Path) -> tuple[int, str]:
-    return path.stat().st_mtime_ns, str(Digest(path.read_bytes()))
+    def sweep(self, is_replaced: Callable[[Path], bool]) -> list[Path]:
+        """Removes what crashed saves left. Returns the stages that it spares only because their owners may live.
+
+        A sealed stage may be part of the model that loads, until `is_replaced` says otherwise.
+        """
+        spared = []
+        for root in set(self.folder.glob(PREFIX + "*")) - {self.root}:
+            if (sealed := sealed_in(root)) and not is_replaced(sealed):
+                continue
+            if liveness.is_dead(root, self.root):
+                _delete(root)
+                logger.info(f"removed {root}, which an interrupted save left")
+            elif not _delete_if_empty(root):
+                spared.append(root)
+        return spared
+
+    def overtake(self, is_replaced: Callable[[Path], bool]) -> None:
+        """After publishing: no earlier stage counts against this save, unless its owner goes on to publish it."""
+        for root in self.sweep(is_replaced):
+            with contextlib.suppress(OSError):
+                (root / _OVERTAKEN).write_bytes(b"")
 
 
-def path_in(root: Path) -> Path:
-    """Where a stage has its folder's new contents. Under the same name: writers read the step from it."""
-    return root / ("model" if root.parent.name in ("", "..") else root.parent.name)
+def _delete(root: Path) -> None:
+    shutil.rmtree(root / "model", ignore_errors=True)  # first: without its owner's lock, nothing shows that it is dead
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _delete_if_empty(root: Path) -> bool:
+    """Its owner was killed while making or removing it, or is making it just now, and will do so again."""
+    with contextlib.suppress(OSError):
+        if all(name.startswith(".") for name in os.listdir(root)):
+            for name in set(os.listdir(root)) - {"model"}:
+                (root / name).unlink()
+            root.rmdir()
+    return not root.exists()
 
 
 def is_folder(path: Path) -> bool:
@@ -125,65 +144,10 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def stages_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob(PREFIX + "*"))
+    """Those of saves that are not known to be older than the folder's model."""
+    return sorted(root for root in folder.glob(PREFIX + "*") if not any(root.glob(_OVERTAKEN)))
 
 
 def sealed_in(root: Path) -> Path | None:
     """The new contents, if the save got as far as publishing them. Release 0.1.0 has them in `root` itself."""
     return next((path.parent for pattern in (MANIFEST, f"*/{MANIFEST}") for path in root.glob(pattern)), None)
-
-
-def sweep(folder: Path, is_replaced: Callable[[Path], bool]) -> None:
-    """Remove what crashed saves left. A sealed stage may be part of the live model until that is replaced."""
-    for root in stages_in(folder):
-        if not _in_use(root) and ((sealed := sealed_in(root)) is None or is_replaced(sealed)) and root.exists():
-            shutil.rmtree(root, ignore_errors=True)
-            logger.info(f"removed {root}, which an interrupted save left")
-
-
-def _take(lock: Path, name: str) -> bool:
-    with contextlib.suppress(FileExistsError), open(lock, "x") as file:
-        file.write(name)
-        return True
-    try:
-        holder, age = lock.read_text(), time.time() - lock.stat().st_mtime
-        is_held = age < STALE_LOCK_SECONDS and _in_use(lock.parent / holder) if holder else age < 5
-        if not is_held and lock.read_text() == holder:  # again: it may just have finished, and another begun
-            lock.unlink()
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ESTALE):  # it has just been released
-            raise
-    return False
-
-
-def _host() -> str:
-    return str(Digest(socket.gethostname().encode()))
-
-
-def _in_use(root: Path) -> bool:
-    if root.name in _own_stages:
-        return True
-    try:
-        with open(root / OWNER, "r+b") as owner:
-            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if isinstance(error, BlockingIOError):
-            return True
-    # That proves nothing where locks are missing, or do not reach across hosts.
-    host, pid, *_ = [*root.name.removeprefix(PREFIX).split("-")[:-1], "", ""]
-    if host in ("", _host()) and not _is_another_live_process(pid):
-        return False
-    try:
-        return time.time() - max(path.lstat().st_mtime for path in (root, *root.rglob("*"))) < QUIET_STAGE_SECONDS
-    except OSError:  # a file has just been moved
-        return root.exists()
-
-
-def _is_another_live_process(pid: str) -> bool:
-    try:
-        os.kill(int(pid), 0)
-    except (ValueError, OverflowError, ProcessLookupError):
-        return False
-    except PermissionError:
-        return True
-    return int(pid) != os.getpid()

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import FLOATS, Spec
 from hfsavefix.log import logger
-from hfsavefix.storage import staging
+from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass
 class Written:
-    """The weights in a stage."""
+    """The weights that a save has written."""
 
     specs: dict[str, Spec] = field(default_factory=dict)
     non_finite: list[str] = field(default_factory=list)
@@ -60,16 +61,14 @@ def refuse(empty: Collection[str]) -> SaveError:
     return SaveError(f"{what}. Call trainer.save_model() on every rank, on the Trainer that trained the model")
 
 
-def written_by_upstream(stage: Stage, in_model: Shapes, is_stock: bool) -> Written:
+def written_by_upstream(place: Stage | InPlace, in_model: Shapes) -> Written:
     """Check files whose names are another writer's choice. What we cannot read is not a placeholder."""
-    written, unread = Written(), []
-    for level in [stage.path, *sorted(filter(staging.is_folder, stage.path.rglob("*")))]:
-        if not (entry := folders.entry_point(level)):
-            continue
+    written, unread, is_staged = Written(), [], isinstance(place, Stage)
+    for entry in place.entry_points():
         try:
             found = folders.read_weights(entry)
         except SaveError as error:
-            if is_stock and not isinstance(error, UnknownFormatError):
+            if is_staged and not isinstance(error, UnknownFormatError):
                 raise
             unread.append(entry.name)
             continue
@@ -77,13 +76,22 @@ def written_by_upstream(stage: Stage, in_model: Shapes, is_stock: bool) -> Writt
         if empty or not found:
             raise refuse(empty)
         for name, stored in found.items():
-            path = str(level.relative_to(stage.path) / name)
+            path = str(entry.parent.relative_to(place.path) / name)
             written.specs[path] = stored.spec
-            written.non_finite += [] if is_finite(stored.read()) else [path]
-    if not is_stock and (unread or not written.specs):
+            written.non_finite += [path] if is_staged and not is_finite(stored.read()) else []
+    if isinstance(place, InPlace) and (unread or not (written.specs or place.published())):
         what = f"{some(unread)} in a format of its own" if unread else "no standard weight file"
-        logger.warning(f"{stage.folder}: the overridden writer wrote {what}, so that was not checked")
+        logger.warning(f"{place.folder}: the overridden writer wrote {what}, so that was not checked")
     return written
+
+
+def require_values(place: InPlace) -> None:
+    """Raise if a rank that was not handed the gathered weights has written its stand-ins for them."""
+    if empty := [path.name for path in place.by_hand() if torch_zip.has_meta_tensors(path)]:
+        raise SaveError(
+            f"the override wrote {some(empty)} on a rank that does not have the weights. Every rank runs it, so put "
+            "that under `if self.args.should_save`"
+        )
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

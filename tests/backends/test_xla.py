@@ -1,6 +1,7 @@
 """Real torch-xla on the CPU, with its collectives over gloo."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 
@@ -27,6 +28,7 @@ CASES = {
 
 
 def save(setup, base):
+    logging.getLogger("hfsavefix").setLevel("INFO")  # importing torch-xla configures logging, at WARNING
     hfsavefix.apply()
     trainer = training.build(setup, base, tokenizer=models.tokenizer())
     trainer.save_model("before")

@@ -17,7 +17,6 @@ from hfsavefix.formats import checkpoints
 from hfsavefix.formats.checkpoints import MARKER, STATE
 from hfsavefix.selftest import resuming, scripts, training
 from hfsavefix.selftest.setups import Setup
-from hfsavefix.storage.staging import Stage
 
 DDP = Setup("ddp")
 
@@ -323,11 +322,3 @@ def test_a_run_that_is_killed_at_random_moments_ends_with_the_right_weights(lab,
 
     counts = crashes.crash(lab.launcher, lab.workspace, Setup(backend), fixed=True, kills=3, seed=1, aim=True)
     assert counts["kills"] == 3 and {name for name in counts if "runs" in name} == {"right runs"}
-
-
-def test_a_file_that_another_rank_finishes_during_the_models_save_is_left_alone(tmp_path):
-    (tmp_path / "rng_state_1.pth").touch()
-    with Stage(tmp_path) as stage:
-        with stage.showing_old_files():
-            (tmp_path / "rng_state_1.pth").write_bytes(b"the rest")
-        assert not list(stage.path.iterdir())

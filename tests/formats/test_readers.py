@@ -20,7 +20,7 @@ from hfsavefix import SaveError, engine
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.job import SaveJob
+from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
 from hfsavefix.offline import choosing
@@ -99,7 +99,7 @@ def test_our_files_and_the_libraries_agree(tmp_path_factory, kinds, max_shard_by
         state[f"t{number}"] = tensor.transpose(0, -1) if transposed and shape else tensor
     weights = {name: Weight(Spec.of(tensor), tensor) for name, tensor in state.items()}
     inventory = Inventory(weights, state=[], as_named=list(state))
-    engine.save(SaveJob(inventory, folder, Options(max_shard_bytes=max_shard_bytes), lambda *_: None))
+    engine.save(SaveJob(inventory, folder, Options(max_shard_bytes=max_shard_bytes), FilesExporter(lambda *_: None)))
     loaded = {}
     for path in folder.glob("*.safetensors"):
         loaded |= safetensors.torch.load_file(path)

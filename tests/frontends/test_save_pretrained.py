@@ -25,7 +25,6 @@ from support import (
 )
 
 import hfsavefix
-from hfsavefix.frontends import save_pretrained
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
@@ -95,24 +94,32 @@ def test_its_arguments_are_honoured(lab):
 
 
 def save_on_one_rank(setup, base, rank):
-    hfsavefix.apply()
-    save_pretrained.FIRST_RANK_WAITS_SECONDS, save_pretrained.OTHERS_WAIT_SECONDS = (1, 20) if rank == 0 else (20, 1)
+    hfsavefix.apply(timeout=1)
     trainer = trained(setup, base)
-    trainer.save_model("saved")
+    hfsavefix.save(trainer, "saved")
     before, message = snapshot("saved"), None
     if dist.get_rank() == rank:
         message = refusal(lambda: trainer.model.save_pretrained("saved"))
-        assert snapshot("saved") == before
-        save_pretrained.FIRST_RANK_WAITS_SECONDS = save_pretrained.OTHERS_WAIT_SECONDS = 20
-    trainer.model.save_pretrained("saved")  # the other rank is here already
+    dist.barrier()
+    hfsavefix.apply(timeout=60)
+    # Ranks that arrive for different kinds of save all raise, at once.
+    save = trainer.model.save_pretrained if dist.get_rank() == rank else trainer.save_model
+    mismatch = refusal(lambda: save("saved"))
+    assert snapshot("saved") == before
+    dist.barrier()
+    trainer.model.save_pretrained("saved")
     training.record_logits(trainer, setup)
-    return message
+    return message, mismatch
 
 
 @pytest.mark.parametrize(("backend", "rank"), [("zero3", 0), slow("fsdp1", 0), slow("fsdp2", 1)])
-def test_on_one_rank_it_raises_and_does_not_pair_with_the_next_save(lab, backend, rank):
-    message = lab.run(save_on_one_rank, Setup(backend), rank=rank).results[rank]
-    assert f"rank {1 - rank} of 2 did not join" in message and "every rank must call save_pretrained()" in message
+def test_on_one_rank_it_raises_and_does_not_pair_with_another_kind_of_save(lab, backend, rank):
+    results = lab.run(save_on_one_rank, Setup(backend), rank=rank, timeout=40).results
+    message = results[rank][0]
+    assert f"rank {1 - rank} of 2 did not join" in message and "Every rank must call save_pretrained()" in message
+    for _, mismatch in results:
+        assert f"rank {rank} has called save_pretrained()" in mismatch
+        assert f"rank {1 - rank} has called save_model()" in mismatch
     lab.assert_right(Setup(backend))
 
 
@@ -126,7 +133,6 @@ def gathered(trainer, setup, **options):
 
 def save_as_people_do_on_stock(setup, base):
     hfsavefix.apply()
-    save_pretrained.OTHERS_WAIT_SECONDS = 0.5
     trainer = trained(setup, base)
     is_main = trainer.is_world_process_zero()
     state = trainer.accelerator.get_state_dict(trainer.model_wrapped)
@@ -148,7 +154,7 @@ def test_with_whole_weights_it_is_stocks(lab, setup):
     lab.run(save_as_people_do_on_stock, setup)
     lab.assert_right(setup)
     assert_same_tensors(lab.folder / "given", lab.folder / "saved")
-    assert not list(lab.folder.glob("*/hfsavefix.json")) and not (lab.folder / "no").exists()
+    assert (lab.folder / "given/hfsavefix.json").exists() and not (lab.folder / "no").exists()
 
 
 def save_a_small_adapter_from_rank_0(setup, base):

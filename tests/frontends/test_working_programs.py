@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import inspect
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -42,17 +44,34 @@ def test_an_unsharded_save_from_rank_0_alone(lab, setup):
     lab.assert_right(setup)
 
 
-def train_with_a_logging_callback(setup, base, from_all_ranks):
-    class UploadsTheModel(transformers.TrainerCallback):
+def dvclives_callback():
+    """transformers' own, with a stand-in for DVCLive's client. It saves a model as W&B's does."""
+    callback = object.__new__(transformers.integrations.DVCLiveCallback)
+    vars(callback).update(_initialized=True, _log_model=True, live=mock.Mock())
+
+    class AtTheEnd(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, **kwargs):
+            args = copy.copy(args)
+            args.output_dir, args.deepspeed, args.deepspeed_plugin = ".", None, None
+            callback.on_train_end(args, state, control, **kwargs)
+            if state.is_world_process_zero:
+                Path("last").rename("artifact")
+
+    return AtTheEnd()
+
+
+def train_with_a_logging_callback(setup, base, from_all_ranks, late=0):
+    class SavesOnAllRanks(transformers.TrainerCallback):
         def on_train_end(self, args, state, control, model, **_):
-            if state.is_world_process_zero or from_all_ranks:
-                second_args = copy.copy(args)
-                second_args.deepspeed = second_args.deepspeed_plugin = None
-                transformers.Trainer(args=second_args, model=model, eval_dataset=["fake"]).save_model("artifact")
+            args = copy.copy(args)
+            args.deepspeed = args.deepspeed_plugin = None
+            second = transformers.Trainer(args=args, model=model, eval_dataset=["fake"])
+            time.sleep(late * args.process_index)
+            second.save_model("artifact")
 
     hfsavefix.apply()
     trainer = training.build(setup, base)
-    trainer.add_callback(UploadsTheModel())
+    trainer.add_callback(SavesOnAllRanks() if from_all_ranks else dvclives_callback())
     trainer.train()
     trainer.save_model("saved")
     training.record_logits(trainer, setup)
@@ -81,6 +100,12 @@ def test_the_wandb_pattern(lab, setup):
 def test_a_second_trainer_on_all_ranks_saves_the_model(lab, setup):
     lab.run(train_with_a_logging_callback, setup, from_all_ranks=True)
     lab.assert_right(setup, "artifact")
+
+
+@pytest.mark.slow
+def test_a_second_trainer_waits_for_a_late_rank(lab):
+    lab.run(train_with_a_logging_callback, Setup("fsdp2"), from_all_ranks=True, late=4)
+    lab.assert_right(Setup("fsdp2"), "artifact")
 
 
 def save_through_an_override(setup, base):

@@ -21,8 +21,8 @@ from hfsavefix.model.tensors import Chunk, Cut, Weight
 from hfsavefix.options import Options
 from hfsavefix.plan import layout, planning
 from hfsavefix.ranks import transport
-from hfsavefix.ranks.agreement import Ranks
-from hfsavefix.ranks.store import StoreRanks
+from hfsavefix.ranks.session import Session
+from hfsavefix.ranks.store import StoreSession
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
@@ -153,12 +153,12 @@ def play_one_of_1024_ranks():
     inventory = claiming.claim(model).inventory(model)
     steps = layout.as_named(planning.cast(inventory, None))
     plan = planning.shared_out(steps, inventory, Options(), "", 4)
-    ranks, calls = Ranks(517, 1024), []
-    ranks.has_process_group, ranks.writers = True, [0, 256, 512, 768]
+    session, calls, writers = Session(517, 1024), [], [0, 256, 512, 768]
+    session.has_process_group = True
     reduce = dist.reduce
     dist.reduce = lambda wire, to, group: calls.append((to, wire.nbytes)) or reduce(wire, to, group=group)
-    routes = [schedule.Route([writer], share.batches) for writer, share in zip(ranks.writers, plan.shares)]
-    assert not any(list(fetching.stream(routes, inventory.weights, ranks)))
+    deliveries = [schedule.Delivery((writer,), share.batches) for writer, share in zip(writers, plan.shares)]
+    assert not any(list(fetching.stream(deliveries, inventory.weights, session)))
     return calls
 
 
@@ -186,7 +186,7 @@ class CountingStore:
 
 
 def agree(size, count):
-    store, routes = CountingStore(), {}
+    store, deliveries = CountingStore(), {}
     spec, shard = Spec((size, 4), "float32"), torch.zeros(1, 4)
     cut = tensors.cut_evenly(spec.shape, 0, 1, tuple(range(size)))
     weights = {f"model.layers.{n}.experts.weight": Weight(spec, shard, True, cut, (shard,)) for n in range(count)}
@@ -194,16 +194,15 @@ def agree(size, count):
     plan = planning.shared_out(layout.as_named(planning.cast(inventory, None)), inventory, Options(), "", 1)
 
     def play(rank):
-        ranks = StoreRanks(store, rank, size, 120, has_process_group=False)
-        with ranks.together():
-            ranks.writers = [0]
-            routes[rank] = schedule.agree_on([plan.shares[0].batches if rank == 0 else []], weights, ranks)
+        session = StoreSession(store, rank, size, 120, has_process_group=False)
+        with session.meeting("save_model()", "saved"):
+            deliveries[rank] = schedule.agree_on([plan.shares[0].batches if rank == 0 else []], weights, session, (0,))
 
     threads = [threading.Thread(target=play, args=(rank,)) for rank in range(size)]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)
-    assert list(routes.values()) == [[([0], plan.shares[0].batches)]] * size
+    assert list(deliveries.values()) == [[((0,), plan.shares[0].batches)]] * size
     return store
 
 

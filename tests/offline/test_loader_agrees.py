@@ -3,14 +3,17 @@
 # ruff: noqa: F811
 import contextlib
 import os
+import pickle
 import shutil
 
+import huggingface_hub.errors
 import peft
 import pytest
 import torch
 import transformers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from safetensors import SafetensorError
 from support import TRANSFORMERS, read_json
 from support.model_folders import adapted, cut, edit, llama, logits, redate, rewrite, shelf  # noqa: F401
 
@@ -63,23 +66,29 @@ def as_in_the_hub_cache(folder):
         path.symlink_to(path.rename(folder.parent / "blobs" / str(number)))
 
 
+# How the loaders refuse a folder. Any other exception is a fault of this test.
+REFUSALS = (OSError, ValueError, TypeError, KeyError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError)
+REFUSALS += (getattr(huggingface_hub.errors, "StrictDataclassError", OSError),)
+
+
 def loads_as(folder, kind, base, expected):
+    place = folder / "mine" if (folder / "mine").exists() else folder
+    if "adapter" in kind and not any(place.glob("adapter_model.*")):  # PEFT would ask the Hub
+        return False
     try:
         if "adapter" in kind:
-            place = folder / "mine" if (folder / "mine").exists() else folder
-            assert any(place.glob("adapter_model.*"))  # or PEFT asks the Hub
             model = peft.PeftModel.from_pretrained(transformers.LlamaForCausalLM.from_pretrained(base), str(place))
         else:
             variant = "fp16" if any(folder.glob("model.fp16.*")) else None
             model, info = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, variant=variant, output_loading_info=True
             )
-            assert not info["missing_keys"]
             transformers.GenerationConfig.from_pretrained(folder)
-            assert transformers.AutoTokenizer.from_pretrained(folder)("w3")["input_ids"] == [3]
-        return torch.allclose(logits(model), expected, atol=1e-5)
-    except Exception:
+            if info["missing_keys"] or transformers.AutoTokenizer.from_pretrained(folder)("w3")["input_ids"] != [3]:
+                return False
+    except REFUSALS:
         return False
+    return torch.allclose(logits(model), expected, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -88,7 +97,8 @@ def loads_as(folder, kind, base, expected):
 def test_check_and_recover_agree_with_the_loader(shelf, tmp_path_factory, kind):
     base = shelf / "single"
     expected = logits(adapted(base) if "adapter" in kind else llama())
-    numbers = st.integers(0, 999)
+    assert loads_as(shelf / kind, kind, base, expected)
+    numbers, verdicts = st.integers(0, 999), set()
 
     @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
     @given(st.lists(st.tuples(st.sampled_from(list(CHANGES)), numbers, numbers), min_size=1, max_size=2), numbers)
@@ -106,6 +116,7 @@ def test_check_and_recover_agree_with_the_loader(shelf, tmp_path_factory, kind):
         redate(folder, seed)
         report = hfsavefix.check(folder)
         assert report.ok == loads_as(folder, kind, base, expected), report
+        verdicts.add(report.ok)
         try:
             hfsavefix.recover(folder, folder.with_name("saved"))
         except hfsavefix.SaveError as error:
@@ -114,3 +125,4 @@ def test_check_and_recover_agree_with_the_loader(shelf, tmp_path_factory, kind):
             assert loads_as(folder.with_name("saved"), kind, base, expected)
 
     agree()
+    assert verdicts == {True, False}

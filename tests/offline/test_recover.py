@@ -130,6 +130,7 @@ def recover_without_the_backends(source):
     ids=["fsdp", "zero"],
 )
 def test_sources_overwriting_and_missing_ranks(lab, setup, shards, rank_file, caplog):
+    caplog.set_level("INFO", "hfsavefix")
     lab.run(train_with_the_shim, setup)
     newest, saved = lab.folder / "run/checkpoint-2", lab.folder / "saved"
     lab.launcher.call("test_recover:recover_without_the_backends", lab.folder, source=newest / shards).checked()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import SHARDED, assert_same_tensors, refusal, trained, warnings_in
 
 import hfsavefix
-from hfsavefix.ranks import agreement
+from hfsavefix.ranks import session
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup
 
@@ -19,7 +19,7 @@ FSDP = Setup("fsdp1")
 
 def save_without_rank_2(setup, base):
     hfsavefix.apply(timeout=4)
-    agreement.REPORT_AFTER_SECONDS = 2.5
+    session.REPORT_AFTER_SECONDS = 2.5
     trainer = trained(setup, base)
     message = refusal(lambda: trainer.save_model("early")) if dist.get_rank() < 2 else None
     dist.barrier()

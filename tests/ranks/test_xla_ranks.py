@@ -11,7 +11,7 @@ from frontends import test_working_programs
 from support import refusal, trained, warnings_in
 
 import hfsavefix
-from hfsavefix.ranks import agreement
+from hfsavefix.ranks import session
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup, version
 
@@ -41,9 +41,9 @@ def save_without_rank_1(setup, base, torchrun_port=None):
         join_a_process_group(dist.FileStore("store", 2))
     hfsavefix.apply(timeout=1)
     trainer = trained(setup, base)
-    agreement.REPORT_AFTER_SECONDS = 0.3
+    session.REPORT_AFTER_SECONDS = 0.3
     message = refusal(lambda: trainer.save_model("early")) if own_rank() == 0 else None
-    agreement.REPORT_AFTER_SECONDS = 30
+    session.REPORT_AFTER_SECONDS = 30
     barrier()
     hfsavefix.save(trainer, "saved")
     training.record_logits(trainer, setup)
@@ -87,7 +87,7 @@ def save_without_a_store(setup, base, dummy):
     before = listening_ports()
     hfsavefix.apply(timeout=1)
     trainer = trained(setup, base)
-    agreement.REPORT_AFTER_SECONDS = 0.3
+    session.REPORT_AFTER_SECONDS = 0.3
     if own_rank() == 0:
         Path("message").write_text(refusal(lambda: trainer.save_model("early")))
     while not Path("message").exists():
@@ -133,8 +133,6 @@ def test_fixes_on_only_some_ranks_are_reported_and_change_no_loss(lab):
 def use_a_second_trainer(setup, base, has_store, from_all_ranks):
     if has_store:
         join_a_process_group(dist.FileStore("store", 2))
-    elif not from_all_ranks:  # without a store, only the callback's home tells that the others will not come
-        vars(test_working_programs)["__name__"] = "transformers.integrations.integration_utils"
     test_working_programs.train_with_a_logging_callback(setup, base, from_all_ranks)
 
 

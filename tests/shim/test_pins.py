@@ -22,7 +22,7 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.scenarios import SCENARIOS
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.shim import pins
-from hfsavefix.shim.fixes import FIXES
+from hfsavefix.shim.fixes import FIXES, pinned
 
 SOURCE = '''
 class Trainer:
@@ -58,8 +58,8 @@ def test_fingerprints_are_equal_on_every_python(minor):
     candidates = [*Path.home().glob(f".pyenv/versions/3.{minor}.*/bin/python"), shutil.which(f"python3.{minor}")]
     if not candidates[0]:
         pytest.skip(f"Python 3.{minor} is not installed")
-    functions = sorted({function for fix in FIXES.values() for function in fix.relies_on})
-    sources = [(fingerprints._source(f.partition("::")[0]), f.partition("::")[2]) for f in functions] + [
+    functions = sorted({function for fix in FIXES for function in pinned(fix)})
+    sources = [(fingerprints._source(fingerprints.file_of(f)), f.partition(":")[2]) for f in functions] + [
         (SOURCE, "save_model")
     ]
     code = "import json, sys; from hfsavefix.formats import fingerprints; "
@@ -68,6 +68,13 @@ def test_fingerprints_are_equal_on_every_python(minor):
         [candidates[0], "-c", code], input=json.dumps(sources), cwd=ROOT, capture_output=True, text=True
     )
     assert theirs.stdout.strip() == str([fingerprints.fingerprint(*source) for source in sources]), theirs.stderr
+
+
+def test_a_method_is_found_in_its_own_class():
+    source = "".join(f"\nclass {name}:\n    def save(self):\n        return {name}\n" for name in ("First", "Second"))
+    first, second = (fingerprints.fingerprint(source, f"{owner}.save") for owner in ("First", "Second"))
+    assert first == fingerprints.fingerprint(source, "save") != second != fingerprints.ABSENT
+    assert fingerprints.fingerprint(source + "\nclass Third:\n    pass\n", "Third.save") == fingerprints.ABSENT
 
 
 def test_the_installed_stack_is_known():
@@ -81,7 +88,7 @@ WITHOUT_A_DIFF = {"load-best", "parallel-save"}
 @pytest.mark.parametrize("fix", FIXES)
 def test_each_fix_has_its_scenario_pin_and_patch(fix):
     assert any(scenario.fix == fix for scenario in SCENARIOS)
-    assert all(pins._table()["known"][fix][function] for function in FIXES[fix].relies_on)
+    assert all(pins._table()["known"][fix][function] for function in pinned(fix))
     assert f"`{fix}`" in (ROOT / "README.md").read_text()
     patched = {patches.fix_of(path) for series in patches.all_series() for path in patches.patches_of(series)}
     assert (fix in patched) == (fix not in WITHOUT_A_DIFF)
@@ -101,7 +108,7 @@ def test_each_patch_is_listed_and_the_newest_have_a_test_and_a_text(series):
 
 
 def test_a_fix_knows_only_what_its_own_scenarios_passed_on():
-    function = "transformers/trainer.py::save_model"
+    function = "transformers.trainer:Trainer.save_model"
     prints = dict.fromkeys(generator.functions_in("transformers"), "new")
     results = {scenario.fix: scenario.name for scenario in SCENARIOS}
     run = {"transformers": "9.0.0", "fixed": {results["ddp-unwrap"]: "right", results["fsdp-sharded"]: "crashes"}}

@@ -1,10 +1,13 @@
 """Stopped after any filesystem operation, a save leaves the old model or the new one, whole."""
 
 import errno
+import fcntl
 import itertools
 import json
 import os
 import shutil
+import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from support import SINGLE, snapshot
 
 import hfsavefix
 from hfsavefix.errors import SaveError
-from hfsavefix.storage import publish, staging
+from hfsavefix.storage import liveness, publish, staging, stale
 from hfsavefix.storage.staging import Stage
 
 NAMES = [f"layer{number}.weight" for number in range(6)]
@@ -117,6 +120,8 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
     if new == "adapter":  # it needs its base
         write(tmp_path / "base", old, 1)
         expected |= set(snapshot(tmp_path / "base"))
+    elif old == "adapter":  # the new model does not hold its tensors
+        expected |= {f"{stale.ASIDE}/adapter_{name}" for name in ("config.json", "model.safetensors")}
     assert {name if hard_links else name.replace("-alt1", "") for name in snapshot(folder)} == expected
     assert all((folder / name).read_text() == text for name, text in USERS_FILES.items())
 
@@ -210,11 +215,72 @@ def test_a_running_saves_stage_is_not_swept(tmp_path):
         assert running.path.exists()
 
 
-def test_another_hosts_stage_is_swept_only_once_it_has_gone_quiet(tmp_path):
-    theirs = tmp_path / f"{staging.PREFIX}otherhost-0"
-    theirs.mkdir()
-    save(tmp_path, lambda stage: write(stage, "single", 1))
-    assert theirs.exists()
-    os.utime(theirs, (1, 1))
+def age(path, seconds):
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (time.time() - seconds,) * 2)
+
+
+def die_while_publishing(folder, monkeypatch, host, holds_the_lock=True):
+    """What a pod leaves that is killed with its stage sealed."""
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: host)
+        with Stage(folder) as stage:
+            write(stage.path, "single", 1)
+            publish.seal(stage, {}, step=9)
+            stage.keep = True
+    if holds_the_lock:
+        (folder / staging.LOCK).write_text(stage.root.name)
+    return stage.root
+
+
+def test_a_lock_that_is_no_longer_refreshed_is_dead(tmp_path, monkeypatch):
+    theirs = die_while_publishing(tmp_path, monkeypatch, "another pod")
+    age(tmp_path, liveness.DEAD_AFTER_SECONDS - 1)
+    with Stage(tmp_path) as stage:
+        assert not stage._take(tmp_path / staging.LOCK) and (tmp_path / staging.LOCK).exists()
     save(tmp_path, lambda stage: write(stage, "single", 2))
+    assert loaded_values(tmp_path) == {2} and not theirs.exists() and not (tmp_path / staging.LOCK).exists()
+
+
+def test_a_stage_that_may_be_alive_is_spared_but_does_not_count_against_a_later_save(tmp_path, monkeypatch):
+    theirs = die_while_publishing(tmp_path, monkeypatch, "another pod", holds_the_lock=False)
+    assert "interrupted-save" in [problem.code for problem in hfsavefix.check(tmp_path).problems]
+    save(tmp_path, lambda stage: write(stage, "single", 2))
+    assert theirs.exists()
+    assert "interrupted-save" not in [problem.code for problem in hfsavefix.check(tmp_path).problems]
+    age(theirs, liveness.DEAD_AFTER_SECONDS + 5)
+    save(tmp_path, lambda stage: write(stage, "single", 3))
     assert not theirs.exists()
+
+
+def test_a_live_owner_keeps_its_stage_and_lock_where_locks_do_not_reach(tmp_path, monkeypatch):
+    """As between two containers with one host name, in which process ids mean nothing."""
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(liveness, "DEAD_AFTER_SECONDS", 1.0)
+    with Stage(tmp_path) as running, running.lock():
+        time.sleep(1.5)
+        with Stage(tmp_path) as other:
+            assert not other._take(tmp_path / staging.LOCK)
+        assert running.path.exists() and (tmp_path / staging.LOCK).read_text() == running.root.name
+
+
+@pytest.mark.parametrize(("old", "new"), [("single", "single"), ("single", "2 shards"), ("2 shards", "2 shards")])
+def test_a_replaced_file_keeps_its_mode(tmp_path, old, new):
+    def fill(stage):
+        assert stage.parent.stat().st_mode & 0o077 == 0  # nor can others read it on the way
+        write(stage, new, 2)
+
+    save(tmp_path, lambda stage: write(stage, old, 1))
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    save(tmp_path, fill)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("old", ["single", "bin", "2 bin shards"])
+def test_stale_weights_that_hold_other_tensors_are_moved_aside(tmp_path, monkeypatch, old):
+    write(tmp_path, old, 1)
+    before = snapshot(tmp_path)
+    monkeypatch.setitem(globals(), "NAMES", NAMES[:4])
+    save(tmp_path, lambda stage: write(stage, "2 shards", 2))
+    assert loaded_values(tmp_path) == {2} and snapshot(tmp_path / stale.ASIDE) == before

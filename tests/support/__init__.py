@@ -151,6 +151,8 @@ def stock_symptom(scenario):
         "context parallel, FSDP2": "no folder",
         "DeepSpeed AutoTP": "no weights",
         "ZeRO-3, save_pretrained": "does not load",
+        "FSDP1, save_pretrained": "does not load",
+        "FSDP1, PEFT's save_pretrained": scenarios.RIGHT,
         "XLA FSDP v1": "random weights" if old else "crashes" if v5 else scenarios.RIGHT,
         "XLA FSDP v2 (SPMD)": "crashes" if v5 else "no config",
         "XLA, training after a save": "training stopped" if TRANSFORMERS < (4, 42) else scenarios.RIGHT,

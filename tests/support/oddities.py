@@ -29,6 +29,7 @@ from torch import nn
 
 import hfsavefix
 from hfsavefix.selftest import models, training
+from hfsavefix.storage import stale
 from support import SINGLE, TRANSFORMERS, read_json, snapshot
 
 MANIFEST = "hfsavefix.json"
@@ -720,9 +721,13 @@ def _read(path):
     return {"text": path.read_text(errors="replace"), "executable": os.access(path, os.X_OK)}
 
 
+def is_ours(path):
+    return path.name == MANIFEST or stale.ASIDE in path.parts
+
+
 def contents(root):
-    """Everything below `root` but our manifest. Shards count as the single file that they stand for."""
-    found = {str(path.relative_to(root)): _read(path) for path in Path(root).rglob("*") if path.name != MANIFEST}
+    """Everything below `root` but our records. Shards count as the single file that they stand for."""
+    found = {str(path.relative_to(root)): _read(path) for path in Path(root).rglob("*") if not is_ours(path)}
     for index in [name for name in found if name.endswith((".safetensors.index.json", ".bin.index.json"))]:
         single = index.removesuffix(".index.json")
         if single not in found and "weight_map" in found[index]:

@@ -79,12 +79,16 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
         _make_alone(twin)
+        if fill:  # its tensors are not offloaded
+            attributes.pop("hf_device_map", None)
         held = module._modules.items()
         children = {name: None if child is None else twin_of(child, False) for name, child in held}  # noqa: F821
         attributes.update(_parameters=parameters, _buffers=buffers, _modules=children)
         return twin
 
     root = twin_of(model, True)
+    if root is not wrappers.bare(model):  # which a scripted model is
+        vars(root)[_MARK] = True
     del twin_of  # it refers to itself, and that cycle would keep the tensors until the collector runs
     for twin in twins.values():
         _redirect_helpers(twin, twins)
@@ -93,6 +97,17 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
 
 def is_twin(module: nn.Module) -> bool:
     return _MARK in vars(module)
+
+
+def muted(twin: nn.Module) -> nn.Module:
+    """For a rank without the weights: `save_pretrained` does nothing, on the twin and on its parts."""
+    for module in filter(is_twin, twin.modules()):
+        vars(module)["save_pretrained"] = _do_nothing
+    return twin
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
 
 
 def _make_alone(twin: nn.Module) -> None:

@@ -1,0 +1,81 @@
+"""What a caller's `state_dict=` holds: whole tensors, shards that can be put together, or neither."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from hfsavefix.backends import dtensor, fsdp1
+from hfsavefix.errors import some
+from hfsavefix.model import wrappers
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Weight
+from hfsavefix.storage import verify
+
+
+def not_weights(inventory: Inventory, state: Mapping | None) -> str | None:
+    """What it holds in place of the model's weights, if anything. None stands for the model's own."""
+    if state is None:
+        # FSDP1's state_dict() gathers by itself, and fails or blocks loudly if it cannot.
+        state = {name: w.tensor for name, w in inventory.weights.items() if not hasattr(w.tensor, "_fsdp_flattened")}
+        if not state:
+            return None
+    if not state:
+        return "no tensors"
+    return _described(names) if (names := sharded_names(inventory, state)) else None
+
+
+def _described(names: list[str]) -> str:
+    return f"placeholders or one rank's shards, not weights ({some(names, 2)})"
+
+
+def sharded_names(inventory: Inventory, state: Mapping) -> list[str]:
+    shapes = {name: tuple(value.shape) for name, value in state.items() if hasattr(value, "shape")}
+    placeholders = set(verify.placeholders(shapes, inventory.shapes))
+    names = [
+        name
+        for name, value in state.items()
+        if name in placeholders or str(name).endswith("_flat_param") or _is_a_shard(value, inventory.weights.get(name))
+    ]
+    if wrappers.has_adapter(inventory.twin):  # the frozen base is not written, so it need not be there
+        names = [name for name in names if name not in inventory.weights or inventory.stand_ins[name].requires_grad]
+    return names
+
+
+def _is_a_shard(value: Any, weight: Weight | None) -> bool:
+    if any(wrappers.is_a(value, "torch", kind) for kind in ("DTensor", "ShardedTensor")):
+        return True
+    # FSDP1's and DeepSpeed's are plain tensors.
+    own = getattr(weight.tensor, "shape", None) if weight and weight.is_split else None
+    return weight is not None and own not in (None, weight.spec.shape) and getattr(value, "shape", None) == own
+
+
+def is_the_models_own(inventory: Inventory, state: Mapping) -> bool:
+    """Whether it is what `state_dict()` gives now, and not a copy, a cast or a selection."""
+    is_complete = state.keys() == set(inventory.state or inventory.weights)
+    return is_complete and all(_is_live(value, inventory.weights[name]) for name, value in state.items())
+
+
+def _is_live(value: Any, weight: Weight) -> bool:
+    if wrappers.is_a(value, "torch", "ShardedTensor") or weight.tensor is None:
+        return False
+    given, held = (getattr(tensor, "_local_tensor", tensor) for tensor in (value, weight.tensor))
+    # Placeholders have no address to compare, but a view of one shares its storage object.
+    is_view = given.untyped_storage()._cdata == held.untyped_storage()._cdata
+    return is_view and (given.shape, given.stride(), given.dtype) == (held.shape, held.stride(), held.dtype)
+
+
+def shards_in(inventory: Inventory, state: Mapping) -> tuple[dict[str, Weight], str | None]:
+    """Its sharded tensors; and a description of those, if any, whose other parts are nowhere to be found."""
+    shards, lost = {}, []
+    for name in sharded_names(inventory, state):
+        value, live = state[name], inventory.weights.get(name)
+        if wrappers.is_a(value, "torch", "DTensor"):
+            shards[name] = dtensor.weight_of(value)
+        elif wrappers.is_a(value, "torch", "ShardedTensor") and (weight := fsdp1.weight_of(value)):
+            shards[name] = weight
+        elif live and _is_live(value, live):
+            shards[name] = live
+        else:
+            lost.append(name)
+    return shards, _described(lost) if lost else None

@@ -1,0 +1,238 @@
+"""The three ways in which weights reach a folder. Each runs on all ranks, and returns None on all if it cannot serve.
+
+streamed   upstream writes the side files; we write the weights, a batch at a time
+gathered   the publishers get whole tensors, and hand upstream's writer a twin that holds them
+upstream   upstream saves the live model, and the result is checked
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch import nn
+
+from hfsavefix import roles as all_roles
+from hfsavefix.backends import offloaded, whole
+from hfsavefix.errors import SaveError
+from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
+from hfsavefix.job import Place, SaveJob
+from hfsavefix.model import fetching, schedule, wrappers
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import twin as twins
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.plan import assembly, completeness, dtypes, merging, planning
+from hfsavefix.plan.planning import Files, Plan, Share
+from hfsavefix.ranks.session import Session
+from hfsavefix.roles import Roles
+from hfsavefix.storage import disk, liveness, verify
+from hfsavefix.storage.in_place import InPlace
+from hfsavefix.storage.staging import Stage
+from hfsavefix.storage.verify import Written
+from hfsavefix.storage.writer import Parts, Writer, write_index
+
+Report = tuple[dict[str, str], list[str]]  # of one writer: its files' digests, and the tensors that are not finite
+
+
+@dataclasses.dataclass
+class Save:
+    """One save, as this rank sees it."""
+
+    job: SaveJob
+    session: Session
+    roles: Roles
+    place: Place
+
+    @property
+    def publishes(self) -> bool:
+        return self.session.rank in self.roles.publishers
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        source = self.job.source
+        if isinstance(source, Inventory):
+            return source
+        listed = self.job.claim.inventory(source)
+        if listed.placeholders:
+            raise verify.refuse(listed.placeholders)
+        return merging.merged(listed) if self.job.options.merge_lora else listed
+
+
+def choose(job: SaveJob) -> list[str]:
+    """The routes to try, in order. The last always serves."""
+    exporter, options = job.exporter, job.options
+    if options.merge_lora and isinstance(job.source, nn.Module):
+        merging.require_mergeable(wrappers.bare(job.source))
+        if job.claim.unclaimed:
+            raise SaveError(f"hfsavefix does not handle {job.claim.unclaimed.way}. {merging.OFFLINE}")
+    if job.claim.unclaimed:
+        return ["upstream"]
+    if exporter.is_override or exporter.given is not None:
+        return ["gathered"]
+    ours = ["streamed", "gathered"] if exporter.is_streamable else ["gathered"]
+    # On a sharded model, unknown code may hang or exhaust memory.
+    is_trusted = exporter.verdict == FIXED or (exporter.verdict == UNKNOWN and not job.claim.is_split)
+    return ["upstream", *ours] if is_trusted and not (options.dtype or options.merge_lora) else ours
+
+
+def streamed(save: Save) -> Written | None:
+    job, session, roles, place = save.job, save.session, save.roles, save.place
+    if not roles.publishers:
+        return Written()
+    inventory, names, plan = save.inventory, None, None
+    if save.publishes:
+        place.clear()
+        names = planning.learn_names(inventory, place.path, functools.partial(job.exporter.write, place))
+        plan = None if names is None else planning.streamed(inventory, job.options, job.exporter.file_name, names)
+    most = session.tell("most writers", _most_writers(save, plan) if plan else 0, roles.coordinator)
+    if not most:
+        return None
+    if most > 1:
+        assert isinstance(place, Stage)
+        roles = all_roles.with_more_writers(job, session, roles, place.root, most)
+    if roles.writers != roles.publishers:  # each rebuilds its own conversions from the coordinator's names
+        names = session.tell("names", names, roles.coordinator)
+        if session.rank in roles.writers and names is not None:
+            plan = planning.streamed(inventory, job.options, job.exporter.file_name, names, len(roles.writers))
+
+    plan, reports = plan or Plan(), []
+    with _transfer(save, plan, inventory, roles.writers) as (share, outputs):
+        if share.files and not job.exporter.only_reads:
+            reports.append(_write(outputs, place.path, share.files, job.options.progress and save.publishes))
+        collections.deque(outputs, maxlen=0)
+    if roles.writers != roles.publishers:
+        theirs = None if save.publishes or not reports else reports[0]
+        session.step("written", theirs, lambda each: reports.extend(each.values()), roles.coordinator)
+    return _verify(save, plan, reports) if save.publishes and not job.exporter.only_reads else Written()
+
+
+def _most_writers(save: Save, plan: Plan) -> int:
+    # A backend's own gather brings whole tensors, or the whole model, to every writer's node.
+    is_gathered = any(weight.gather for weight in save.inventory.weights.values())
+    if is_gathered or not save.session.has_process_group or len(save.roles.publishers) > 1:
+        return 1
+    return max(min(save.job.options.writers or len(plan.files), save.session.size), 1)
+
+
+def _write(outputs: Iterator[Parts], folder: Path, files: Files, progress: bool) -> Report:
+    with Writer(folder, files, progress) as writer:
+        for parts in outputs:
+            writer.put(parts)
+            del parts
+    for file in files:
+        disk.sync(folder / file)  # only its own host can
+    return {file: str(digest) for file, digest in writer.digests.items()}, list(writer.non_finite)[:1000]
+
+
+def _verify(save: Save, plan: Plan, reports: list[Report]) -> Written:
+    folder = save.place.path
+    if len(plan.files) > 1:
+        write_index(folder, plan.files)
+    verify.matches(folder, plan.outputs)
+    dtypes.align_config(folder, save.inventory.twin, plan.outputs.values(), save.job.options.dtype)
+    written = Written(plan.outputs)
+    for digests, non_finite in reports:
+        written.digests.update({folder / file: digest for file, digest in digests.items()})
+        written.non_finite += non_finite
+    return written
+
+
+def gathered(save: Save) -> Written:
+    exporter = save.job.exporter
+    twin, state = _gather(save) if save.roles.publishers else (None, None)
+    if save.publishes:
+        save.place.clear()
+        exporter.write(save.place, twin, state)
+    elif exporter.is_override:
+        exporter.stand_by(save.place, twins.muted(save.inventory.filled({})) if save.job.claim.is_split else None)
+    del twin, state
+    if exporter.is_override:
+        save.session.wait("overridden")
+    return _inspect(save) if save.publishes else Written()
+
+
+def _gather(save: Save) -> tuple[nn.Module | None, Tensors | None]:
+    """On a publisher, the model to hand to the exporter, and the tensors that were fetched for it."""
+    job, inventory, given = save.job, save.inventory, save.job.exporter.given
+    is_ready = job.claim.backend in (whole, offloaded) and not job.options.dtype and not inventory.needs_copies
+    wanted = inventory if given is None else Inventory(dict(given))
+    plan = Plan()
+    if save.publishes and (given or (given is None and not is_ready)):
+        plan = planning.gathered(wanted, job.options, job.exporter.wants_base)
+    with _transfer(save, plan, wanted, save.roles.publishers) as (share, outputs):
+        tensors = {name: tensor for parts in outputs for name, tensor in parts}
+    if not save.publishes:
+        return None, None
+    if given is not None:
+        values = {given[name]: tensor for name, tensor in tensors.items()}
+        return inventory.sharing, {name: values[weight] for name, weight in given.items()}
+    if share.steps:
+        return inventory.with_state(tensors)
+    is_as_on_stock = (
+        job.exporter.is_override and inventory.live is not None and not wrappers.has_wrappers(inventory.live)
+    )
+    return (inventory.live if is_as_on_stock else inventory.sharing), None
+
+
+@contextlib.contextmanager
+def _transfer(
+    save: Save, plan: Plan, inventory: Inventory, writers: tuple[int, ...]
+) -> Iterator[tuple[Share, Iterator[Parts]]]:
+    """Collective. Yields this rank's share, and its tensors as they arrive. Every rank must read those to the end."""
+    session = save.session
+    deliveries = schedule.agree_on([share.batches for share in plan.shares], inventory.weights, session, writers)
+    share = plan.shares[writers.index(session.rank) if len(plan.shares) > 1 else 0]
+    is_needed = any(delivery.batches for delivery in deliveries)
+    with session.bracket(save.job.claim.reading(writers) if is_needed else contextlib.nullcontext()):
+        yield share, assembly.outputs(share.steps, inventory, fetching.stream(deliveries, inventory.weights, session))
+
+
+def upstream(save: Save) -> Written | None:
+    place, unclaimed = save.place, save.job.claim.unclaimed
+    has_finished = True
+    try:
+        save.job.exporter.save_live(place)
+    except Exception:
+        if unclaimed:
+            raise
+        has_finished = False  # if the cause lasts, the next route reports it
+    save.session.wait("upstream")
+    if isinstance(place, Stage) and not (save.publishes or liveness.is_owned(place.root)):
+        shutil.rmtree(place.root, ignore_errors=True)  # upstream has made the stage's namesake on another disk
+
+    written = Written()
+    if unclaimed and save.publishes:
+        written = _inspect(save)
+        if written.specs or save.session.rank == save.roles.coordinator:
+            completeness.of_unclaimed(save.inventory, written, place.path, unclaimed, save.job.options.dtype)
+    elif save.publishes:
+        try:
+            written, is_plain = _inspect(save), save.job.exporter.is_streamable
+            has_finished = has_finished and completeness.holds_the_model(save.inventory, written, place.path, is_plain)
+        except SaveError:
+            has_finished = False
+    has_failed = save.session.step("complete", (save.publishes and not has_finished) or None, bool)
+    return None if has_failed else written
+
+
+def _inspect(save: Save) -> Written:
+    """Checks files that another writer has written."""
+    job, inventory, place = save.job, save.inventory, save.place
+    if isinstance(place, InPlace) and job.claim.is_split:
+        verify.require_values(place)
+    written = verify.written_by_upstream(place, inventory.shapes)
+    is_callers_choice = job.exporter.is_override or job.exporter.given is not None
+    written.is_partial = is_callers_choice and completeness.is_partial(inventory, written)
+    with contextlib.suppress(SaveError):  # an override's config.json need not be JSON
+        dtypes.align_config(place.path, inventory.twin, written.specs.values(), job.options.dtype)
+    return written
+
+
+BY_NAME: dict[str, Callable[[Save], Written | None]] = {
+    route.__name__: route for route in (streamed, gathered, upstream)
+}

@@ -1,0 +1,87 @@
+"""A folder that an override writes to directly, as on stock. What it has written is found and checked afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.storage import manifest
+from hfsavefix.storage.manifest import MANIFEST
+from hfsavefix.storage.stale import Stale
+
+_LOOKED_FOR_BELOW = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
+
+
+class InPlace:
+    """Entering it notes the files that are there. It changes nothing: the override finds the folder as on stock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = self.path = folder
+        self._before: dict[Path, tuple[int, int, int]] = {}
+
+    def __enter__(self) -> InPlace:
+        self._before = self._versions()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def clear(self) -> None:
+        """Nothing here is ours to remove."""
+
+    def _versions(self) -> dict[Path, tuple[int, int, int]]:
+        """Of the folder's files, and of the weights one level down, where adapters and modules put theirs."""
+        below = (path for name in _LOOKED_FOR_BELOW for path in self.folder.glob(f"[!_]*/{name}"))
+        versions = {}
+        for path in (*self.folder.glob("*"), *below):
+            with contextlib.suppress(OSError):  # another rank may be writing here
+                status = path.stat()
+                versions[path] = status.st_ino, status.st_size, status.st_mtime_ns
+        return versions
+
+    def changed(self) -> list[Path]:
+        versions = self._versions().items()
+        return sorted(path for path, version in versions if version != self._before.get(path) and path.is_file())
+
+    def published(self) -> dict[Path, str]:
+        """The digests of the files that the override has saved through staged writers, and not touched since."""
+        digests = {}
+        for listing in (path for path in self.changed() if path.name == MANIFEST):
+            with contextlib.suppress(SaveError, OSError):
+                sealed_at = listing.stat().st_mtime_ns
+                for path, entry in manifest.read(listing.parent).items():
+                    is_older = path.is_file() and path.stat().st_mtime_ns <= sealed_at
+                    if is_older and manifest.outline(path).items() <= entry.items():
+                        digests[path] = str(entry["crc32"])
+        return digests
+
+    def by_hand(self) -> list[Path]:
+        published = self.published()
+        return [path for path in self.changed() if path not in published and path.name != MANIFEST]
+
+    def entry_points(self) -> list[Path]:
+        return [path for path in self.by_hand() if path.name in folders.ADAPTER_ENTRIES + folders.MODEL_ENTRIES]
+
+    def finish(self, step: int | None, is_partial: bool, spared: Collection[Path]) -> int | None:
+        """Clears away what would shadow weights that were written by hand, and leaves one manifest for the rest.
+
+        Returns the size of those weights, if there are any.
+        """
+        changed, digests, entries = self.changed(), self.published(), self.entry_points()
+        size = sum(path.stat().st_size for path in self.by_hand() if folders.is_weight_file(path))
+        for level in {entry.parent for entry in entries}:
+            new = [path for path in changed if path.parent == level and folders.is_weight_file(path)]
+            if level == self.folder or not any(map(folders.is_index, new)):  # shards below are not watched
+                stale = Stale(level, new, is_partial, spared)
+                stale.remove_entry_points()
+                stale.remove_the_rest()
+        for listing in (path for path in changed if path.name == MANIFEST and path.parent != self.folder):
+            listing.unlink(missing_ok=True)  # it would mark that subfolder as another save
+        if digests:
+            manifest.write(self.folder, digests, step)
+        elif entries:
+            (self.folder / MANIFEST).unlink(missing_ok=True)
+        return size if entries else None

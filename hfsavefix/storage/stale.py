@@ -1,0 +1,80 @@
+"""Old weight files that would shadow or contradict a new save. One that holds anything else is moved aside."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
+from hfsavefix.log import logger
+from hfsavefix.storage import disk
+
+ASIDE = "_replaced-hfsavefix"
+
+
+class Stale:
+    """Judges the folder as it is before the new files replace any. Its steps keep it loadable between them."""
+
+    def __init__(self, folder: Path, new: list[Path], is_partial: bool, spared: Collection[Path]) -> None:
+        """`new` are the save's weight files. If it `is_partial`, as a head is, the weights that it lacks must stay."""
+        self._folder = folder
+        self._new_names = {path.name for path in new} | {path.name for path in spared if path.parent == folder}
+        model = [path for path in new if path.name in MODEL_ENTRIES]
+        adapter = [path for path in new if path.name in ADAPTER_ENTRIES]
+        old_model = self._old(folders.present(folder, MODEL_ENTRIES))
+        overwritten = [old for old in folders.present(folder, MODEL_ENTRIES) if old not in spared]
+        self.replaces_model = bool(model) and (not is_partial or all(_covers(model, old) for old in overwritten))
+        self._model = old_model if self.replaces_model else []
+        self._adapter = self._old(folders.present(folder, ADAPTER_ENTRIES)) if adapter or self.replaces_model else []
+        self._has_adapter = not self._new_names.isdisjoint(ADAPTER_ENTRIES)
+
+        # Stock overwrites a model of the same format, and deletes its shards.
+        formats = {folders.format_of(path) for path in model}
+        entries = [old for old in self._model if not (folders.is_index(old) and folders.format_of(old) in formats)]
+        self._kept = {old for old in entries if not _covers(model, old)}
+        formats |= {folders.format_of(old) for old in entries if folders.is_index(old) and old not in self._kept}
+        self._shards = self._old(folders.shards_in(folder)) if self.replaces_model else []
+        self._kept |= {shard for shard in self._shards if folders.format_of(shard) not in formats}
+        self._kept |= {old for old in self._adapter if not _covers(adapter, old)}
+        names = (ASIDE + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        self._aside = next(folder / name for name in names if not (folder / name).exists())
+
+    def _old(self, paths: list[Path]) -> list[Path]:
+        return [path for path in paths if path.name not in self._new_names]
+
+    def remove_entry_points(self) -> None:
+        """Once the new ones are in place, and before the new configs are. The one that loads goes last."""
+        for config, weights in ((CONFIG, self._model), (ADAPTER_CONFIG, self._adapter)):
+            if self._kept.intersection(weights) and (self._folder / config).is_file():
+                self._aside.mkdir(exist_ok=True)
+                shutil.copy(self._folder / config, self._aside)
+        self._remove(reversed(self._model))
+        if self._has_adapter:
+            self._remove(self._adapter)
+        elif self.replaces_model:  # with both configs present, the old adapter would be attached to the new weights
+            self._remove(folders.present(self._folder, (ADAPTER_CONFIG,)))
+
+    def remove_the_rest(self) -> None:
+        self._remove(path for path in self._adapter + self._shards if path.exists() or path.is_symlink())
+
+    def _remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path in self._kept:
+                self._aside.mkdir(exist_ok=True)
+                disk.move(path, self._aside / path.name)
+                logger.warning(f"moved {path} to {self._aside}: it has other tensors than the new save")
+            else:
+                path.unlink(missing_ok=True)
+                logger.info(f"removed {path}, which the new weights replace")
+
+
+def _covers(entries: list[Path], old: Path) -> bool:
+    """Whether the new entry point has a tensor for each that the old one has."""
+    with contextlib.suppress(SaveError):
+        return bool(entries) and folders.read_weights(old).keys() <= folders.read_weights(entries[0]).keys()
+    return False
