@@ -15,8 +15,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix import roles, routes
+from hfsavefix import context, roles, routes
 from hfsavefix.backends import rescue
+from hfsavefix.context import Kind
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
@@ -35,7 +36,7 @@ def save(job: SaveJob, session: Session | None = None) -> None:
     with reported(job.folder):
         with session.saving(job.folder) as is_nested:
             if session.size > 1 and (job.claim.is_split or job.exporter.is_collective):
-                if is_nested:
+                if is_nested and context.current().kind is not Kind.OVERRIDE:  # which may save a second model
                     raise RanksMissingError(
                         "this rank is in the middle of another save, and the ranks can only do one at a time. In a "
                         "signal handler, set a flag, and save from a callback"

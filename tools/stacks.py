@@ -63,6 +63,8 @@ def stack_of(transformers: str, accelerate: str, peft: str) -> Stack:
     packages = [f"transformers=={transformers}", f"accelerate=={accelerate}", f"peft=={peft}"]
     if key(transformers) < (4, 45):
         return Stack("2.2.2", [*_XLA_2_2, *packages])
+    if key(transformers) < (4, 48):  # these cannot read their own RNG state with a later torch
+        return Stack("2.2.2", [*_TORCH_2_2, *packages])
     return Stack("2.13.0", ["torch==2.13.0", *packages])
 
 

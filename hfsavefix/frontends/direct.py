@@ -10,11 +10,10 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import context, engine, trainers
-from hfsavefix.backends import claiming
+from hfsavefix import context, engine, side_files, trainers
+from hfsavefix.backends import claiming, state_dicts
 from hfsavefix.context import Folder, Kind
 from hfsavefix.errors import SaveError
-from hfsavefix.frontends import side_files, state_dicts
 from hfsavefix.job import Exporter, FilesExporter, Place, SaveJob
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers

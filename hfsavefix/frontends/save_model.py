@@ -11,11 +11,10 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine, trainers
+from hfsavefix import engine, side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.context import Folder
 from hfsavefix.formats.fingerprints import FAULTY
-from hfsavefix.frontends import side_files
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.log import logger
 from hfsavefix.model.stand_ins.trainer import copy_of

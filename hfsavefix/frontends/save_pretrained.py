@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from hfsavefix import context, engine, trainers
+from hfsavefix import context, engine, side_files, trainers
 from hfsavefix import options as all_options
-from hfsavefix.backends import claiming, xla
+from hfsavefix.backends import claiming, state_dicts, xla
 from hfsavefix.backends.claiming import Claim
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
-from hfsavefix.frontends import side_files, state_dicts
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
@@ -94,17 +93,16 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
         return False
     size = arguments.get("max_shard_size")
     limit = all_options.parse(max_shard_size=size).max_shard_bytes if size and claim.is_split else None
-    options = Options(
-        max_shard_bytes=limit or options.max_shard_bytes, timeout=options.timeout, writers=options.writers
-    )
+    options = options._replace(dtype=None, max_shard_bytes=limit or options.max_shard_bytes)
     exporter = _PretrainedExporter(upstream, model, folder, arguments)
     job = SaveJob(model, Path(folder).absolute(), options, exporter, claim)
     if now.kind is Kind.OVERRIDE:
-        return _save_for_an_override(now, job, state)
-    if not claim.is_split or ((claim.unclaimed or claim.error) and state is not None):
+        return _save_for_an_override(now, job, arguments)
+    is_beyond_us = claim.unclaimed or claim.error
+    if not claim.is_split or (is_beyond_us and state is not None):
         return _save_as_on_stock(upstream, job, folder, arguments)
-    if claim.unclaimed or claim.error:
-        engine.save(job, session_of(settled_claim(model), options))
+    if is_beyond_us:
+        engine.save(job, session_of(claim, options))
         return True
     return _save_sharded(job, claim.inventory(model), arguments) or _save_as_on_stock(upstream, job, folder, arguments)
 
@@ -123,20 +121,21 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
     return True
 
 
-def _save_for_an_override(now: Context, job: SaveJob, state: Mapping | None) -> bool:
+def _save_for_an_override(now: Context, job: SaveJob, arguments: Mapping[str, Any]) -> bool:
     """The save that called the override has gathered the model already. This call is staged, on its rank alone."""
     model: Any = job.source
     exporter = job.exporter
+    exporter.spared = now.written()
     if job.claim.unclaimed or exporter.is_override:
         return False
     if job.claim.is_split and now.trainer is not None and _is_the_trainers_model(model, now.trainer):
         model = now.trainer.model  # the twin, which the override has reached round
-    elif job.claim.is_split and state is None:
-        return _save_sharded(job, job.claim.inventory(model), {})
+    elif job.claim.is_split:  # another model, such as a teacher
+        return _save_sharded(job, job.claim.inventory(model), arguments)
     if now.trainer is not None and job.folder == now.folder:
         exporter.may_write = now.trainer.args.should_save
     if exporter.may_write:
-        exporter.given, exporter.spared = {}, now.written()
+        exporter.given = {}
         step = None if now.trainer is None else now.trainer.state.global_step
         engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step))
     return True
@@ -147,29 +146,28 @@ def _is_the_trainers_model(model: nn.Module, trainer: Any) -> bool:
 
 
 def _save_sharded(job: SaveJob, inventory: Inventory, arguments: Mapping[str, Any]) -> bool:
-    model, exporter, state = job.claim.model, job.exporter, arguments.get("state_dict")
-    assert model is not None
+    exporter, state = job.exporter, arguments.get("state_dict")
     if state is None and _is_gathered(inventory):
         return False
-    if state and not state_dicts.is_the_models_own(inventory, state):
+    if state is not None and not state_dicts.is_the_models_own(inventory, state):
         exporter.given, lost = state_dicts.shards_in(inventory, state)
         if lost:
             raise SaveError(
                 f"Could not save to {job.folder}: state_dict holds {lost}. The folder is untouched. Call "
                 "save_pretrained() on every rank without it, or pass accelerator.get_state_dict(model)."
             )
-    is_empty = state is not None and not state  # as on the ranks that a gather has left out
-    if is_empty:
-        exporter.given, exporter.may_write = {}, False
-    session = session_of(settled_claim(model, job.claim), job.options)
-    if trainers.is_cut_by_transformers(wrappers.bare(model)):  # upstream's save is collective, whatever it is given
+    session, is_empty = session_of(job.claim, job.options), state is not None and not state
+    if is_empty and session.rank != 0:  # a gather has left this rank out
+        exporter.may_write = False
+    is_collective = trainers.is_cut_by_transformers(job.source)  # on stock, whatever it is given
+    if is_collective or not _writer_has_the_tensors(job, session, "state_dict" in arguments and state is None):
         engine.save(job, session)
-    elif _writer_has_the_tensors(job, session, "state_dict" in arguments and state is None):
+    elif state is None or not exporter.may_write:
         job.folder.mkdir(parents=True, exist_ok=True)
-        if exporter.given is not None and exporter.may_write:
-            engine.save(job, Session(session.rank))
+    elif is_empty:  # the caller wants the side files alone
+        return False
     else:
-        engine.save(job, session)
+        engine.save(job, Session(session.rank))
     return True
 
 
@@ -189,18 +187,10 @@ def _writer_has_the_tensors(job: SaveJob, session: Session, was_passed_none: boo
     return has_its_own or (may_be_left_out and word is not False)
 
 
-def settled_claim(model: nn.Module, claim: Claim | None = None) -> Claim:
-    """On XLA, after the pending graph has run."""
-    claim = claim or claiming.claim(model)
-    if _is_on_xla(claim):
-        xla.settle()
-    return claim
-
-
 def session_of(claim: Claim, options: Options) -> Session:
+    """Without a Trainer. On XLA this first runs the pending graph, as every rank must."""
     timeout = options.timeout or TIMEOUT_SECONDS
-    return finding.on_xla(*xla.place(), timeout) if _is_on_xla(claim) else finding.in_process_group(timeout)
-
-
-def _is_on_xla(claim: Claim) -> bool:
-    return claim.model is not None and any(parameter.device.type == "xla" for parameter in claim.model.parameters())
+    if claim.model is None or not any(parameter.device.type == "xla" for parameter in claim.model.parameters()):
+        return finding.in_process_group(timeout)
+    xla.settle()
+    return finding.on_xla(*xla.place(), timeout)

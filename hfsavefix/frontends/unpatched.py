@@ -11,11 +11,12 @@ import safetensors.torch
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine, trainers
+from hfsavefix import engine, side_files, trainers
+from hfsavefix.backends import claiming
 from hfsavefix.context import Folder
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.folder import SINGLE_FILE
-from hfsavefix.frontends import direct, neuron, save_model, save_pretrained, side_files
+from hfsavefix.frontends import direct, neuron, save_model, save_pretrained
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins.trainer import copy_of
@@ -78,7 +79,7 @@ class _ModelExporter(Exporter):
 
 
 def save_model_alone(model: nn.Module, path: Folder, options: Options, processor: object) -> None:
-    claim = save_pretrained.settled_claim(model)
+    claim = claiming.claim(model)
     session = save_pretrained.session_of(claim, options)
     exporter = _ModelExporter(model, path, processor, may_write=session.rank == 0)
     engine.save(SaveJob(model, Path(path).absolute(), options, exporter, claim), session)

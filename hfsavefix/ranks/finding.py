@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hfsavefix import context
+from hfsavefix.context import Kind
 from hfsavefix.ranks import transport
 from hfsavefix.ranks.rendezvous import AllGather, RendezvousSession
 from hfsavefix.ranks.session import Session
@@ -34,7 +35,9 @@ def on_xla(rank: int, size: int, timeout: float) -> Session:
 
 
 def _channel() -> str:
-    return "main" if context.current().postponed is None else "in checkpoint"
+    """A checkpoint's meeting, and a save's that has called an override, stay open around the next."""
+    now = context.current()
+    return "in an override" if now.kind is Kind.OVERRIDE else "main" if now.postponed is None else "in a checkpoint"
 
 
 def _has_process_group() -> bool:

@@ -21,7 +21,7 @@ from hfsavefix.background import Worker
 from hfsavefix.errors import SaveError, some
 from hfsavefix.log import logger
 from hfsavefix.ranks import session, transport
-from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session, Verdict
+from hfsavefix.ranks.session import RanksMissingError, Session, Verdict
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
@@ -53,7 +53,7 @@ class StoreSession(Session):
                 with super().meeting(call, folder):
                     yield
             except BaseException as error:
-                self._leave(lingers=isinstance(error, AgreedError))
+                self._leave(lingers=isinstance(error, SaveError) and not self._arriving)
                 raise
             self._leave()
 
@@ -80,8 +80,6 @@ class StoreSession(Session):
             except BaseException:
                 self._abandon()
                 raise
-        if len(callers) > 1:
-            self._leave()
         session.require_one_call(callers)
 
     def _join(self) -> None:

@@ -13,11 +13,11 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import context, trainers
+from hfsavefix import context, preflight, trainers
+from hfsavefix.backends import merge_and_unload as merges
 from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.frontends import checkpoints, direct, preflight
-from hfsavefix.frontends import merge_and_unload as merges
+from hfsavefix.frontends import checkpoints, direct
 from hfsavefix.frontends import save_model as model_saves
 from hfsavefix.frontends import save_pretrained as pretrained_saves
 from hfsavefix.ranks import session

@@ -68,16 +68,18 @@ class InPlace:
     def finish(self, step: int | None, is_partial: bool, spared: Collection[Path]) -> int | None:
         """Clears away what would shadow weights that were written by hand, and leaves one manifest for the rest.
 
-        Returns the size of those weights, if there are any.
+        Returns the size of the save, if there are such weights in it.
         """
         changed, digests, entries = self.changed(), self.published(), self.entry_points()
-        size = sum(path.stat().st_size for path in self.by_hand() if folders.is_weight_file(path))
+        versions = self._versions()
+        size = sum(versions[path][1] for path in changed if path in versions)
         for level in {entry.parent for entry in entries}:
-            new = [path for path in changed if path.parent == level and folders.is_weight_file(path)]
+            new = [path for path in changed if path.parent == level]
             if level == self.folder or not any(map(folders.is_index, new)):  # shards below are not watched
-                stale = Stale(level, new, is_partial, spared)
-                stale.remove_entry_points()
-                stale.remove_the_rest()
+                with contextlib.suppress(FileNotFoundError):  # where every rank writes, another is doing this too
+                    stale = Stale(level, new, is_partial, spared)
+                    stale.remove_entry_points()
+                    stale.remove_the_rest()
         for listing in (path for path in changed if path.name == MANIFEST and path.parent != self.folder):
             listing.unlink(missing_ok=True)  # it would mark that subfolder as another save
         if digests:

@@ -21,7 +21,7 @@ class Stale:
     """Judges the folder as it is before the new files replace any. Its steps keep it loadable between them."""
 
     def __init__(self, folder: Path, new: list[Path], is_partial: bool, spared: Collection[Path]) -> None:
-        """`new` are the save's weight files. If it `is_partial`, as a head is, the weights that it lacks must stay."""
+        """`new` are the save's files. If it `is_partial`, as a head is, the weights that it lacks must stay."""
         self._folder = folder
         self._new_names = {path.name for path in new} | {path.name for path in spared if path.parent == folder}
         model = [path for path in new if path.name in MODEL_ENTRIES]
@@ -50,14 +50,14 @@ class Stale:
     def remove_entry_points(self) -> None:
         """Once the new ones are in place, and before the new configs are. The one that loads goes last."""
         for config, weights in ((CONFIG, self._model), (ADAPTER_CONFIG, self._adapter)):
-            if self._kept.intersection(weights) and (self._folder / config).is_file():
+            if self._kept.intersection(weights) and self._old(folders.present(self._folder, (config,))):
                 self._aside.mkdir(exist_ok=True)
                 shutil.copy(self._folder / config, self._aside)
         self._remove(reversed(self._model))
         if self._has_adapter:
             self._remove(self._adapter)
         elif self.replaces_model:  # with both configs present, the old adapter would be attached to the new weights
-            self._remove(folders.present(self._folder, (ADAPTER_CONFIG,)))
+            self._remove(self._old(folders.present(self._folder, (ADAPTER_CONFIG,))))
 
     def remove_the_rest(self) -> None:
         self._remove(path for path in self._adapter + self._shards if path.exists() or path.is_symlink())

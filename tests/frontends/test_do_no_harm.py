@@ -361,6 +361,24 @@ def test_an_override_gets_the_real_folder_and_its_writers_are_staged(lab, setup,
     assert hfsavefix.check(folder, deep=True).ok
 
 
+def save_a_second_sharded_model_in_an_override(setup, base):
+    class SavesItsTeacher(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            teacher.save_pretrained(os.path.join(output_dir, "teacher"))
+
+    hfsavefix.apply(timeout=20)
+    teacher = training.load(setup, base)
+    training.build(setup, base, SavesItsTeacher).save_model("saved")
+
+
+@pytest.mark.slow
+def test_an_override_may_save_another_sharded_model(lab):
+    lab.run(save_a_second_sharded_model_in_an_override, TENSOR_PARALLEL)
+    for folder in ("saved", "saved/teacher"):
+        assert_same_tensors(lab.folder / folder, lab.base(TENSOR_PARALLEL))
+
+
 def write_stand_ins_last(setup, base):
     class Unguarded(transformers.Trainer):
         def _save(self, output_dir=None, state_dict=None):

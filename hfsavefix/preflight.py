@@ -9,10 +9,9 @@ from pathlib import Path
 
 from transformers import Trainer, TrainerCallback
 
-from hfsavefix import trainers
+from hfsavefix import side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.errors import describe, some
-from hfsavefix.frontends import side_files
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
