@@ -115,8 +115,8 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
         upstream(job.source, folder, **arguments)
     # Scripts save one model in both formats, by two calls.
     formats = {folders.format_of(entry) for entry in place.entry_points()}
-    spared = [path for path in job.folder.iterdir() if folders.format_of(path) not in formats]
-    spared = [path for path in spared if path.name not in folders.ADAPTER_ENTRIES]
+    models = [*folders.present(job.folder, folders.MODEL_ENTRIES), *folders.shards_in(job.folder)]
+    spared = [path for path in models if folders.format_of(path) not in formats]
     place.finish(None, arguments.get("state_dict") is not None, spared)
     return True
 
