@@ -24,7 +24,6 @@ from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
 from hfsavefix.job import Place, SaveJob
 from hfsavefix.model import fetching, schedule, wrappers
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.plan import assembly, completeness, dtypes, merging, planning
 from hfsavefix.plan.planning import Files, Plan, Share
@@ -132,7 +131,7 @@ def _write(outputs: Iterator[Parts], folder: Path, files: Files, progress: bool)
 def _verify(save: Save, plan: Plan, reports: list[Report]) -> Written:
     folder = save.place.path
     if len(plan.files) > 1:
-        write_index(folder, plan.files)
+        write_index(folder, plan.files, save.inventory.twin)
     verify.matches(folder, plan.outputs)
     dtypes.align_config(folder, save.inventory.twin, plan.outputs.values(), save.job.options.dtype)
     written = Written(plan.outputs)
@@ -149,7 +148,7 @@ def gathered(save: Save) -> Written:
         save.place.clear()
         exporter.write(save.place, twin, state)
     elif exporter.is_override:
-        exporter.stand_by(save.place, twins.muted(save.inventory.filled({})) if save.job.claim.is_split else None)
+        exporter.stand_by(save.place, save.inventory.filled({}) if save.job.claim.is_split else None)
     del twin, state
     if exporter.is_override:
         save.session.wait("overridden")

@@ -13,11 +13,15 @@ from hfsavefix.model.tensors import Weight
 from hfsavefix.storage import verify
 
 
-def not_weights(inventory: Inventory, state: Mapping | None) -> str | None:
+def not_weights(inventory: Inventory, state: Mapping | None, may_gather: bool) -> str | None:
     """What it holds in place of the model's weights, if anything. None stands for the model's own."""
     if state is None:
-        # FSDP1's state_dict() gathers by itself, and fails or blocks loudly if it cannot.
-        state = {name: w.tensor for name, w in inventory.weights.items() if not hasattr(w.tensor, "_fsdp_flattened")}
+        # FSDP1's state_dict() gathers by itself, if the other ranks call it too.
+        own = {name: weight for name, weight in inventory.weights.items() if weight.tensor is not None}
+        flat = [name for name, weight in own.items() if hasattr(weight.tensor, "_fsdp_flattened") and weight.is_split]
+        if flat and not may_gather:
+            return _described(flat)
+        state = {name: own[name].tensor for name in own.keys() - set(flat)}
         if not state:
             return None
     if not state:

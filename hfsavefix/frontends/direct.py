@@ -63,7 +63,9 @@ def save(
         return upstream(trainer, output_dir, state)  # every rank goes on to `save_pretrained`, where they meet
 
     inventory, step = claim.inventory(model), trainer.state.global_step
-    instead = state_dicts.not_weights(inventory, state)
+    # From 5.23 the ranks that do not write have returned by now.
+    may_gather = not all_ranks_enter_save or trainer.args.world_size == 1 or trainer.args.save_on_each_node
+    instead = state_dicts.not_weights(inventory, state, may_gather)
     if not instead:
         exporter = _DirectExporter(upstream, trainer, folder, state)
         if exporter.is_override and claim.is_split and state:  # the override may look at the model, too

@@ -17,6 +17,7 @@ from hfsavefix.context import Folder
 from hfsavefix.formats.fingerprints import FAULTY
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.log import logger
+from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
@@ -63,9 +64,11 @@ class TrainerExporter(Exporter):
             return save(trainer)
 
     def stand_by(self, place: Place, twin: nn.Module | None) -> None:
-        """An overridden `_save` may hold a barrier, or write a file for each rank."""
-        if not self._call.all_ranks_enter_save or trainers.has_stock_writer(self._trainer):
+        """An override may hold a barrier, or write a file for each rank."""
+        if not self._call.all_ranks_enter_save:
             return
+        if twin is not None and not trainers.has_stock_writer(self._trainer):
+            twins.mute(twin)
         try:
             self.write(place, twin, None if twin is None else {})
         except Exception as error:

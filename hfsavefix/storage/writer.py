@@ -82,9 +82,9 @@ class Writer:
                 self.non_finite[name] = None
 
 
-def write_index(folder: Path, files: Mapping[str, Mapping[str, Spec]]) -> None:
-    total = sum(spec.nbytes for specs in files.values() for spec in specs.values())
+def write_index(folder: Path, files: Mapping[str, Mapping[str, Spec]], model: torch.nn.Module | None) -> None:
+    metadata = {"total_size": sum(spec.nbytes for specs in files.values() for spec in specs.values())}
+    if model is not None:
+        metadata["total_parameters"] = sum(parameter.numel() for parameter in model.parameters())
     weight_map = {name: file for file, specs in files.items() for name in specs}
-    (folder / folders.INDEX).write_bytes(
-        folders.json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
-    )
+    (folder / folders.INDEX).write_bytes(folders.json_bytes({"metadata": metadata, "weight_map": weight_map}))

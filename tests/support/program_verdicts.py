@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from hfsavefix.selftest.training import STEPS
-from support import Lab, program_script, read_json, tensors
+from support import TRANSFORMERS, Lab, program_script, read_json, tensors
 from support.program_script import ADDED, DROPPED, UMASK
 from support.programs import OVERRIDES
 
@@ -68,7 +68,9 @@ def judge(lab, program, stock, ours):
     harm = [*_lost_files(program, ours), *_forged_paths(program, ours), *_leftovers(program, ours)]
     if not wrongs(lab, program, stock):
         return "right on stock", (wrongs(lab, program, ours) or [*_differences(program, stock, ours)]) + harm
-    if all(ours.reports[rank]["ending"] == "raises SaveError" for rank in program.calling_ranks):
+    # Upstream's `_save` does nothing on the other ranks, and they cannot know what rank 0 was given.
+    refusing = [0] if program.call == "_save" else program.calling_ranks
+    if all(ours.reports[rank]["ending"] == "raises SaveError" for rank in refusing):
         return "refused", [*_damage_to_old_model(program, ours), *harm]
     return "mended", (wrongs(lab, program, ours) or [*_widened_modes(program, ours)]) + harm
 
@@ -317,6 +319,8 @@ def _settings(path):
     settings = read_json(path)
     if path.name == "adapter_config.json":
         settings["target_modules"].sort()  # a set, in the order of its hashes
+    if path.name.endswith(".index.json") and TRANSFORMERS < (4, 53):  # later releases write it, and so do we
+        settings["metadata"].pop("total_parameters", None)
     return settings
 
 

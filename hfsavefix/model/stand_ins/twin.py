@@ -99,11 +99,10 @@ def is_twin(module: nn.Module) -> bool:
     return _MARK in vars(module)
 
 
-def muted(twin: nn.Module) -> nn.Module:
+def mute(twin: nn.Module) -> None:
     """For a rank without the weights: `save_pretrained` does nothing, on the twin and on its parts."""
     for module in filter(is_twin, twin.modules()):
         vars(module)["save_pretrained"] = _do_nothing
-    return twin
 
 
 def _do_nothing(*_: object, **__: object) -> None:
