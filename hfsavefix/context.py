@@ -31,6 +31,7 @@ class Context(NamedTuple):
     folder: Path | None = None
     postponed: list[Callable[[], object]] | None = None  # calls that wait for the checkpoint's commit
     written: Callable[[], list[Path]] = list  # the files that an override has written so far
+    require_current: Callable[[], object] = bool  # raises if the live model has changed since its twin was gathered
 
     def delegates(self, folder: Folder) -> bool:
         """Whether a write to `folder` belongs to a save that is under way. A signal handler's does not."""

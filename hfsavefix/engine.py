@@ -18,7 +18,7 @@ from pathlib import Path
 from hfsavefix import context, roles, routes
 from hfsavefix.backends import rescue
 from hfsavefix.context import Kind
-from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.errors import DiskError, SaveError, describe, some
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
@@ -50,12 +50,14 @@ def reported(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if str(error).startswith(_PREAMBLE):  # an override's own call of a writer has said it all
-            raise SaveError(str(error)) from error
+        cause: BaseException = error
+        while isinstance(cause, SaveError) and cause.__cause__:
+            cause = cause.__cause__
         retry = "" if isinstance(error, RanksMissingError) else " Mend the cause, or save to another folder."
-        raise SaveError(
-            f"{_PREAMBLE} {folder}: {describe(error).rstrip('.')}. The model in memory is intact.{retry}"
-        ) from error
+        message = f"{_PREAMBLE} {folder}: {describe(error).rstrip('.')}. The model in memory is intact.{retry}"
+        if str(error).startswith(_PREAMBLE):  # an override's own call of a writer has said it all
+            message = str(error)
+        raise (DiskError if isinstance(cause, OSError) else SaveError)(message) from error
 
 
 def _run_or_rescue(job: SaveJob, session: Session) -> None:

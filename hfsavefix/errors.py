@@ -7,6 +7,10 @@ class SaveError(RuntimeError):
     """A complete model could not be written or read. The message gives the cause and the remedy."""
 
 
+class DiskError(SaveError, OSError):
+    """The cause is an `OSError`, which is what a script catches on stock."""
+
+
 class UnknownFormatError(SaveError):
     """hfsavefix cannot read a file, which may well be sound."""
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from torch import nn
 
 from hfsavefix import roles as all_roles
-from hfsavefix.backends import offloaded, whole
+from hfsavefix.backends import fsdp1, offloaded, whole
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
 from hfsavefix.job import Place, SaveJob
@@ -170,12 +170,17 @@ def _gather(save: Save) -> tuple[nn.Module | None, Tensors | None]:
     if given is not None:
         values = {given[name]: tensor for name, tensor in tensors.items()}
         return inventory.sharing, {name: values[weight] for name, weight in given.items()}
-    if share.steps:
-        return inventory.with_state(tensors)
-    is_as_on_stock = (
-        job.exporter.is_override and inventory.live is not None and not wrappers.has_wrappers(inventory.live)
-    )
-    return (inventory.live if is_as_on_stock else inventory.sharing), None
+    twin, state = inventory.with_state(tensors) if share.steps else (inventory.sharing, None)
+    return (live if (live := _live_for_an_override(job, inventory)) is not None else twin), state
+
+
+def _live_for_an_override(job: SaveJob, inventory: Inventory) -> nn.Module | None:
+    """As on stock, unless the model has to be gathered, unwrapped, cast, merged or taken off an XLA device."""
+    if not job.exporter.is_override or inventory.live is None or job.claim.is_split:
+        return None
+    is_changed = job.options.dtype or inventory.computed or inventory.is_on_xla
+    is_wrapped = wrappers.has_wrappers(wrappers.bare(inventory.live)) or job.claim.backend is fsdp1
+    return None if is_changed or is_wrapped else wrappers.bare(inventory.live)
 
 
 @contextlib.contextmanager

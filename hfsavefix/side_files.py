@@ -41,11 +41,13 @@ class Obstacle:
 
 
 @contextlib.contextmanager
-def writing(exporter: Exporter, place: Place, folder: Folder, trainer: Trainer | None = None) -> Iterator[Any]:
+def writing(
+    exporter: Exporter, place: Place, folder: Folder, trainer: Trainer | None = None, **more: Any
+) -> Iterator[Any]:
     """Tells the wrappers whose call this is. Yields the stage's path, or else `folder` as its caller spelled it."""
     kind = Kind.OVERRIDE if exporter.is_override else Kind.DELEGATED
     written = list if isinstance(place, Stage) else lambda: [*exporter.spared, *place.changed()]
-    with context.entered(Context(kind, trainer, place.path, written=written)):
+    with context.entered(Context(kind, trainer, place.path, written=written, **more)):
         yield os.fspath(place.path) if isinstance(place, Stage) else folder
 
 

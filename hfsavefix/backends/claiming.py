@@ -44,6 +44,12 @@ class Claim:
             return contextlib.nullcontext()
         return self.backend.reading(self.model, writers)
 
+    def sample(self) -> list[list[float]]:
+        """A few values of each of this rank's shards, which show whether a model has changed."""
+        return [
+            part.reshape(-1)[:8].nan_to_num().tolist() for weight in self.weights.values() for part in weight.local
+        ]
+
     def inventory(self, model: nn.Module) -> Inventory:
         if self.error:
             raise self.error

@@ -55,7 +55,7 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
         if is_responsible:
             _begin(folder, may_clear=not is_alone)  # alone, it cannot know that the others have not begun to write
         session.wait("marked")
-        with context.entered(Context(Kind.CHECKPOINT, trainer, folder, postponed)):
+        with context.entered(Context(Kind.CHECKPOINT, trainer, folder, postponed)), _postponing(trainer, postponed):
             yield
         session.wait("written")
         if is_responsible:
@@ -69,6 +69,24 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
         with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
             for call in postponed:
                 call()
+
+
+@contextlib.contextmanager
+def _postponing(trainer: Trainer, postponed: list[Callable[[], object]]) -> Iterator[None]:
+    """Notes the calls to rotate and to push. On the instance, so that an override's own work waits too."""
+
+    def note(method: Callable, *args: object, **kwargs: object) -> None:
+        postponed.append(functools.partial(method, *args, **kwargs))
+
+    names = [name for name in ("_rotate_checkpoints", "_push_from_checkpoint") if hasattr(trainer, name)]
+    own = {name: vars(trainer)[name] for name in names if name in vars(trainer)}
+    vars(trainer).update({name: functools.partial(note, getattr(trainer, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(trainer, name)
+        vars(trainer).update(own)
 
 
 def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:

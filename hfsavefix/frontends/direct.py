@@ -30,15 +30,16 @@ class _DirectExporter(Exporter):
     def __init__(self, upstream: Callable, trainer: Trainer, folder: Folder, state: Mapping | None) -> None:
         self._upstream, self._trainer, self._folder, self._state = upstream, trainer, folder, state
         self.is_override = not planning.saves_as_stock(wrappers.bare(trainers.model_of(trainer)))
-        self.given, self.spared = {}, context.current().written()
+        self.is_streamable, self.spared = False, context.current().written()
 
     def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
         def save(trainer: Trainer) -> None:
             with side_files.writing(self, place, self._folder, trainer) as folder:
-                self._upstream(trainer, folder, None if self._state is None else dict(self._state))
+                self._upstream(trainer, folder, None if tensors is None else dict(tensors))
 
+        tensors = state if self.given is None else self._state
         # Only the live FSDP1 model can gather its state dict.
-        gathers = self._state is None and wrappers.is_inside(self._trainer.model, "FullyShardedDataParallel")
+        gathers = tensors is None and wrappers.is_inside(self._trainer.model, "FullyShardedDataParallel")
         side_files.write(self._trainer, self._trainer.model if gathers else twin, place, save)
 
 
@@ -68,6 +69,10 @@ def save(
     instead = state_dicts.not_weights(inventory, state, may_gather)
     if not instead:
         exporter = _DirectExporter(upstream, trainer, folder, state)
+        if state is None and not claim.is_split:  # the engine reads them now, and copies ZeRO-2's views
+            now.require_current()
+            return engine.save(SaveJob(inventory, path, Options(), exporter, claim, step))
+        exporter.given = {}
         if exporter.is_override and claim.is_split and state:  # the override may look at the model, too
             shapes = inventory.shapes
             whole = {name: value for name, value in state.items() if name in shapes and value.shape == shapes[name]}

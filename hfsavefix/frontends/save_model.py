@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -14,6 +14,7 @@ from transformers import Trainer
 from hfsavefix import engine, side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.context import Folder
+from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FAULTY
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.log import logger
@@ -22,6 +23,8 @@ from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.ranks.session import Session
+
+_COLLECTIVE = ("evaluate", "predict", "_save_optimizer_and_scheduler")  # an override may call these on every rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +56,30 @@ class TrainerExporter(Exporter):
         self.waits_for_push = Path(folder).resolve().is_relative_to(Path(args.output_dir or "").resolve())
 
     def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
-        def save(trainer: Trainer) -> None:
+        def save(trainer: Trainer, **more: object) -> None:
             # transformers 5 empties the dict that it is given, and this may be tried twice.
-            with side_files.writing(self, place, self._folder, trainer) as folder:
+            with side_files.writing(self, place, self._folder, trainer, **more) as folder:
                 trainer._save(folder) if state is None else trainer._save(folder, state_dict=dict(state))
 
         if not self.is_override:
             return side_files.write(self._trainer, twin, place, save)
-        with self._holding(twin) as trainer:
-            return save(trainer)
+        if twin is None or twin is self._trainer.model:
+            return save(self._trainer)
+        if trainers.is_cut_by_transformers(self._trainer.model):
+            state = None  # as on stock
+        on_the_live_model = {name: getattr(self._trainer, name) for name in _COLLECTIVE}
+        with copy_of(self._trainer, model=twin, **on_the_live_model) as clone:
+            return save(clone, require_current=partial(self._require_unchanged, self._sample()))
+
+    def _sample(self) -> object:
+        return claiming.claim(trainers.model_of(self._trainer)).sample()
+
+    def _require_unchanged(self, before: object) -> None:
+        if self._sample() != before:
+            raise SaveError(
+                "an override has changed the sharded model after it was gathered. Change self.model's own parameters "
+                "there, or make the change before you call save_model()"
+            )
 
     def stand_by(self, place: Place, twin: nn.Module | None) -> None:
         """An override may hold a barrier, or write a file for each rank."""
@@ -82,10 +100,6 @@ class TrainerExporter(Exporter):
     def before_publishing(self) -> None:
         if self.waits_for_push and hasattr(self._trainer, "_finish_current_push"):
             self._trainer._finish_current_push()  # it may still be reading the files that are about to be replaced
-
-    def _holding(self, twin: nn.Module | None) -> contextlib.AbstractContextManager[Trainer]:
-        is_live = twin is None or twin is self._trainer.model
-        return contextlib.nullcontext(self._trainer) if is_live else copy_of(self._trainer, model=twin)
 
 
 def export(call: Call, folder: Folder, exporter: Exporter | None = None) -> None:

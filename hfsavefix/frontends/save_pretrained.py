@@ -32,6 +32,7 @@ TIMEOUT_SECONDS = 1800  # as Trainer's ddp_timeout
 _STREAMED_WITH = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False, "variant": None}
 _NO_MATTER = ("max_shard_size", "save_function", "token", "save_peft_format")
 _gathered_elsewhere: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_fully_tuned: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class _PretrainedExporter(Exporter):
@@ -79,6 +80,15 @@ def note_gathered_elsewhere(model: nn.Module) -> None:
     _gathered_elsewhere[id(wrappers.bare(model))] = wrappers.bare(model)
 
 
+def note_training(model: nn.Module) -> None:
+    """A model that is trained without an adapter is the base of none."""
+    if wrappers.has_adapter(model := wrappers.bare(model)):
+        for module in model.modules():
+            _fully_tuned.pop(id(module), None)
+    else:
+        _fully_tuned[id(model)] = model
+
+
 def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mapping[str, Any], options: Options) -> bool:
     """Returns False, having done nothing, if the call is upstream's to serve."""
     now, state = context.current(), arguments.get("state_dict")
@@ -98,6 +108,8 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     job = SaveJob(model, Path(folder).absolute(), options, exporter, claim)
     if now.kind is Kind.OVERRIDE:
         return _save_for_an_override(now, job, arguments)
+    if id(model) not in _fully_tuned and not wrappers.has_adapter(model):  # it may be the base of an adapter there
+        exporter.spared = folders.present(job.folder, folders.ADAPTER_ENTRIES)
     is_beyond_us = claim.unclaimed or claim.error
     if not claim.is_split or (is_beyond_us and state is not None):
         return _save_as_on_stock(upstream, job, folder, arguments)
@@ -113,11 +125,9 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
         return False
     with InPlace(job.folder) as place:
         upstream(job.source, folder, **arguments)
-    # Scripts save one model in both formats, by two calls.
-    formats = {folders.format_of(entry) for entry in place.entry_points()}
-    models = [*folders.present(job.folder, folders.MODEL_ENTRIES), *folders.shards_in(job.folder)]
-    spared = [path for path in models if folders.format_of(path) not in formats]
-    place.finish(None, arguments.get("state_dict") is not None, spared)
+    pickles = [*folders.present(job.folder, folders.MODEL_ENTRIES[2:]), *job.folder.glob("pytorch_model-*")]
+    is_safetensors = any(folders.format_of(entry) == ".safetensors" for entry in place.entry_points())
+    place.finish(None, arguments.get("state_dict") is not None, [*job.exporter.spared, *pickles * is_safetensors])
     return True
 
 
@@ -135,7 +145,11 @@ def _save_for_an_override(now: Context, job: SaveJob, arguments: Mapping[str, An
     if now.trainer is not None and job.folder == now.folder:
         exporter.may_write = now.trainer.args.should_save
     if exporter.may_write:
-        exporter.given = {}
+        exporter.is_streamable = False
+        if arguments.get("state_dict") is None:
+            now.require_current()
+        else:
+            exporter.given = {}
         step = None if now.trainer is None else now.trainer.state.global_step
         engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step))
     return True

@@ -46,8 +46,11 @@ class Inventory:
     @property
     def needs_copies(self) -> bool:
         """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
-        on_xla = any(w.tensor is not None and w.tensor.device.type == "xla" for w in self.weights.values())
-        return on_xla or self._has_bare_ties or bool(self.computed)
+        return self.is_on_xla or self._has_bare_ties or bool(self.computed)
+
+    @property
+    def is_on_xla(self) -> bool:
+        return any(w.tensor is not None and w.tensor.device.type == "xla" for w in self.weights.values())
 
     @property
     def _has_bare_ties(self) -> bool:

@@ -15,6 +15,8 @@ from hfsavefix.model import wrappers
 
 
 def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    if trainer.model is not None:
+        save_pretrained.note_training(trainer.model)
     with context.entered(Context(Kind.TRAINING, trainer)):
         return wrapped(trainer, *args, **kwargs)
 

@@ -41,7 +41,7 @@ def save_checkpoint(
 
 
 def postpone(wrapped: Callable, *args: object, **kwargs: object) -> None:
-    """Rotation and the push wait for the commit. Only some ranks call them, so they cannot be where ranks meet."""
+    """transformers 5's rotation, which waits for the commit."""
     postponed, call = context.current().postponed, partial(wrapped, *args, **kwargs)
     call() if postponed is None else postponed.append(call)
 

@@ -83,8 +83,6 @@ WRAPS = (
     # Checkpoints
     Wrap(f"{_TRAINER}.train", "checkpointing:train", _CHECKPOINT),
     Wrap(f"{_TRAINER}._save_checkpoint", "checkpointing:save_checkpoint", _CHECKPOINT),
-    Wrap(f"{_TRAINER}._push_from_checkpoint", "checkpointing:postpone", _CHECKPOINT),
-    Wrap(f"{_TRAINER}._rotate_checkpoints", "checkpointing:postpone", _CHECKPOINT),
     Wrap(f"{_TRAINER}._sorted_checkpoints", "checkpointing:sort_method", _CHECKPOINT),
     Wrap(f"{_UTILS}:rotate_checkpoints", "checkpointing:postpone", _CHECKPOINT, (_IN_TRAINER,)),
     Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort", _CHECKPOINT),
@@ -108,6 +106,7 @@ WRAPS = (
     Wrap("peft.peft_model:PeftModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
     Wrap("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
     Wrap("peft.tuners.lora.model:LoraModel.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
+    Wrap("accelerate.accelerator:Accelerator.get_state_dict", "saving:get_state_dict", _PRETRAINED),
     Wrap("accelerate.accelerator:Accelerator.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
     *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
     # Resume and load-best

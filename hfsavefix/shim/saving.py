@@ -20,6 +20,7 @@ from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.frontends import checkpoints, direct
 from hfsavefix.frontends import save_model as model_saves
 from hfsavefix.frontends import save_pretrained as pretrained_saves
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
 from hfsavefix.shim import pins, registry
 
@@ -90,6 +91,16 @@ def save_pretrained(wrapped: Callable, model: nn.Module, *args: object, **kwargs
     ):
         return None
     return wrapped(model, *args, **kwargs)
+
+
+def get_state_dict(
+    wrapped: Callable, accelerator: object, model: nn.Module, *args: object, **kwargs: object
+) -> object:
+    """An override's twin is gathered already, and the backend would not know it."""
+    if not twin.is_twin(model):
+        return wrapped(accelerator, model, *args, **kwargs)
+    context.current().require_current()
+    return {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
 
 
 def merge_and_unload(wrapped: Callable, tuner: nn.Module, *args: object, **kwargs: object) -> object:

@@ -15,15 +15,18 @@ def _needs_us(trainer: Any) -> bool:
     return xla_state.is_v1(trainer) and not hasattr(trainer, "is_fsdp_xla_v1_enabled")
 
 
-def save_optimizer(wrapped: Callable, trainer: Any, output_dir: str) -> object:
-    return xla_state.save(trainer, output_dir) if _needs_us(trainer) else wrapped(trainer, output_dir)
+def save_optimizer(wrapped: Callable, trainer: Any, output_dir: str) -> None:
+    save = xla_state.save if _needs_us(trainer) else wrapped
+    save(trainer, output_dir)
 
 
-def load_optimizer(wrapped: Callable, trainer: Any, checkpoint: str | None) -> object:
+def load_optimizer(wrapped: Callable, trainer: Any, checkpoint: str | None) -> None:
     if checkpoint is None or not (xla_state.is_v1(trainer) and xla_state.is_in(checkpoint)):
-        return wrapped(trainer, checkpoint)
+        wrapped(trainer, checkpoint)
+        return
+    load = xla_state.load if _needs_us(trainer) else wrapped
     with xla_state.matched_by_name(trainer):
-        return xla_state.load(trainer, checkpoint) if _needs_us(trainer) else wrapped(trainer, checkpoint)
+        load(trainer, checkpoint)
 
 
 def _is_old_xla_loader(dataloader: Any) -> bool:

@@ -29,8 +29,10 @@ class Stale:
         old_model = self._old(folders.present(folder, MODEL_ENTRIES))
         overwritten = [old for old in folders.present(folder, MODEL_ENTRIES) if old not in spared]
         self.replaces_model = bool(model) and (not is_partial or all(_covers(model, old) for old in overwritten))
-        self._model = old_model if self.replaces_model else []
+        copies = [old for old in old_model if self.replaces_model and _agrees(model[0], old)]
+        self._model = [old for old in old_model if self.replaces_model and old not in copies]
         self._adapter = self._old(folders.present(folder, ADAPTER_ENTRIES)) if adapter or self.replaces_model else []
+        self._adapter = [old for old in self._adapter if not (adapter and _agrees(adapter[0], old))]
         self._has_adapter = not self._new_names.isdisjoint(ADAPTER_ENTRIES)
 
         # Stock overwrites a model of the same format, and deletes its shards.
@@ -38,7 +40,8 @@ class Stale:
         entries = [old for old in self._model if not (folders.is_index(old) and folders.format_of(old) in formats)]
         self._kept = {old for old in entries if not _covers(model, old)}
         formats |= {folders.format_of(old) for old in entries if folders.is_index(old) and old not in self._kept}
-        self._shards = self._old(folders.shards_in(folder)) if self.replaces_model else []
+        shards = self._old(folders.shards_in(folder)) if self.replaces_model else []
+        self._shards = [shard for shard in shards if folders.format_of(shard) not in map(folders.format_of, copies)]
         self._kept |= {shard for shard in self._shards if folders.format_of(shard) not in formats}
         self._kept |= {old for old in self._adapter if not _covers(adapter, old)}
         names = (ASIDE + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
@@ -71,6 +74,20 @@ class Stale:
             else:
                 path.unlink(missing_ok=True)
                 logger.info(f"removed {path}, which the new weights replace")
+
+
+def _agrees(new: Path, old: Path) -> bool:
+    """Whether `old` has the same values in the other format, as when a script saves both, and hides none of `new`."""
+    if folders.format_of(new) == folders.format_of(old):
+        return False
+    with contextlib.suppress(SaveError):
+        ours, theirs = folders.read_weights(new), folders.read_weights(old)
+        common = ours.keys() & theirs.keys()
+        # safetensors loads first, and has one name for each tie.
+        hides = folders.format_of(old) == ".safetensors" and {ours[name] for name in common} != set(ours.values())
+        pairs = ((ours[name].read(), theirs[name].read()) for name in common)
+        return bool(common) and not hides and all(first.to(second.dtype).equal(second) for first, second in pairs)
+    return False
 
 
 def _covers(entries: list[Path], old: Path) -> bool:

@@ -419,6 +419,99 @@ def test_what_one_override_writes_in_two_calls_is_one_save(lab):
     assert (lab.folder / "saved/model.safetensors").exists() and not (lab.folder / "saved" / stale.ASIDE).exists()
 
 
+def save_the_base_and_a_second_format_by_separate_calls(setup, base):
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    training.record_logits(trainer, setup)
+    trainer.save_model("saved")
+    model = trainer.model.unload()
+    torch.save(model.state_dict(), "saved/pytorch_model.bin")
+    model.save_pretrained("saved")
+    Path("both").mkdir()
+    torch.save(model.state_dict(), "both/pytorch_model.bin")
+    hfsavefix.save(model, "both")
+
+
+def test_an_adapters_base_and_the_same_weights_in_another_format_are_not_stale(lab):
+    setup = Setup("single", ranks=1, tuning="lora", model="tied")
+    lab.run(save_the_base_and_a_second_format_by_separate_calls, setup)
+    lab.assert_loads_as_live(setup)
+    for folder in ("saved", "both"):
+        assert {"model.safetensors", "pytorch_model.bin"} <= set(os.listdir(lab.folder / folder))
+        assert not (lab.folder / folder / stale.ASIDE).exists()
+
+
+def swap_weights_in_an_override(setup, base):
+    class Averaging(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            for parameter in parameters:  # references to the live model, as an EMA keeps them
+                parameter.data.mul_(2)
+            super()._save(os.path.join(output_dir, "ema"))
+
+    hfsavefix.apply()
+    trainer = trained(setup, base, trainer_class=Averaging)
+    parameters = list(trainer.model.parameters())
+    if setup.backend == "fsdp2":
+        return refusal(lambda: trainer.save_model("saved"))
+    return trainer.save_model("saved")
+
+
+@pytest.mark.parametrize("setup", named({}, {"zero2": Setup("zero2"), "fsdp2": FSDP2}))
+def test_weights_that_an_override_changes_are_saved_or_refused(lab, setup):
+    results = lab.run(swap_weights_in_an_override, setup).results
+    expected = tensors(lab.reference(setup))
+    torch.testing.assert_close(tensors(lab.folder / "saved"), expected)
+    if setup == FSDP2:
+        assert all("has changed the sharded model" in message for message in results)
+        assert not (lab.folder / "saved/ema").exists()
+    else:
+        torch.testing.assert_close(tensors(lab.folder / "saved/ema"), {name: 2 * t for name, t in expected.items()})
+
+
+def use_collectives_in_an_override(setup, base):
+    class Collective(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            losses.append(self.evaluate()["eval_loss"])
+            super()._save(output_dir, self.accelerator.get_state_dict(self.model))
+            self._save_optimizer_and_scheduler(output_dir)
+
+    losses = []
+    hfsavefix.apply()
+    trainer = trained(setup, base, trainer_class=Collective)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+    return losses == [trainer.evaluate()["eval_loss"]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRANSFORMERS < (5, 23), reason="only the saving rank enters _save")
+def test_an_override_may_call_the_trainers_collectives(lab):
+    setup = Setup("fsdp1", fsdp=FULL)
+    assert all(lab.run(use_collectives_in_an_override, setup, timeout=40).results)
+    lab.assert_right(setup)
+    assert (lab.folder / "saved/optimizer.bin").exists()
+
+
+def copy_each_checkpoint(setup, base):
+    class Copies(transformers.Trainer):
+        def _push_from_checkpoint(self, folder):
+            shutil.copytree(folder, Path("copies", Path(folder).name))
+
+    hfsavefix.apply()
+    trainer = training.build(setup, base, Copies, **CHECKPOINTS)
+    trainer.args.push_to_hub, trainer.init_hf_repo = True, lambda *_, **__: None
+    trainer.train()
+    Path("file").touch()
+    with pytest.raises(OSError, match="Not a directory"):  # which is what a script catches on stock
+        trainer.save_model("file/saved")
+
+
+def test_an_overridden_push_gets_a_finished_checkpoint(lab):
+    lab.run(copy_each_checkpoint, SINGLE)
+    assert checkpoints.judge(lab.folder / "copies")[2:] == (2, {})
+
+
 def save_unsharded_over_older_files(setup, base):
     models.load(base, "lora").save_pretrained("saved")
     models.load(base, "full").save_pretrained("saved")
