@@ -54,7 +54,7 @@ def dvclives_callback():
             args = copy.copy(args)
             args.output_dir, args.deepspeed, args.deepspeed_plugin = ".", None, None
             callback.on_train_end(args, state, control, **kwargs)
-            if state.is_world_process_zero:
+            if state.is_world_process_zero and Path("last").exists():
                 Path("last").rename("artifact")
 
     return AtTheEnd()

@@ -88,6 +88,11 @@ def loads_as(folder, kind, base, expected):
                 return False
     except REFUSALS:
         return False
+    except Exception as error:
+        # tokenizers raises a bare Exception, and 4.57 then looks for protobuf
+        if Exception not in (type(error), type(error.__context__)):
+            raise
+        return False
     return torch.allclose(logits(model), expected, atol=1e-5)
 
 
