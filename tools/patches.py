@@ -66,6 +66,17 @@ def fix_of(patch: Path) -> str:
     return re.search(r"^Fix: (.+)$", patch.read_text(encoding="utf-8"), re.MULTILINE)[1]
 
 
+def name_of(patch: Path) -> str:
+    return f"{patch.parents[1].name}/{patch.stem[5:]}"
+
+
+def needs_of(patch: Path) -> list[str]:
+    """The names of the patches in its `Needs:` trailer. One of the same upstream stands there without the upstream."""
+    trailer = re.search(r"^Needs: (.+)$", patch.read_text(encoding="utf-8"), re.MULTILINE)
+    names = trailer[1].split() if trailer else []
+    return [name if "/" in name else f"{patch.parents[1].name}/{name}" for name in names]
+
+
 def hunks(patch: Path) -> list[Hunk]:
     found = []
     for section in patch.read_text(encoding="utf-8").split("\ndiff --git ")[1:]:

@@ -1,6 +1,8 @@
 """Whole programs on two ranks: where stock is right we leave the same, and where it is wrong we are right or raise.
+The diffs leave the same too, and make no wrong program worse.
 
-For a long search, with a count of the verdicts (HFSAVEFIX_PROGRAMS=100:200 takes a range of seeds):
+For a long search, with a count of the verdicts (HFSAVEFIX_PROGRAMS=100:200 takes a range of seeds, and
+`--mode diffs` leaves out the shim):
 
     HFSAVEFIX_PROGRAMS=300 pytest -m slow -rfP -n 2 tests/frontends/test_whole_programs.py -k drawn > programs.log
     grep ^verdict: programs.log | sort | uniq -c
@@ -13,8 +15,8 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from support import TRANSFORMERS, program_verdicts, tensors
-from support.program_verdicts import judge, picked_files, wrongs
+from support import TRANSFORMERS, Lab, diffs, program_verdicts, tensors
+from support.program_verdicts import judge, judge_diffs, picked_files, wrongs
 from support.programs import BACKENDS, Program, draw
 
 # Changing the generator changes what these seeds mean.
@@ -46,8 +48,8 @@ def seeds():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds())
-def test_a_drawn_program(lab, seed):
-    program = draw(seed)
+def test_a_drawn_program(launcher, workspace, tmp_path, request, seed):
+    lab, program = Lab(launcher, workspace, tmp_path), draw(seed)
     print(f"seed {seed}: {program}")
     if program.unavailable():
         pytest.skip(program.unavailable())
@@ -56,12 +58,19 @@ def test_a_drawn_program(lab, seed):
     print(f"on stock: {'; '.join(stock_wrongs) or 'right'}")
     if seed in FIXED_SEEDS and TRANSFORMERS[:2] == (5, 27):  # an oracle that always blames stock compares nothing
         assert bool(stock_wrongs) == (seed in WRONG_ON_STOCK)
-    ours = program_verdicts.run(lab, program, "ours", shim=True)
-    verdict, faults = judge(lab, program, stock, ours)
-    print(f"verdict: {'FAULT' if faults else verdict}")
-    if faults:
-        logs = [f"--- our rank {rank}\n{log[-2000:]}" for rank, log in enumerate(ours.logs)]
-        pytest.fail("\n".join([*(f"fault: {fault}" for fault in faults), *logs]), pytrace=False)
+
+    sides = {"shim": (lab, judge)} if request.config.getoption("mode") == "shim" else {}
+    if "ddp-unwrap" in diffs.FIXES:
+        sides["diffs"] = request.getfixturevalue("diff_lab"), judge_diffs
+    complaints = []
+    for side, (its_lab, its_judge) in sides.items():
+        ours = program_verdicts.run(its_lab, program, side, shim=side == "shim")
+        verdict, faults = its_judge(lab, program, stock, ours)
+        print(f"verdict: {side}: {'FAULT' if faults else verdict}")
+        complaints += [f"fault of the {side}: {fault}" for fault in faults]
+        complaints += [f"--- {side}, rank {rank}\n{log[-2000:]}" for rank, log in enumerate(ours.logs) if faults]
+    if complaints:
+        pytest.fail("\n".join(complaints), pytrace=False)
 
 
 def test_the_fixed_seeds_cover_the_backends():

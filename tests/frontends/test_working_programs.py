@@ -14,6 +14,7 @@ import transformers
 from support import (
     EVERY_BACKEND,
     FULL,
+    IN_BOTH_MODES,
     SHARDED,
     SINGLE,
     TRANSFORMERS,
@@ -28,6 +29,8 @@ from support import (
 import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
+
+pytestmark = IN_BOTH_MODES
 
 
 def save_from_rank_0(setup, base):

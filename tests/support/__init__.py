@@ -1,6 +1,7 @@
 """Runs a test's script on real ranks, and judges what it saved by two oracles that do not involve hfsavefix."""
 
 import hashlib
+import importlib
 import json
 from pathlib import Path
 
@@ -31,9 +32,12 @@ def named(quick, slow_ones=None):
 
 SHARDED = named({"fsdp1": Setup("fsdp1"), "zero3": Setup("zero3")}, {"fsdp2": Setup("fsdp2")})
 EVERY_BACKEND = [*named({"single": SINGLE}, {"ddp": Setup("ddp")}), *SHARDED]
+IN_BOTH_MODES = pytest.mark.parametrize("lab", ["shim", slow("diffs")], indirect=True)
 
 
 class Lab:
+    has_shim = True
+
     def __init__(self, launcher, workspace, folder):
         self.launcher, self.workspace, self.folder = launcher, workspace, folder
 
@@ -76,6 +80,23 @@ class Lab:
         if setup.model != "resnet":  # batch norm sees one rank's rows
             tolerance = 0.01 if is_bf16 else 2e-5
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=0, check_dtype=not is_bf16)
+
+
+class LabWithoutShim(Lab):
+    """On its ranks, `hfsavefix.apply()` does nothing."""
+
+    has_shim = False
+
+    def start(self, script, setup, /, **arguments):
+        return super().start(without_the_shim, setup, script=f"{script.__module__}:{script.__name__}", **arguments)
+
+
+def without_the_shim(setup, script, **arguments):
+    import hfsavefix
+
+    hfsavefix.apply = lambda *_, **__: {}
+    module, _, name = script.partition(":")
+    return getattr(importlib.import_module(module), name)(setup, **arguments)
 
 
 def train_by_hand(kind, tuning, steps, base, where):

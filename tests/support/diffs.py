@@ -37,6 +37,9 @@ FIXES = {patches.fix_of(path) for series in SERIES for path in patches.patches_o
 # Where each patch of a newest base has its test and its reproduction run.
 SINGLE = Setup("single", ranks=1)
 SETUPS = {
+    "transformers/load-best": (SINGLE,) * 2,
+    "transformers/resume-anywhere-optimizer-warning": (SINGLE,) * 2,
+    "transformers/resume-anywhere-batch-warning": (SINGLE,) * 2,
     "transformers/ddp-unwrap": (SINGLE, Setup("ddp")),
     "transformers/fsdp-sharded": (Setup("fsdp2"),) * 2,
     "transformers/zero3-gather": (Setup("zero3"),) * 2,
@@ -61,9 +64,9 @@ import os, tempfile, safetensors.torch, torch
 from pathlib import Path
 from torch import nn
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, Trainer, TrainingArguments
-from transformers.testing_utils import TestCasePlus as Base, torch_device
+from transformers.testing_utils import CaptureLogger, TestCasePlus as Base, torch_device
 from transformers.trainer_utils import get_last_checkpoint
-from transformers.utils import SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME, logging
 """,
     "accelerate": """
 import torch
@@ -89,12 +92,8 @@ is_trainium_test = lambda test: test  # upstream's would skip it
 }
 
 
-def name_of(patch):
-    return f"{patch.parents[1].name}/{patch.stem[5:]}"
-
-
 def text_of(patch):
-    return ROOT / "upstream_prs" / f"{name_of(patch)}.md"
+    return ROOT / "upstream_prs" / f"{patches.name_of(patch)}.md"
 
 
 def is_for_submission(series):
@@ -105,7 +104,15 @@ SUBMITTED = [patch for series in SERIES if is_for_submission(series) for patch i
 
 
 def tree(kind, series):
-    return CACHE / f"{kind}-{os.path.basename(sys.prefix)}" / series
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    return CACHE / f"{kind}-{os.path.basename(sys.prefix)}-{worker}" / series
+
+
+def with_its_needs(patch):
+    """Accepts this patch and those that it needs, directly or not."""
+    every = {patches.name_of(other): other for series in SERIES for other in patches.patches_of(series)}
+    needed = [with_its_needs(every[name]) for name in patches.needs_of(patch)]
+    return lambda other: other == patch or any(accepts(other) for accepts in needed)
 
 
 def launcher_on(kind, chosen):
@@ -121,7 +128,7 @@ def run_its_test(launcher, patch, folder):
     for hunk in patches.hunks(patch):
         if hunk.file.startswith("tests/"):
             added.setdefault(hunk.file, []).extend(hunk.text("+"))
-    setup, series = SETUPS[name_of(patch)][0], f"{patch.parents[1].name}/{patch.parent.name}"
+    setup, series = SETUPS[patches.name_of(patch)][0], f"{patch.parents[1].name}/{patch.parent.name}"
     for file, lines in added.items():
         for check in re.findall(r"^def (check_\w+)", "".join(lines), re.MULTILINE):
             script = tree("patched", series) / file

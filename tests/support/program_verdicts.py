@@ -38,14 +38,14 @@ class Outcome:
 
 
 def run(lab, program, side, shim):
-    """Runs the program as the side "stock" or "ours". For patched libraries, pass their lab and no shim."""
+    """Runs the program in a folder named after its side. For patched libraries, pass their lab and no shim."""
     root, before, reports = (lab.folder / side / part for part in ("work", "before", "reports"))
     reports.mkdir(parents=True)
     _prepare(lab, program, before)
     shutil.copytree(before, root)
     # A lone rank may sit out the whole timeout. No other should, so theirs can allow for a busy machine.
     timeout = 1 if program.callers == "rank 0 alone" else 10
-    patience = program.lateness + 3 if side == "stock" else 15
+    patience = 15 if shim else program.lateness + 3
     ranks = Lab(lab.launcher, lab.workspace, root).start(
         program_script.main,
         program.setup,
@@ -73,6 +73,31 @@ def judge(lab, program, stock, ours):
     if all(ours.reports[rank]["ending"] == "raises SaveError" for rank in refusing):
         return "refused", [*_damage_to_old_model(program, ours), *harm]
     return "mended", (wrongs(lab, program, ours) or [*_widened_modes(program, ours)]) + harm
+
+
+def judge_diffs(lab, program, stock, ours):
+    """The same for the diffs, which need not mend a program, but must make none worse."""
+    harm = [*_lost_files(program, ours)]
+    if not wrongs(lab, program, stock):
+        return "right on stock", (wrongs(lab, program, ours) or [*_differences(program, stock, ours)]) + harm
+    theirs, mine = _files(stock.root), _files(ours.root)
+    lost = [name for name in sorted(theirs.keys() - mine.keys()) if "global_step" in name]
+    harm += [f"{name}, which holds trained weights, is missing" for name in lost]
+    if not wrongs(lab, program, ours):
+        return "mended", harm
+    if ours.reports[0]["ending"] == "raises ValueError" and "No weights were saved" in ours.reports[0]["message"]:
+        return "refused", [*_damage_to_old_weights(program, ours), *harm]
+    if program.backend.endswith("sharded") and (program.call, program.callers) == ("save_model", "rank 0 alone"):
+        return "gathers alone", harm  # stock saves nothing here, and with a full state dict it gathers alone too
+    if all(report["ending"] == "returns" for report in stock.reports):
+        harm += [f"a rank {report['ending']}" for report in ours.reports if report["ending"] != "returns"]
+    return "wrong as on stock", harm
+
+
+def _damage_to_old_weights(program, ours):
+    for old in picked_files(ours.before / program.folder, "full"):
+        if not _is_untouched(old, ours.root / program.folder / old.name):
+            yield f"{old.name} is changed or gone, though the save raised"
 
 
 # The folder beforehand.

@@ -1,4 +1,4 @@
-"""Each upstream test passes with its own fix's patches alone, and fails with every patch but its own.
+"""Each upstream test passes with its patch and those that it needs, and fails with every patch but its own.
 
 Each case imports the libraries anew, twice, so a plain pytest does not collect this file. Name it to run it.
 """
@@ -9,24 +9,14 @@ from support import diffs
 import patches
 
 
-@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=diffs.name_of)
+@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=patches.name_of)
 def test_alone_and_left_out(patch, tmp_path):
-    if diffs.SETUPS[diffs.name_of(patch)][0].unavailable():
+    if diffs.SETUPS[patches.name_of(patch)][0].unavailable():
         pytest.skip("another stack's")
     series = f"{patch.parents[1].name}/{patch.parent.name}"
     patches.checkout(series, diffs.tree("patched", series), patches.patches_of(series))  # for the test's script
 
-    def is_needed(other):
-        return other.parent == patch.parent and patches.fix_of(other) == patches.fix_of(patch) and other <= patch
-
-    with diffs.launcher_on("chosen", is_needed) as launcher:
+    with diffs.launcher_on("chosen", diffs.with_its_needs(patch)) as launcher:
         diffs.run_its_test(launcher, patch, tmp_path / "alone").checked()
-    # The later patches of a fix add to the test file of the earlier ones, so they go too.
-    with diffs.launcher_on(
-        "chosen", lambda other: other.parent != patch.parent or is_another(other, patch)
-    ) as launcher:
+    with diffs.launcher_on("chosen", lambda other: not diffs.with_its_needs(other)(patch)) as launcher:
         assert 1 in diffs.run_its_test(launcher, patch, tmp_path / "left out").codes
-
-
-def is_another(other, patch):
-    return patches.fix_of(other) != patches.fix_of(patch) or other < patch

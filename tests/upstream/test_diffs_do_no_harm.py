@@ -1,0 +1,199 @@
+"""Programs that a diff could make worse. The working programs and the drawn ones run with the diffs too."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import CHECKPOINTS, SINGLE, TRANSFORMERS, assert_same_tensors, diffs, tensors, trained
+
+from hfsavefix.selftest import models, training
+from hfsavefix.selftest.setups import Setup, version
+
+pytestmark = pytest.mark.slow
+FSDP1, FSDP2, ZERO3 = Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
+SHARDED = pytest.mark.parametrize("setup", [FSDP1, FSDP2, ZERO3], ids=lambda setup: setup.backend)
+
+
+def resume_and_load_best(setup, base):
+    """The learning rate is so large that the first step is the best."""
+
+    def train(checkpoint=None, **settings):
+        trainer = training.build(
+            setup, base, **CHECKPOINTS, optim="adamw_torch", remove_unused_columns=False, **settings
+        )
+        trainer.train(checkpoint)
+        return trainer
+
+    diffs.stop_tracing()
+    first = {name: tensor.clone() for name, tensor in train(max_steps=1, output_dir="one").model.state_dict().items()}
+    unbroken, resumed = train(), train("run/checkpoint-1", output_dir="resumed")
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=1e-4, rtol=0)
+    load_best(resumed, "run/checkpoint-1")
+    torch.testing.assert_close(resumed.model.state_dict(), first, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["neox", "mixtral"])
+@pytest.mark.parametrize("wrap", [(), ("compile",)], ids=["plain", "compiled"])
+def test_a_model_whose_tensors_are_renamed_on_saving(diff_lab, model, wrap):
+    diff_lab.run(resume_and_load_best, Setup("single", ranks=1, model=model, wrap=wrap))
+
+
+def save_through_a_writer_that_ignores_the_state_dict(setup, base):
+    class Ignores(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            if self.args.should_save:
+                os.makedirs(output_dir, exist_ok=True)
+                safetensors.torch.save_file({"head": torch.ones(2)}, Path(output_dir, "head.safetensors"))
+                self.model.save_pretrained(output_dir)
+
+    trainer = trained(setup, base, trainer_class=Ignores, **CHECKPOINTS)
+    trainer.save_model("empty")
+    trainer.save_model("older")
+
+
+@SHARDED
+def test_a_writer_that_ignores_the_state_dict_leaves_what_stock_leaves(diff_lab, setup):
+    shutil.copytree(diff_lab.base(setup), diff_lab.folder / "older")
+    diff_lab.run(save_through_a_writer_that_ignores_the_state_dict, setup, timeout=60)
+    if setup == ZERO3:
+        for folder in ("run/checkpoint-2", "empty", "older"):
+            assert len(list((diff_lab.folder / folder).glob("global_step2/*optim_states.pt"))) == 2
+            assert [path.name for path in (diff_lab.folder / folder).glob("*.safetensors")] == ["head.safetensors"]
+    else:
+        assert_same_tensors(diff_lab.folder / "older", diff_lab.base(setup))
+
+
+def free_memory_and_save(setup, base):
+    trainer = trained(setup, base)
+    training.record_logits(trainer, setup)
+    trainer.accelerator.free_memory()
+    trainer.save_model("saved")
+
+
+@SHARDED
+def test_a_save_after_free_memory(diff_lab, setup):
+    diff_lab.run(free_memory_and_save, setup, timeout=60)
+    diff_lab.assert_right(setup)
+
+
+def save_as_fastchat_does(setup, base):
+    trainer = trained(setup, base)
+    state_dict = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
+    if trainer.args.should_save:
+        with pytest.raises(ValueError, match="partitioned by DeepSpeed ZeRO-3"):
+            trainer._save("saved", state_dict=state_dict)
+
+
+def test_placeholders_that_rank_0_passes_to_the_writer_are_refused(diff_lab):
+    diff_lab.run(save_as_fastchat_does, ZERO3)
+    assert not list(diff_lab.folder.glob("saved/*.safetensors"))
+
+
+def save_shards_into_the_folder_that_is_read_from(setup, base):
+    shutil.copytree(base, "model")
+    places = {"model.layers": "disk", "model.embed_tokens": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
+    places.update({"model.rotary_emb": "cpu"} if TRANSFORMERS >= (4, 43) else {})
+    model = transformers.AutoModelForCausalLM.from_pretrained("model", device_map=places)
+    before = model(**models.batch("llama")).logits
+    try:
+        model.save_pretrained("model", max_shard_size="10KB")
+    except NotImplementedError:  # 4.39 cannot save such a model
+        assert TRANSFORMERS < (5,)
+    assert torch.equal(model(**models.batch("llama")).logits, before)
+
+
+def test_an_offloaded_model_keeps_the_file_that_it_reads_from(diff_lab):
+    diff_lab.run(save_shards_into_the_folder_that_is_read_from, SINGLE)
+
+
+def load_the_first_step_as_the_best(setup, base):
+    trainer = trained(setup, base, **CHECKPOINTS)
+    load_best(trainer, "run/checkpoint-1")
+    trainer.save_model("saved")
+
+
+@pytest.mark.parametrize("model", ["llama", "neox"])
+def test_xla_fsdp_v2_loads_the_best_model(diff_lab, model):
+    diff_lab.run(load_the_first_step_as_the_best, Setup("xla-spmd", ranks=1, model=model))
+    assert_same_tensors(diff_lab.folder / "saved", diff_lab.folder / "run/checkpoint-1")
+
+
+def train_and_save(setup, base):
+    trainer = trained(setup, base)
+    trainer.save_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.skipif(version("deepspeed") < (0, 16, 4), reason="needs AutoTP")
+def test_autotp_still_leaves_a_deepspeed_checkpoint(diff_lab):
+    setup = Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})
+    diff_lab.run(save_with_even_sizes, setup)
+    assert (diff_lab.folder / "saved/global_step2").is_dir()
+
+
+def save_with_even_sizes(setup, base):
+    config = transformers.AutoConfig.from_pretrained(base, intermediate_size=38)
+    model = transformers.LlamaForCausalLM(config)
+    trained(setup, base, model=model, per_device_train_batch_size=models.ROWS).save_model("saved")
+
+
+def count_gathered_tensors(setup, base):
+    class Counts(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            names.extend(state_dict or ())
+            super()._save(output_dir, state_dict)
+
+    names = []
+    training.record_logits(trained(setup, base, trainer_class=Counts, **CHECKPOINTS), setup)
+    return names
+
+
+def test_a_zero3_checkpoint_of_an_adapter_does_not_gather_the_base(diff_lab):
+    setup = Setup("zero3", tuning="lora")
+    names = diff_lab.run(count_gathered_tensors, setup).results[0]
+    assert names and all("lora_" in name for name in names)
+    diff_lab.assert_right(setup, "run/checkpoint-2")
+
+
+def test_a_compiled_model_under_zero2(diff_lab):
+    setup = Setup("zero2", wrap=("compile",), args={"remove_unused_columns": False})
+    diff_lab.run(save_without_tracing, setup)
+    diff_lab.assert_right(setup)
+
+
+def save_without_tracing(setup, base):
+    diffs.stop_tracing()
+    train_and_save(setup, base)
+
+
+def load_older_checkpoints(setup, base):
+    """One file and shards, as stock writes them for a wrapped model."""
+    best = models.load(base, "full")
+    prefixed = {f"module.{name}": tensor + 1 for name, tensor in best.state_dict().items()}
+    for size in ("1GB", "10KB"):
+        best.save_pretrained(size, state_dict=dict(prefixed), max_shard_size=size, safe_serialization=size == "1GB")
+        for load in (lambda trainer, path: trainer._load_from_checkpoint(path), load_best):
+            model = torch.nn.DataParallel(models.load(base, "full"))
+            load(training.build(setup, base, model=model), size)
+            torch.testing.assert_close(dict(model.state_dict()), prefixed)
+
+
+def load_best(trainer, path):
+    trainer.state.best_model_checkpoint = path
+    trainer._load_best_model()
+
+
+def test_older_checkpoints_with_prefixed_keys_still_load(diff_lab):
+    diff_lab.run(load_older_checkpoints, SINGLE)
+
+
+def test_xla_fsdp_clips_by_the_norm_of_the_whole(diff_lab):
+    setup = Setup("xla-fsdp", args={"max_grad_norm": 0.1, "max_steps": 1})
+    diff_lab.run(train_and_save, setup)
+    before, after = tensors(diff_lab.base(setup)), tensors(diff_lab.folder / "saved")
+    step = torch.cat([(after[name] - before[name]).flatten() for name in before])
+    assert step.norm().item() / models.LEARNING_RATE == pytest.approx(0.1, rel=1e-3)
