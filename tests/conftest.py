@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import os
 
 import pytest
@@ -8,15 +9,15 @@ from hfsavefix.selftest.launcher import NO_CLOUD, Launcher
 os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
-from support import Lab, LabWithoutShim, diffs  # noqa: E402
+from support import Lab, LabWithoutShim, diffs, snapshot  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--mode",
-        choices=("shim", "stock", "diffs"),
+        choices=("shim", "diffs"),
         default="shim",
-        help="what the ranks run on. A test that passes on stock must pass with the diffs",
+        help="what the ranks run on. With the diffs, a test may fail only as it does on stock",
     )
 
 
@@ -48,7 +49,26 @@ def diff_lab(request, workspace, tmp_path):
 @pytest.fixture
 def lab(request, launcher, workspace, tmp_path):
     """`support.IN_BOTH_MODES` gives this its parameter."""
-    mode = getattr(request, "param", request.config.getoption("mode"))
-    if mode == "diffs":
+    if getattr(request, "param", request.config.getoption("mode")) == "diffs":
         return request.getfixturevalue("diff_lab")
-    return (Lab if mode == "shim" else LabWithoutShim)(launcher, workspace, tmp_path)
+    return Lab(launcher, workspace, tmp_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The diffs mend less than the shim. Where a test of the shim fails with them, stock must do no better."""
+    lab = pyfuncitem.funcargs.get("lab")
+    try:
+        return (yield)
+    except Exception:
+        if not isinstance(lab, LabWithoutShim):
+            raise
+        folder = lab.folder.with_name(f"{lab.folder.name}-stock")
+        folder.mkdir()
+        stock = LabWithoutShim(pyfuncitem.funcargs["launcher"], lab.workspace, folder)
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+        with pytest.raises(Exception):  # noqa: B017
+            pyfuncitem.obj(**{**arguments, "lab": stock})
+        assert lab.returned >= stock.returned, "the ranks return on stock"
+        assert not stock.returned or snapshot(lab.folder).keys() >= snapshot(stock.folder).keys()
+    pytest.xfail("as on stock")

@@ -31,6 +31,7 @@ from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
 pytestmark = IN_BOTH_MODES
+PREPARED = Setup("ddp", wrap=("prepare",), args={"remove_unused_columns": False})
 
 
 def save_from_rank_0(setup, base):
@@ -41,7 +42,7 @@ def save_from_rank_0(setup, base):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.parametrize("setup", named({"ddp": Setup("ddp", wrap=("prepare",))}, {"zero2": Setup("zero2")}))
+@pytest.mark.parametrize("setup", named({"ddp": PREPARED}, {"zero2": Setup("zero2")}))
 def test_an_unsharded_save_from_rank_0_alone(lab, setup):
     lab.run(save_from_rank_0, setup)
     lab.assert_right(setup)

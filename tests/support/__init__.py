@@ -36,8 +36,6 @@ IN_BOTH_MODES = pytest.mark.parametrize("lab", ["shim", slow("diffs")], indirect
 
 
 class Lab:
-    has_shim = True
-
     def __init__(self, launcher, workspace, folder):
         self.launcher, self.workspace, self.folder = launcher, workspace, folder
 
@@ -85,10 +83,13 @@ class Lab:
 class LabWithoutShim(Lab):
     """On its ranks, `hfsavefix.apply()` does nothing."""
 
-    has_shim = False
+    returned = 0  # the number of scripts that every rank came back from
 
-    def start(self, script, setup, /, **arguments):
-        return super().start(without_the_shim, setup, script=f"{script.__module__}:{script.__name__}", **arguments)
+    def start(self, script, setup, /, timeout=40, **arguments):
+        name = f"{script.__module__}:{script.__name__}"
+        run = super().start(without_the_shim, setup, script=name, timeout=timeout, **arguments)
+        self.returned += set(run.codes) == {0}
+        return run
 
 
 def without_the_shim(setup, script, **arguments):
