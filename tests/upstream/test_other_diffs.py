@@ -7,13 +7,7 @@ from support.diffs import SERIES
 
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("patches")]
-
-
-@pytest.fixture(scope="module")
-def patched():
-    with diffs.launcher_on("patched", lambda patch: True) as launcher:
-        yield launcher
+pytestmark = pytest.mark.slow
 
 
 def needs(upstream):
