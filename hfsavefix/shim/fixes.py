@@ -52,9 +52,14 @@ FIXES = {
         "a model cut by tensor, expert, sequence or pipeline parallelism is saved in part, or not at all"
     ),
     "xla-fsdp": Fix(
-        "XLA FSDP saves one rank's shard, cannot resume, or stops training",
+        "XLA FSDP saves one rank's shard, cannot resume, stops training, or mixes the gradients of different shards",
         "torch_xla",
-        (f"{_TRAINER}._save_tpu", "transformers.integrations.tpu:save_tpu_checkpoint"),
+        (
+            f"{_TRAINER}._save_tpu",
+            "transformers.integrations.tpu:save_tpu_checkpoint",
+            f"{_TRAINER}._clip_grad_norm",
+            f"{_TRAINER}._get_grad_norm",
+        ),
     ),
     "neuron-save": Fix(
         "optimum-neuron writes from every rank, stops training, or leaves only shards",
@@ -133,8 +138,8 @@ WRAPS = (
     Wrap(_SKIP_BATCHES, "xla_before_4_45:skip_first_batches", _XLA, _SKIP_BATCHES_IN),
     Wrap("transformers.trainer_pt_utils:get_dataloader_sampler", "xla_before_4_45:get_sampler", _XLA, (_IN_TRAINER,)),
     Wrap(f"{_TRAINER}._prepare_for_training", "xla_v5:prepare_for_training", _XLA),
-    Wrap(f"{_TRAINER}._clip_grad_norm", "xla_v5:clip_grad_norm", _XLA),
-    Wrap(f"{_TRAINER}._get_grad_norm", "xla_v5:get_grad_norm", _XLA),
+    # On 4.x this fault is in the training loop, which has no pin, so no verdict can tell that it is gone.
+    Wrap(f"{_TRAINER}.train", "xla_gradients:train", _XLA, even_if_fixed=True),
     # Neuron. Every release, even one that is right otherwise, leaves a sharded save unfinished.
     *(
         Wrap(f"{trainer}.{method}", wrapper, ("neuron-save",), even_if_fixed=True)

@@ -1,4 +1,4 @@
-"""XLA FSDP from transformers 5.3, which never creates the optimizer, and would clip each shard by its own norm."""
+"""XLA FSDP from transformers 5.3, which never creates the optimizer."""
 
 from __future__ import annotations
 
@@ -27,18 +27,3 @@ def prepare_for_training(wrapped: Callable, trainer: Trainer, *args: object, **k
 
     with copy_of(trainer, _wrap_model=wrap_and_remember, create_scheduler=create_optimizer_first) as clone:
         return wrapped(clone, *args, **kwargs)
-
-
-def clip_grad_norm(wrapped: Callable, trainer: Trainer, model: Any) -> object:
-    """Only the v1 wrapper takes the norm over the shards of all ranks."""
-    return (
-        model.clip_grad_norm_(trainer.args.max_grad_norm)
-        if trainer.is_fsdp_xla_v1_enabled
-        else wrapped(trainer, model)
-    )
-
-
-def get_grad_norm(wrapped: Callable, trainer: Trainer, model: Any, grad_norm: object = None) -> object:
-    if grad_norm is None and trainer.is_fsdp_xla_v1_enabled:
-        grad_norm = model.clip_grad_norm_(float("inf"))
-    return wrapped(trainer, model, grad_norm)

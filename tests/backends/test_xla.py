@@ -111,58 +111,91 @@ def train_with_saves(setup, base):
     training.record_logits(trainer, setup)
 
 
-def train_on_stock_without_saves(setup, base):
-    training.record_logits(trained(setup, base), setup)
-
-
 def test_saving_at_every_step_changes_no_training_result(lab):
     lab.run(train_with_saves, V1)
-    if TRANSFORMERS >= (5,):  # stock cannot train
-        lab.assert_right(V1)
-    else:  # stock itself differs from plain SGD: its optimizer averages the gradients of different shards
-        lab.run(train_on_stock_without_saves, V1)
-        lab.assert_loads_as_live(V1)
-
-
-def take_one_step(setup, base):
-    hfsavefix.apply()
-    trainer = trained(setup, base, max_steps=1)
-    trainer.save_model("saved")
-    return trainer.state.log_history[0]["grad_norm"]
-
-
-@pytest.mark.skipif(TRANSFORMERS < (5, 3), reason="stock trains here, and the shim changes no result")
-@pytest.mark.parametrize("limit", [0.1, 0.0])
-def test_gradients_are_clipped_and_logged_by_the_norm_of_the_whole(lab, limit):
-    setup = dataclasses.replace(V1, args={"max_grad_norm": limit})
-    logged = lab.run(take_one_step, setup).results
-    before = tensors(lab.base(V1))
-
-    def norm_of_step(folder):
-        after = tensors(folder)
-        return torch.cat([(after[name] - before[name]).flatten() for name in before]).norm() / models.LEARNING_RATE
-
-    whole = norm_of_step(lab.reference(V1, steps=1)).item()
-    assert logged == pytest.approx([whole] * 2, rel=1e-3)
-    assert norm_of_step(lab.folder / "saved").item() == pytest.approx(limit or whole, rel=1e-3)
-
-
-def train_without_accelerates_averaging(setup, base):
-    class GradientsAreSynced(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            trainer.accelerator.gradient_state.is_xla_gradients_synced = True
-
-    trainer = training.build(setup, base)
-    trainer.add_callback(GradientsAreSynced())
-    trainer.train()
-    hfsavefix.save(trainer, "saved")
-    training.record_logits(trainer, setup)
-
-
-@pytest.mark.skipif(TRANSFORMERS >= (5,), reason="the optimizer is not accelerate's")
-def test_without_accelerates_averaging_the_saved_model_is_that_of_plain_sgd(lab):
-    lab.run(train_without_accelerates_averaging, V1)
     lab.assert_right(V1)
+
+
+def clipping(limit, accumulation=1, setup=V1):
+    """Every step sees the same global batch, however it is split."""
+    settings = {"max_grad_norm": limit, "gradient_accumulation_steps": accumulation}
+    rows = models.ROWS // setup.ranks // accumulation
+    return dataclasses.replace(setup, args={**settings, "per_device_train_batch_size": rows})
+
+
+def train_one_process(base, tuning, limit):
+    model, norms = models.load(base, tuning).train(), []
+    optimizer = torch.optim.SGD(model.parameters(), models.LEARNING_RATE)
+    for _ in range(training.STEPS):
+        model(**models.batch("llama")).loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), limit or float("inf")).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained("plain")
+    return norms
+
+
+def compare_with_plain_sgd(lab, setup):
+    """The largest difference between a saved weight and plain SGD's, and the norm of each of its gradients."""
+    job = {"base": lab.base(setup), "tuning": setup.tuning, "limit": setup.args["max_grad_norm"]}
+    norms = lab.launcher.call(f"{__name__}:train_one_process", lab.folder, **job).checked().results[0]
+    saved, plain = tensors(lab.folder / "saved"), tensors(lab.folder / "plain")
+    return max((saved[name] - plain[name]).abs().max().item() for name in plain), norms
+
+
+def train_and_log_norms(setup, base, fixed=True, wrap_by_hand=False):
+    if fixed:
+        hfsavefix.apply()
+    trainer = build_around_own_fsdp(setup, base) if wrap_by_hand else training.build(setup, base)
+    trainer.train()
+    assert not {"prepare_optimizer", "clip_grad_norm_"} & vars(trainer.accelerator).keys()
+    assert not trainer.accelerator.gradient_state.is_xla_gradients_synced  # all Trainers of a process share it
+    hfsavefix.save(trainer, "saved")
+    return [entry.get("grad_norm") for entry in trainer.state.log_history[: training.STEPS]]
+
+
+def build_around_own_fsdp(setup, base):
+    from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+    args = training.arguments(setup, remove_unused_columns=False)
+    model = XlaFullyShardedDataParallel(training.load(setup, base))
+    optimizer = torch.optim.SGD(model.parameters(), models.LEARNING_RATE)
+    return transformers.Trainer(model, args, train_dataset=models.dataset(setup.model), optimizers=(optimizer, None))
+
+
+GRADIENTS = {
+    "unclipped": clipping(0.0),
+    "clipped": clipping(0.1),
+    "accumulated": clipping(0.1, accumulation=2),
+    "lora": clipping(0.001, setup=CASES["lora"]),
+    "data-parallel": clipping(0.1, accumulation=2, setup=Setup("xla")),
+    "spmd": clipping(0.1, accumulation=2, setup=CASES["spmd"]),
+}
+
+
+@pytest.mark.parametrize("setup", GRADIENTS.values(), ids=GRADIENTS)
+def test_gradients_are_those_of_plain_sgd(lab, setup):
+    logged = lab.run(train_and_log_norms, setup).results
+    difference, norms = compare_with_plain_sgd(lab, setup)
+    assert difference < 1e-7
+    assert min(norms) > setup.args["max_grad_norm"]
+    if setup.args["max_grad_norm"] or TRANSFORMERS >= (5, 3):  # earlier releases log a norm only when they clip
+        assert logged == [pytest.approx(norms, rel=1e-5)] * setup.ranks
+
+
+@pytest.mark.skipif(TRANSFORMERS >= (5, 3), reason="stock cannot train")
+@pytest.mark.parametrize("limit", [0.0, 0.1])
+def test_stock_averages_the_gradients_of_different_shards(lab, limit):
+    lab.run(train_and_log_norms, clipping(limit), fixed=False)
+    assert compare_with_plain_sgd(lab, clipping(limit))[0] > 1e-3
+
+
+@pytest.mark.parametrize("fixed", [False, True], ids=["stock", "shim"])
+def test_gradients_of_a_scripts_own_wrapper_and_optimizer(lab, fixed):
+    setup = clipping(0.1, setup=Setup("xla"))
+    lab.run(train_and_log_norms, setup, fixed=fixed, wrap_by_hand=True)
+    difference, _ = compare_with_plain_sgd(lab, setup)
+    assert difference < 1e-7 if fixed else difference > 1e-3
 
 
 @pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT)], ids=["v1", "flat"])

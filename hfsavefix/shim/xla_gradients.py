@@ -1,0 +1,72 @@
+"""The gradients of XLA FSDP v1. Each rank holds a different shard of them, and accelerate takes these for copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from accelerate.state import GradientState
+from torch import Tensor, nn
+from transformers import Trainer
+
+from hfsavefix.model import wrappers
+
+
+class _AlreadyReduced(GradientState):
+    """accelerate's shared state, except that it never asks for gradients to be averaged over the ranks."""
+
+    @property
+    def is_xla_gradients_synced(self) -> bool:
+        return True
+
+    @is_xla_gradients_synced.setter
+    def is_xla_gradients_synced(self, _: bool) -> None:
+        pass  # the optimizer clears it after every step
+
+
+def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    """Replaces two methods of this Trainer's accelerator until the call returns."""
+    if not getattr(trainer, "is_fsdp_xla_enabled", False) and _fsdp_around(trainer.model) is None:
+        return wrapped(trainer, *args, **kwargs)
+    accelerator = trainer.accelerator
+    replacements = {
+        "prepare_optimizer": partial(_prepare_optimizer, accelerator.prepare_optimizer),
+        "clip_grad_norm_": partial(_clip_grad_norm, accelerator.clip_grad_norm_, trainer),
+    }
+    replaced = {name: value for name, value in vars(accelerator).items() if name in replacements}
+    vars(accelerator).update(replacements)
+    try:
+        return wrapped(trainer, *args, **kwargs)
+    finally:
+        for name in replacements:
+            delattr(accelerator, name)
+        vars(accelerator).update(replaced)
+
+
+def _prepare_optimizer(wrapped: Callable, *args: object, **kwargs: object) -> object:
+    """Leaves the gradients as FSDP reduced them, both in the optimizer's step and in accelerate's clipping."""
+    optimizer = wrapped(*args, **kwargs)
+    # From transformers 5.3, `trainer.model` is not yet the wrapper here. v1 marks the shards that it makes.
+    if any(getattr(each, "_is_sharded", False) for group in optimizer.param_groups for each in group["params"]):
+        optimizer.gradient_state = _AlreadyReduced()
+    return optimizer
+
+
+def _clip_grad_norm(
+    wrapped: Callable, trainer: Any, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
+) -> object:
+    """Clips by the norm over the shards of all ranks, and returns that norm."""
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    fsdp = _fsdp_around(trainer.model)
+    # FSDP can only clip all of its parameters together.
+    if fsdp is None or {each for each in given if each.grad is not None} != set(fsdp.params_with_grad):
+        return wrapped(given, max_norm, norm_type)
+    trainer.accelerator.unscale_gradients()
+    return fsdp.clip_grad_norm_(max_norm, norm_type)
+
+
+def _fsdp_around(model: nn.Module) -> Any:
+    """The model's v1 wrapper, or None."""
+    layers = wrappers.layers(model)
+    return next((layer for layer in layers if wrappers.is_a(layer, "torch_xla", "XlaFullyShardedDataParallel")), None)
