@@ -8,7 +8,6 @@ from typing import Any
 
 from accelerate.state import GradientState
 from torch import Tensor, nn
-from transformers import Trainer
 
 from hfsavefix.model import wrappers
 
@@ -25,7 +24,7 @@ class _AlreadyReduced(GradientState):
         pass  # the optimizer clears it after every step
 
 
-def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
+def train(wrapped: Callable, trainer: Any, *args: object, **kwargs: object) -> object:
     """Replaces two methods of this Trainer's accelerator until the call returns."""
     if not getattr(trainer, "is_fsdp_xla_enabled", False) and _fsdp_around(trainer.model) is None:
         return wrapped(trainer, *args, **kwargs)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from accelerate.state import GradientState
 from support import CHECKPOINTS, TRANSFORMERS, assert_same_tensors, tensors, trained
 
 import hfsavefix
@@ -54,6 +55,13 @@ def test_one_rank_writes_the_complete_model(lab, setup):
     assert (lab.folder / "saved/rank5-of-8-pytorch_model.bin").exists()
 
 
+class WithoutAveraging(transformers.TrainerCallback):
+    """Keeps stock from averaging the gradients of different shards, so that its run can be compared with ours."""
+
+    def on_step_begin(self, *_, **__):
+        GradientState().is_xla_gradients_synced = True
+
+
 def train(setup, base, resume=None, own_disk=False, fixed=True, decayed=None):
     if fixed:
         hfsavefix.apply()
@@ -63,6 +71,8 @@ def train(setup, base, resume=None, own_disk=False, fixed=True, decayed=None):
     # Three batches an epoch, so that a resume has to skip some, in the first epoch and in the second.
     settings = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 5, "lr_scheduler_type": "linear"}
     trainer = training.build(setup, base, rows=36, **CHECKPOINTS, **settings, save_on_each_node=own_disk)
+    if not fixed:
+        trainer.add_callback(WithoutAveraging())
     if decayed:
         trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters() if decayed in n]
     trainer.train(resume)
