@@ -20,8 +20,8 @@ class _AlreadyReduced(GradientState):
         return True
 
     @is_xla_gradients_synced.setter
-    def is_xla_gradients_synced(self, _: bool) -> None:
-        pass  # the optimizer clears it after every step
+    def is_xla_gradients_synced(self, value: bool) -> None:
+        self._is_xla_gradients_synced = value  # shared with other optimizers, so a step must still clear it
 
 
 def train(wrapped: Callable, trainer: Any, *args: object, **kwargs: object) -> object:
