@@ -23,19 +23,22 @@ LONG = (
     "sigkills[100]",
     "combinations[250]",
     "(four_bit and ddp)",
+    "(wandb_pattern and diffs and full)",  # it hangs on stock too, so both sit out their timeouts
     "(test_example.py and not fsdp)",
 )
 SCENARIOS = {"scenarios": "", "pins": "installed_stack"}
-ON_XLA = dict.fromkeys(("scenarios", "patches", "recover", "save_pretrained"), "xla")
+ON_XLA = dict.fromkeys(("scenarios", "patches", "diffs_do_no_harm", "recover", "save_pretrained"), "xla")
 # On the other stacks, the tests whose result the stack can change: by file, words that a test's name must have.
 SELECTED = {
     "4.39": {
         **SCENARIOS,
         "patches": "",
+        "diffs_do_no_harm": "not renamed",
+        "other_diffs": "",
         "matrix": "tied or lora-resized",
         "wrapped_models": "resume and (fsdp1 or not compile)",
         "direct_save": "not reporters_config",
-        "working_programs": "adapter",
+        "working_programs": "adapter or (diffs and (bin_output or ignores))",
         "do_no_harm": "",
         "whole_programs": "drawn",
         "other_libraries": "trl",
@@ -57,11 +60,11 @@ SELECTED = {
         "merge": "equals_pefts",
         "loader_agrees": "",
     },
-    "xla-4.39": {**ON_XLA, "xla": "resumed_run or every_step or tied or load_best", "xla_ranks": "missing"},
-    "xla-4.57": {"scenarios": "xla"},
+    "xla-4.39": {**ON_XLA, "xla": "resumed_run or every_step or tied or load_best or gradients", "xla_ranks": "missing"},
+    "xla-4.57": {"scenarios": "xla", "xla": "gradients or resume_on_stock"},
     "xla-5.27": {**ON_XLA, "xla": "", "xla_ranks": ""},
     **{
-        name: {"neuron": "", "scenarios": "neuron", "patches": "neuron or applies_alone"}
+        name: {"neuron": "", "scenarios": "neuron", "patches": "neuron or only_those_that_it_needs"}
         for name in TESTED
         if "neuron" in name
     },
@@ -104,9 +107,9 @@ def tests(session, stack):
 @nox.session(python=PYTHON)
 @nox.parametrize("stack", TESTED, ids=TESTED)
 def patches(session, stack):
-    """Only the check of the diffs, which `tests` includes."""
+    """Only the checks of the diffs themselves, which `tests` includes."""
     install(session, stack)
-    session.run("pytest", "-q", "-m", "", "tests/upstream/test_patches.py", *session.posargs)
+    session.run("pytest", "-q", "-m", "", "tests/upstream", *session.posargs)
 
 
 @nox.session(python=PYTHON)
