@@ -62,7 +62,7 @@ def _clip_grad_norm(
     if fsdp is None or {each for each in given if each.grad is not None} != set(fsdp.params_with_grad):
         return wrapped(given, max_norm, norm_type)
     trainer.accelerator.unscale_gradients()
-    return fsdp.clip_grad_norm_(max_norm, norm_type)
+    return fsdp.clip_grad_norm_(max_norm, norm_type, fsdp.sharding_groups)
 
 
 def _fsdp_around(model: nn.Module) -> Any:

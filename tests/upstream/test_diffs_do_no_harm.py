@@ -110,15 +110,37 @@ def test_an_offloaded_model_keeps_the_file_that_it_reads_from(diff_lab):
     diff_lab.run(save_shards_into_the_folder_that_is_read_from, SINGLE)
 
 
+def resume_an_older_wrapped_adapter(setup, base):
+    model = torch.nn.DataParallel(models.load(base, "lora"))
+    model.module.save_pretrained("older")
+    prefixed = {f"module.{name}": tensor for name, tensor in tensors("older").items()}
+    safetensors.torch.save_file(prefixed, "older/adapter_model.safetensors")
+    with pytest.raises(ValueError):
+        training.build(setup, base, model=model)._load_from_checkpoint("older")
+
+
+def test_an_adapter_with_prefixed_keys_is_still_refused(diff_lab):
+    diff_lab.run(resume_an_older_wrapped_adapter, SINGLE)
+
+
+def save_an_added_adapter(setup, base):
+    trained(setup, base).save_model("saved")
+
+
+def test_an_adapter_that_transformers_added_is_saved_on_xla(diff_lab):
+    diff_lab.run(save_an_added_adapter, Setup("xla", tuning="lora-added"))
+    assert any(tensor.any() for name, tensor in tensors(diff_lab.folder / "saved").items() if "lora_B" in name)
+
+
 def load_the_first_step_as_the_best(setup, base):
     trainer = trained(setup, base, **CHECKPOINTS)
     load_best(trainer, "run/checkpoint-1")
     trainer.save_model("saved")
 
 
-@pytest.mark.parametrize("model", ["llama", "neox"])
-def test_xla_fsdp_v2_loads_the_best_model(diff_lab, model):
-    diff_lab.run(load_the_first_step_as_the_best, Setup("xla-spmd", ranks=1, model=model))
+@pytest.mark.parametrize("setup", [Setup("xla-spmd", ranks=1, model="neox"), Setup("xla-fsdp")], ids=["v2", "v1"])
+def test_xla_fsdp_loads_the_best_model(diff_lab, setup):
+    diff_lab.run(load_the_first_step_as_the_best, setup)
     assert_same_tensors(diff_lab.folder / "saved", diff_lab.folder / "run/checkpoint-1")
 
 
