@@ -21,6 +21,7 @@ from hfsavefix.context import Kind
 from hfsavefix.errors import DiskError, SaveError, describe, some
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
+from hfsavefix.plan import base_settings
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
 from hfsavefix.routes import Save
 from hfsavefix.storage import publish
@@ -88,7 +89,8 @@ def _publish(save: Save, written: Written) -> int | None:
     has_files = written.specs or save.session.rank == save.roles.coordinator  # upstream may write on one node only
     publishes = save.publishes and has_files and not job.exporter.only_reads
     if publishes and isinstance(place, Stage):
-        size = publish.seal(place, written.digests, job.step)
+        base = job.base_record or base_settings.record(save.inventory.twin)
+        size = publish.seal(place, written.digests, job.step, base)
     save.session.wait("sealed")  # so every publisher has a verified, durable copy before any is published
     if publishes and isinstance(place, Stage):
         job.exporter.before_publishing()
@@ -102,9 +104,4 @@ def _report(save: Save, written: Written, size: int, seconds: float) -> None:
     folder = save.job.folder
     if written.non_finite:
         logger.warning(f"{folder}: NaN or infinite values were saved in {some(written.non_finite, 8)}")
-    if save.inventory.unsigned:
-        logger.warning(
-            f"{folder}: safetensors drops the sign of a conjugate or negative view, such as "
-            f"{some(save.inventory.unsigned)}. Call .resolve_conj().resolve_neg() on it, and save again"
-        )
     logger.info(f"saved {folder}: {len(written.specs)} tensors, {size} bytes, {seconds:.1f} s")

@@ -36,6 +36,8 @@ class Exporter:
     file_name = SINGLE_FILE
     # If the caller has supplied the tensors: those among them that are sharded. Nothing else is fetched.
     given: Mapping[str, Weight] | None = None
+    callers_state: Mapping | None = None  # all of those that the caller has supplied
+    with_embeddings = True  # the caller has not ruled out the embeddings of an adapter's base
     spared: Collection[Path] = ()  # files that the same override has just written, which are not stale
 
     def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
@@ -72,3 +74,5 @@ class SaveJob:
     exporter: Exporter
     claim: Claim = field(default_factory=Claim)  # on a live model
     step: int | None = None
+    optimizer: object = None  # which tells what was trained
+    base_record: Mapping | None = None  # for the manifest of an adapter that comes from files

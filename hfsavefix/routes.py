@@ -12,7 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from torch import nn
@@ -21,11 +21,12 @@ from hfsavefix import roles as all_roles
 from hfsavefix.backends import fsdp1, offloaded, whole
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
+from hfsavefix.formats.tensors import Spec
 from hfsavefix.job import Place, SaveJob
 from hfsavefix.model import fetching, schedule, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.plan import assembly, completeness, dtypes, merging, planning
+from hfsavefix.plan import assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
 from hfsavefix.plan.planning import Files, Plan, Share
 from hfsavefix.ranks.session import Session
 from hfsavefix.roles import Roles
@@ -54,12 +55,13 @@ class Save:
     @functools.cached_property
     def inventory(self) -> Inventory:
         source = self.job.source
-        if isinstance(source, Inventory):
-            return source
-        listed = self.job.claim.inventory(source)
-        if listed.placeholders:
+        listed = source if isinstance(source, Inventory) else self.job.claim.inventory(source)
+        if listed is not source and listed.placeholders:
             raise verify.refuse(listed.placeholders)
-        return merging.merged(listed) if self.job.options.merge_lora else listed
+        if listed is not source and self.job.options.merge_lora:
+            return merging.merged(listed)
+        unfrozen.ask_the_optimizer(listed, self.job.optimizer)
+        return listed
 
 
 def choose(job: SaveJob) -> list[str]:
@@ -133,7 +135,7 @@ def _verify(save: Save, plan: Plan, reports: list[Report]) -> Written:
     if len(plan.files) > 1:
         write_index(folder, plan.files, save.inventory.twin)
     verify.matches(folder, plan.outputs)
-    dtypes.align_config(folder, save.inventory.twin, plan.outputs.values(), save.job.options.dtype)
+    _finish_config(save, plan.outputs)
     written = Written(plan.outputs)
     for digests, non_finite in reports:
         written.digests.update({folder / file: digest for file, digest in digests.items()})
@@ -147,12 +149,22 @@ def gathered(save: Save) -> Written:
     if save.publishes:
         save.place.clear()
         exporter.write(save.place, twin, state)
+        if twin is not None and not exporter.is_override:
+            _add_the_unfrozen(save, twin, state)
     elif exporter.is_override:
         exporter.stand_by(save.place, save.inventory.filled({}) if save.job.claim.is_split else None)
     del twin, state
     if exporter.is_override:
         save.session.wait("overridden")
     return _inspect(save) if save.publishes else Written()
+
+
+def _add_the_unfrozen(save: Save, twin: nn.Module, state: Tensors | None) -> None:
+    exporter, model = save.job.exporter, save.inventory.twin
+    if wanted := unfrozen.names(model, exporter.with_embeddings):
+        callers = exporter.callers_state if exporter.given is not None else None
+        values = twin.state_dict() if callers is None and not state else {**(callers or {}), **(state or {})}
+        unfrozen.add_to_the_adapters(save.place.path, model, wanted, values)
 
 
 def _gather(save: Save) -> tuple[nn.Module | None, Tensors | None]:
@@ -233,8 +245,15 @@ def _inspect(save: Save) -> Written:
     is_callers_choice = job.exporter.is_override or job.exporter.given is not None
     written.is_partial = is_callers_choice and completeness.is_partial(inventory, written)
     with contextlib.suppress(SaveError):  # an override's config.json need not be JSON
-        dtypes.align_config(place.path, inventory.twin, written.specs.values(), job.options.dtype)
+        _finish_config(save, written.specs)
     return written
+
+
+def _finish_config(save: Save, specs: Mapping[str, Spec]) -> None:
+    folder, inventory = save.place.path, save.inventory
+    if inventory.base_folder and not save.job.exporter.is_override:
+        base_settings.keep_the_bases_config(folder, inventory.twin, inventory.base_folder)
+    dtypes.align_config(folder, inventory.twin, specs.values(), save.job.options.dtype)
 
 
 BY_NAME: dict[str, Callable[[Save], Written | None]] = {

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+import transformers
+from torch import nn
+
 from hfsavefix.backends import dtensor, fsdp1
 from hfsavefix.errors import some
 from hfsavefix.model import wrappers
-from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.inventory import Inventory, has_pending_sign, is_view
 from hfsavefix.model.tensors import Weight
 from hfsavefix.storage import verify
 
@@ -54,6 +58,26 @@ def _is_a_shard(value: Any, weight: Weight | None) -> bool:
     return weight is not None and own not in (None, weight.spec.shape) and getattr(value, "shape", None) == own
 
 
+def safe_to_write(model: nn.Module, state: Mapping | None) -> dict | None:
+    """With copies of the tensors that upstream's writer would get wrong. None if there are none."""
+    # Until 4.40, it takes all views of one buffer for ties, and ZeRO-1/2 keeps the parameters in one.
+    confuses_views = not hasattr(transformers.modeling_utils, "_find_disjoint")
+
+    def is_unsafe(value: object) -> bool:
+        return torch.is_tensor(value) and (has_pending_sign(value) or (confuses_views and is_view(value)))
+
+    if not any(map(is_unsafe, (*model.parameters(), *model.buffers()) if state is None else state.values())):
+        return None
+    safe, copies = dict(model.state_dict() if state is None else state), {}
+    for name, value in safe.items():
+        if is_unsafe(value):
+            memory = value.data_ptr(), value.shape, value.stride(), value.is_conj(), value.is_neg()  # equal for a tie
+            if memory not in copies:
+                copies[memory] = value.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
+            safe[name] = copies[memory]
+    return safe
+
+
 def is_the_models_own(inventory: Inventory, state: Mapping) -> bool:
     """Whether it is what `state_dict()` gives now, and not a copy, a cast or a selection."""
     is_complete = state.keys() == set(inventory.state or inventory.weights)
@@ -65,8 +89,8 @@ def _is_live(value: Any, weight: Weight) -> bool:
         return False
     given, held = (getattr(tensor, "_local_tensor", tensor) for tensor in (value, weight.tensor))
     # Placeholders have no address to compare, but a view of one shares its storage object.
-    is_view = given.untyped_storage()._cdata == held.untyped_storage()._cdata
-    return is_view and (given.shape, given.stride(), given.dtype) == (held.shape, held.stride(), held.dtype)
+    is_shared = given.untyped_storage()._cdata == held.untyped_storage()._cdata
+    return is_shared and (given.shape, given.stride(), given.dtype) == (held.shape, held.stride(), held.dtype)
 
 
 def shards_in(inventory: Inventory, state: Mapping) -> tuple[dict[str, Weight], str | None]:

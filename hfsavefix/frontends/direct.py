@@ -28,7 +28,7 @@ class _DirectExporter(Exporter):
     """Upstream's `_save`, with the caller's tensors."""
 
     def __init__(self, upstream: Callable, trainer: Trainer, folder: Folder, state: Mapping | None) -> None:
-        self._upstream, self._trainer, self._folder, self._state = upstream, trainer, folder, state
+        self._upstream, self._trainer, self._folder, self.callers_state = upstream, trainer, folder, state
         self.is_override = not planning.saves_as_stock(wrappers.bare(trainers.model_of(trainer)))
         self.is_streamable, self.spared = False, context.current().written()
 
@@ -37,7 +37,8 @@ class _DirectExporter(Exporter):
             with side_files.writing(self, place, self._folder, trainer) as folder:
                 self._upstream(trainer, folder, None if tensors is None else dict(tensors))
 
-        tensors = state if self.given is None else self._state
+        tensors = state if self.given is None else self.callers_state
+        tensors = tensors and (state_dicts.safe_to_write(trainers.model_of(self._trainer), tensors) or tensors)
         # Only the live FSDP1 model can gather its state dict.
         gathers = tensors is None and wrappers.is_inside(self._trainer.model, "FullyShardedDataParallel")
         side_files.write(self._trainer, self._trainer.model if gathers else twin, place, save)
@@ -71,13 +72,13 @@ def save(
         exporter = _DirectExporter(upstream, trainer, folder, state)
         if state is None and not claim.is_split:  # the engine reads them now, and copies ZeRO-2's views
             now.require_current()
-            return engine.save(SaveJob(inventory, path, Options(), exporter, claim, step))
+            return engine.save(SaveJob(inventory, path, Options(), exporter, claim, step, trainer.optimizer))
         exporter.given = {}
         if exporter.is_override and claim.is_split and state:  # the override may look at the model, too
             shapes = inventory.shapes
             whole = {name: value for name, value in state.items() if name in shapes and value.shape == shapes[name]}
             inventory = dataclasses.replace(inventory, live=inventory.filled(whole))
-        return engine.save(SaveJob(inventory, path, Options(), exporter, step=step))
+        return engine.save(SaveJob(inventory, path, Options(), exporter, step=step, optimizer=trainer.optimizer))
     if saved_at_end is None:
         raise SaveError(
             f"Could not save to {path}: _save() was given {instead}. The folder is untouched. "

@@ -115,7 +115,8 @@ def job_for(call: Call, folder: Folder, exporter: Exporter | None = None) -> Sav
     options = call.options._replace(progress=not args.disable_tqdm, rescue_in=Path(args.output_dir or "").absolute())
     with engine.reported(path):
         claim = claiming.claim(model)
-    return SaveJob(model, path, options, exporter or TrainerExporter(call, folder), claim, trainer.state.global_step)
+    exporter = exporter or TrainerExporter(call, folder)
+    return SaveJob(model, path, options, exporter, claim, trainer.state.global_step, trainer.optimizer)
 
 
 def save(call: Call, output_dir: Folder | None) -> None:

@@ -51,11 +51,13 @@ class _PretrainedExporter(Exporter):
         )
         self.is_override = bool(arguments.get("push_to_hub"))  # it uploads the folder, and names the repository by it
         self.wants_base = arguments.get("save_embedding_layers") is True
+        self.with_embeddings = arguments.get("save_embedding_layers") is not False
+        self.callers_state = arguments.get("state_dict")
 
     def write(self, place: Place, twin: Any, state: Tensors | None) -> None:
         if self.given is not None:
-            callers = self._arguments.get("state_dict")
-            state = None if callers is None else {**callers, **(state or {})}
+            state = None if self.callers_state is None else {**self.callers_state, **(state or {})}
+            state = state and (state_dicts.safe_to_write(twin, state) or state)
 
         def save() -> None:
             # The name probe stands in for the method. An override of it has run already, on the live model.
@@ -111,6 +113,8 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     if id(model) not in _fully_tuned and not wrappers.has_adapter(model):  # it may be the base of an adapter there
         exporter.spared = folders.present(job.folder, folders.ADAPTER_ENTRIES)
     is_beyond_us = claim.unclaimed or claim.error
+    if not (claim.is_split or is_beyond_us) and wrappers.has_adapter(model) and not exporter.is_override:
+        return _save_an_adapter(job)
     if not claim.is_split or (is_beyond_us and state is not None):
         return _save_as_on_stock(upstream, job, folder, arguments)
     if is_beyond_us:
@@ -119,15 +123,32 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     return _save_sharded(job, claim.inventory(model), arguments) or _save_as_on_stock(upstream, job, folder, arguments)
 
 
+def _save_an_adapter(job: SaveJob) -> bool:
+    """Unsharded, so on this rank alone. PEFT would leave out what was unfrozen by hand, and what a merge needs."""
+    exporter = job.exporter
+    if not exporter.may_write or (exporter.callers_state is not None and not exporter.callers_state):
+        return False
+    exporter.given = None if exporter.callers_state is None else {}
+    engine.save(job)
+    return True
+
+
 def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, arguments: Mapping[str, Any]) -> bool:
     """Upstream writes the tensors that this rank has. What would then load in their place is cleared away."""
+    model, is_partial = job.source, arguments.get("state_dict") is not None
+    assert isinstance(model, nn.Module)
+    copies = None if job.claim.is_split else state_dicts.safe_to_write(model, arguments.get("state_dict"))
+    if copies is not None:
+        arguments = {**arguments, "state_dict": copies}
     if not job.exporter.may_write or folders.entry_point(job.folder) is None:
-        return False
+        if copies is not None:
+            upstream(model, folder, **arguments)
+        return copies is not None
     with InPlace(job.folder) as place:
         upstream(job.source, folder, **arguments)
     pickles = [*folders.present(job.folder, folders.MODEL_ENTRIES[2:]), *job.folder.glob("pytorch_model-*")]
     is_safetensors = any(folders.format_of(entry) == ".safetensors" for entry in place.entry_points())
-    place.finish(None, arguments.get("state_dict") is not None, [*job.exporter.spared, *pickles * is_safetensors])
+    place.finish(None, is_partial, [*job.exporter.spared, *pickles * is_safetensors])
     return True
 
 
@@ -151,7 +172,8 @@ def _save_for_an_override(now: Context, job: SaveJob, arguments: Mapping[str, An
         else:
             exporter.given = {}
         step = None if now.trainer is None else now.trainer.state.global_step
-        engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step))
+        optimizer = getattr(now.trainer, "optimizer", None)
+        engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step, optimizer))
     return True
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -33,10 +34,10 @@ class Inventory:
     state: list[str] | None = None
     stand_ins: Tensors = field(default_factory=dict)
     placeholders: list[str] = field(default_factory=list)
-    unsigned: list[str] = field(default_factory=list)  # views whose sign safetensors does not apply
     as_named: list[str] = field(default_factory=list)  # stored tensors that are no part of `state`
     live: nn.Module | None = None
     computed: dict[Weight, Computed] = field(default_factory=dict)
+    base_folder: Path | None = None  # of a merged model: its base's files, whose config it keeps
 
     @property
     def sharing(self) -> nn.Module | None:
@@ -46,7 +47,8 @@ class Inventory:
     @property
     def needs_copies(self) -> bool:
         """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
-        return self.is_on_xla or self._has_bare_ties or bool(self.computed)
+        is_resolved = any(weight.store for weight in self.weights.values())
+        return self.is_on_xla or self._has_bare_ties or bool(self.computed) or is_resolved
 
     @property
     def is_on_xla(self) -> bool:
@@ -60,6 +62,7 @@ class Inventory:
     def with_state(self, tensors: Tensors) -> tuple[nn.Module, Tensors]:
         twin, clones = self.filled(tensors), self._has_bare_ties
         state = {name: value for name, value in twin.state_dict().items() if not getattr(value, "is_meta", False)}
+        state.update({name: tensors[name] for name in self.as_named})
         return twin, {name: value.clone() if clones else value for name, value in state.items()}
 
     @property
@@ -86,7 +89,10 @@ class Inventory:
             tensor = values[weight].contiguous()
             return tensor.clone() if is_view(tensor) else tensor
 
-        return _twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)[0]
+        twin, made = _twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)
+        for name, stand_in in self.stand_ins.items():
+            made[self.weights[name]].requires_grad_(stand_in.requires_grad)
+        return twin
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -106,7 +112,10 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
         """Two tensors over the same memory are tied, even if they are two objects."""
         spec = Spec.of(tensor)
         key: object = id(tensor)
-        if _is_plain_memory(tensor) and spec.numel and not _has_pending_sign(tensor):
+        if has_pending_sign(tensor):
+            resolved = tensor.detach().resolve_conj().resolve_neg()
+            return whole.setdefault(key, Weight(spec, resolved, store=tensor.copy_))
+        if _is_plain_memory(tensor) and spec.numel:
             key = (tensor.device, tensor.data_ptr(), spec, tensor.stride())
         return whole.setdefault(key, Weight(spec, tensor))
 
@@ -126,13 +135,12 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
                 if tensor.shape == (0,) and name == "weight" and type(module) in _NEED_A_MATRIX:
                     placeholders.append(f"{path}.{name}")
     weights = {name: weight_of[id(tensor)] for name, tensor in stand_ins.items()}
-    unsigned = [name for name, w in weights.items() if w.tensor is not None and _has_pending_sign(w.tensor)]
     is_plain = all(w.spec.dtype in DTYPES for w in made) and all(_is_plain(w.tensor) for w in whole.values())
     is_plain = is_plain and not any(module._state_dict_pre_hooks for module in twin.modules())  # they may set values
     state = twin.state_dict(keep_vars=True) if is_plain else {}
     is_plain = is_plain and all(tensor is stand_ins.get(name) for name, tensor in state.items())
     names = list(state) if is_plain else None
-    return Inventory(weights, twin, names, stand_ins, placeholders, unsigned, live=model)
+    return Inventory(weights, twin, names, stand_ins, placeholders, live=model)
 
 
 def _twin(
@@ -175,11 +183,12 @@ def _is_plain(tensor: torch.Tensor | None) -> bool:
         tensor is not None
         and type(tensor).__module__.partition(".")[0] in ("torch", "torch_xla")
         and tensor.layout == torch.strided
-        and not (tensor.is_meta or _has_pending_sign(tensor))
+        and not tensor.is_meta
     )
 
 
-def _has_pending_sign(tensor: torch.Tensor) -> bool:
+def has_pending_sign(tensor: torch.Tensor) -> bool:
+    """A conjugate or negative view. safetensors would write its memory, and so drop the sign."""
     return tensor.is_conj() or tensor.is_neg()
 
 

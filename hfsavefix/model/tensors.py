@@ -126,7 +126,7 @@ class Weight:
     is_gathered: bool = False  # it is split, but the live model has all of it just now
     stride: Shape | None = None  # if it was flattened in another order than row-major
     gather: Callable[[bool], torch.Tensor | None] | None = None  # the backend's own; told whether this rank wants it
-    store: Callable[[torch.Tensor], None] | None = None  # loads values, where copying into `tensor` would not
+    store: Callable[[torch.Tensor], object] | None = None  # loads values, where copying into `tensor` would not
 
     @property
     def stored(self) -> list[tuple[Chunk, Stored]]:

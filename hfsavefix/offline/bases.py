@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.formats import foreign
-from hfsavefix.formats.folder import CONFIG
+from hfsavefix.formats import base_model, foreign
 
 _LARGE = (*foreign.SUFFIXES, ".ot", ".tflite", ".mlmodel", ".onnx_data", ".npz", ".tar", ".zip")
 
@@ -51,14 +49,4 @@ def _download(base: str | os.PathLike[str], revision: str | None, **patterns: An
 
 def named_by(adapter_config: dict[str, object]) -> Path | None:
     """The base that an adapter's config names, if it is on this machine. Nothing is downloaded."""
-    name, revision = adapter_config.get("base_model_name_or_path"), adapter_config.get("revision")
-    if not name or not isinstance(name, str):
-        return None
-    if os.path.isfile(os.path.join(name, CONFIG)):
-        return Path(name)
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import huggingface_hub
-
-        cached = huggingface_hub.try_to_load_from_cache(name, CONFIG, revision=str(revision) if revision else None)
-        return Path(cached).parent if isinstance(cached, str) else None
-    return None
+    return base_model.on_this_machine(adapter_config.get("base_model_name_or_path"), adapter_config.get("revision"))

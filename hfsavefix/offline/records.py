@@ -7,6 +7,7 @@ import enum
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
@@ -52,6 +53,16 @@ def step_in(folder: Path) -> int | None:
     with contextlib.suppress(SaveError, OSError):
         step = folders.read_json(folder / manifest.MANIFEST).get("step")
         return step if isinstance(step, int) else None
+    return None
+
+
+def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
+    """What was recorded with the adapter in the first such folder, unless another tool has saved there since."""
+    for place, entry in ((p, e) for p in places if p for e in folders.present(p, folders.ADAPTER_ENTRIES)[:1]):
+        for top in (place, place.parent):  # a named adapter lies in a subfolder of its save
+            recorded = listed(top).get(entry.relative_to(top).as_posix())
+            if recorded and state_of(entry, recorded, deep=True) is State.AS_SAVED:
+                return manifest.base_in(top)
     return None
 
 

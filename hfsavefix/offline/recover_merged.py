@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Taken, Tensors, Weight
-from hfsavefix.offline import adapters
-from hfsavefix.plan import architecture, layout, merging
+from hfsavefix.offline import adapters, recover_model
+from hfsavefix.plan import architecture, base_settings, layout, merging, untying
+from hfsavefix.plan.base_settings import Settings
 from hfsavefix.plan.layout import Step
 
 Weights = dict[str, Weight]
@@ -29,7 +31,8 @@ _LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel
 _CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")
 
 
-def inventory(adapter: Weights, config: Path, base: Path, scratch: Path) -> Inventory:
+def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scratch: Path) -> Inventory:
+    """`changes` are those that the run made to the base's config."""
     entry = next(iter(folders.model_entries(base)), None)
     if entry is None or not (base / CONFIG).is_file():
         raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
@@ -43,7 +46,7 @@ def inventory(adapter: Weights, config: Path, base: Path, scratch: Path) -> Inve
             "with hfsavefix.save(..., merge_lora=True), or convert the adapter to plain LoRA with PEFT."
         )
     try:
-        plain, adapted = adapters.attached_to_base(config, {n: w.spec for n, w in adapter.items()}, base / CONFIG)
+        plain, adapted = _attached(adapter, config, base, changes, scratch)
         merging.require_mergeable(adapted)
         state = architecture.state_of(plain)
         steps = layout.of(plain, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()}, scratch)
@@ -55,12 +58,23 @@ def inventory(adapter: Weights, config: Path, base: Path, scratch: Path) -> Inve
     stored = whole.read_checkpoint(entry)
     find = architecture.finder(plain, stored)
     saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
-    result = merging.merged(_listed(adapted, _in_memory_names(steps, saved, state), _as_loaded(adapted, adapter)))
+    result = merging.merged(
+        _listed(adapted, _in_memory_names(steps, saved, state), _as_loaded(adapted, adapter)), base
+    )
     needed = [each for name in result.stand_ins for each in _inputs(result, name)]
     if lacking := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
         names = some({name.rpartition(":")[2] for name in lacking})
         raise SaveError(f"{base} lacks, or has another shape for, {names}. Pass --base with the model you fine-tuned.")
     return _without_round_trips(result, steps, saved)
+
+
+def _attached(adapter: Weights, config: Path, base: Path, changes: Settings, scratch: Path) -> tuple[Any, Any]:
+    values = folders.read_json(base / CONFIG)
+    if changes.get("model_type", values.get("model_type")) == values.get("model_type"):  # or a part of it was loaded
+        values = base_settings.changed(values, changes)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        Path(folder, CONFIG).write_bytes(folders.json_bytes(values))
+        return adapters.attached_to_base(config, {name: w.spec for name, w in adapter.items()}, Path(folder, CONFIG))
 
 
 def _inputs(result: Inventory, name: str) -> tuple[str, ...]:
@@ -110,7 +124,7 @@ def _itself(tensor: torch.Tensor, _: bool) -> torch.Tensor:
 
 def _listed(adapted: nn.Module, base: Weights, adapter: Weights) -> Inventory:
     state, taken = architecture.state_of(adapted), Taken()
-    for aliases in architecture.aliases(state):
+    for aliases in (part for tie in architecture.aliases(state) for part in _as_the_loader_ties(tie, base)):
         own = [adapter[name] for name in aliases if name in adapter]
         inherited = [base[plain] for name in aliases if (plain := adapters.name_in_base(name)) in base]
         spec = Spec.of(state[aliases[0]])
@@ -122,10 +136,22 @@ def _listed(adapted: nn.Module, base: Weights, adapter: Weights) -> Inventory:
     return inventories.take(adapted, taken)
 
 
+def _as_the_loader_ties(names: list[str], base: Weights) -> list[list[str]]:
+    """A config may tie what the files hold apart, as FLAN-T5's head is on transformers 5."""
+    stored = {name: base[plain] for name in names if (plain := adapters.name_in_base(name)) in base}
+    first = next(iter(stored.values()), None)
+    apart = [name for name, weight in stored.items() if first and not recover_model.are_same(first, weight)]
+    if apart and not untying.LOADER_KEEPS_DIFFERENCES:
+        tied = some(map(adapters.name_in_base, stored))
+        raise SaveError(f"the base's config ties {tied}, but their values differ. Use PEFT's merge_and_unload().")
+    return [[name for name in names if name not in apart], *([name] for name in apart)]
+
+
 def _without_round_trips(result: Inventory, steps: list[Step], saved: Weights) -> Inventory:
     """Tensors that would be fused only to be split again are copied as they are."""
     untouched = [step for step in steps if step.convert and all(result.weights[name].gather for name in step.inputs)]
     fused = {name for step in untouched for name in step.inputs}
     copied = {name: saved[name] for step in untouched for name in step.outputs}
     state = [name for name in result.state or () if name not in fused]
-    return dataclasses.replace(result, weights={**result.weights, **copied}, state=state, as_named=list(copied))
+    as_named = [*result.as_named, *copied]
+    return dataclasses.replace(result, weights={**result.weights, **copied}, state=state, as_named=as_named)

@@ -75,7 +75,7 @@ def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight], is_borrow
         stored = [name for name in group if name in tensors and tensors[name].spec.shape == state[name].shape]
         if not stored:
             return as_named(tensors, model)
-        is_tied = all(_same(tensors[stored[0]], tensors[name]) for name in stored[1:])
+        is_tied = all(are_same(tensors[stored[0]], tensors[name]) for name in stored[1:])
         if is_borrowed and not is_tied:
             raise _misfit(f"has different values for {some(stored)}, which that config ties", model)
         weights.update({name: tensors[name if name in stored and not is_tied else stored[0]] for name in group})
@@ -83,6 +83,6 @@ def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight], is_borrow
     return Inventory({**tensors, **weights}, model, list(state), as_named=others)
 
 
-def _same(first: Weight, second: Weight) -> bool:
+def are_same(first: Weight, second: Weight) -> bool:
     """FSDP stores a tied weight once under each name. If training untied the two, both must be kept."""
     return first.cut == second.cut or torch.equal(first.read(), second.read())

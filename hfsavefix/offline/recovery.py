@@ -11,8 +11,8 @@ from torch import nn
 
 from hfsavefix import engine
 from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.formats import base_model, foreign
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import foreign
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
 from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.log import logger
@@ -33,6 +33,7 @@ from hfsavefix.offline.quiet import quiet
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
+from hfsavefix.plan import base_settings
 
 
 def recover(
@@ -135,7 +136,11 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
     if is_adapter:
         inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base))
         options = options._replace(max_shard_bytes=sys.maxsize)
-        return SaveJob(inventory, target, options, FilesExporter(write, folders.ADAPTER_ENTRIES[0]))
+        exporter, record = (
+            FilesExporter(write, folders.ADAPTER_ENTRIES[0]),
+            records.base_of_adapter(found.stage, found.folder),
+        )
+        return SaveJob(inventory, target, options, exporter, base_record=record)
     discovery.require_weights(found.tensors, found.place)
     is_borrowed = config_file.parent not in (found.folder, found.place, found.stage)
     try:
@@ -163,7 +168,16 @@ def _merging_job(
     if place.resolve() == target.resolve():
         raise SaveError(f"{target} is the base, which is never changed. Choose another folder.")
     adapter = recover_adapter.tensors_of(found, files, place)
-    inventory = recover_merged.inventory(adapter, files[ADAPTER_CONFIG], place, _scratch(target))
+    record = records.base_of_adapter(found.stage, found.folder) or {"changes": {}}
+    changes = record["changes"]
+    inventory = recover_merged.inventory(
+        adapter, files[ADAPTER_CONFIG], place, changes.get(CONFIG, {}), _scratch(target)
+    )
+    if record.get("fingerprint") not in (None, base_model.fingerprint(place)):
+        problem = f"{place} holds other weights than the base that this adapter was trained on"
+        if not base:
+            raise SaveError(f"{problem}. Pass --base with that model, or with this folder to merge into it anyway.")
+        logger.warning(f"{problem}. They are merged into, as --base asks")
     # Subfolders hold other adapters, and the model card speaks of this one.
     own = {n: p for n, p in files.items() if not folders.entry_point(p.parent) or "/" not in n}
     own = side_files.completed(
@@ -173,8 +187,7 @@ def _merging_job(
     def write(folder: Path, model: Any, state: Tensors | None) -> None:
         side_files.copy(own, folder)
         probe.save_weights(folder, model, state)
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)  # the vocabulary, the labels or a tie may have changed
+        base_settings.write_generation_config(folder, changes.get(base_settings.GENERATION_CONFIG, {}))
 
     return SaveJob(inventory, target, options, FilesExporter(write))
 

@@ -29,7 +29,7 @@ _LEGACY = {
 # Many published models lack these, and work.
 _OPTIONAL = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$)")
 # Buffers that older releases saved.
-_RETIRED = re.compile(r"(position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$")
+RETIRED = re.compile(r"(position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$")
 
 
 class NotBuiltError(Exception):
@@ -202,7 +202,7 @@ def _compare(
     saved = (name for form in saved_as.values() for name in form)
     known = {plain(name) for name in (*state, *dict(model.named_buffers()), *saved)}
     may_have = _is_ignored(model, "unexpected")
-    result.unused = [n for n in specs if plain(n) not in known and not may_have(n) and not _RETIRED.search(n)]
+    result.unused = [n for n in specs if plain(n) not in known and not may_have(n) and not RETIRED.search(n)]
     if not getattr(model.config, "num_nextn_predict_layers", 0):  # such layers follow the model's own
         kinds = {re.sub(r"\.\d+\.", ".N.", name) for name in known}
         result.surplus = [name for name in result.unused if re.sub(r"\.\d+\.", ".N.", plain(name)) in kinds]

@@ -14,7 +14,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Mark
-from hfsavefix.plan import architecture, layout, planning
+from hfsavefix.plan import architecture, layout, planning, unfrozen
 from hfsavefix.storage.verify import Written
 
 
@@ -39,6 +39,8 @@ def holds_the_model(inventory: Inventory, written: Written, folder: Path, is_pla
         return all(name in found and found[name].shape == spec.shape for name, spec in layout.specs_of(steps).items())
     if wrappers.has_adapter(inventory.twin) and any(weight.is_split for weight in inventory.weights.values()):
         return False  # nothing shows whether frozen embeddings were left out, and exporting an adapter is cheap
+    if unfrozen.names(inventory.twin):
+        return False
     return bool(found) and not any(part in wrappers.PATH_PARTS for name in found for part in name.split("."))
 
 
@@ -52,6 +54,9 @@ def of_unclaimed(inventory: Inventory, written: Written, folder: Path, mark: Mar
             raise SaveError("it wrote no weights")
         if mark.hides_parts and not is_adapter and _elements(written) <= held:
             raise SaveError("it wrote only what one rank holds")
+        trained = unfrozen.names(inventory.twin)
+        if dropped := [name for name in trained if not any(each.endswith(name) for each in written.specs)]:
+            raise SaveError(f"it left out {some(dropped)}, which training changes. List them in modules_to_save")
         if not is_adapter:
             require_architecture(folder / folders.CONFIG, written.specs)
     except architecture.NotBuiltError as reason:

@@ -1,11 +1,13 @@
-"""The model that PEFT's `merge_and_unload` would leave, listed without any data. PEFT does the arithmetic later."""
+"""The plain model that answers as an adapted one does, listed without any data. PEFT does the arithmetic later."""
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.model.tensors import Claims, Taken, Tensors, Weight
+from hfsavefix.model.tensors import Taken, Tensors, Weight
+from hfsavefix.plan import base_settings, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 _INPUT = "unmerged:"  # before the names of the tensors that go into a merge
@@ -49,40 +52,81 @@ def _is_pefts(module: nn.Module) -> bool:
     return any(wrappers.is_a(module, "peft", kind) for kind in _PEFTS_LAYERS)
 
 
-def merged(inventory: Inventory) -> Inventory:
+def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
+    """`base_folder` has the base's files, if it is not the one that the model was loaded from."""
     adapted: Any = inventory.twin
     base = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
     name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
-    units = list(dict.fromkeys(units_of(base)))
-    changed_by: dict[int, list[nn.Module]] = {}
-    for unit in units:
-        for tensor in _changed(unit):
-            changed_by.setdefault(id(tensor), []).append(unit)  # by two, if it is tied
-
+    # Copies, since a layer that PEFT has wrapped in one place may be used bare in another.
     layers = filter(_is_pefts, base.modules())
-    model: Any = twin.build(base, substitutes={id(layer): _unloaded(layer) for layer in layers})
+    model: Any = twin.build(base, substitutes={id(layer): twin.shallow_copy(_unloaded(layer)) for layer in layers})
     for attribute in ("peft_config", "_peft_config", "_hf_peft_config_loaded"):
         vars(model).pop(attribute, None)
-    _untie_config(model)
-    weights = {key: inventory.weights[name] for key, name in name_of.items()}
-    weights.update({key: Weight(weights[key].spec) for key in changed_by})
-    claims: Claims = {
-        (id(module), name): weights[id(tensor)]
-        for module in model.modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if id(tensor) in weights
-    }
-    result = inventories.take(model, Taken(claims))
+    held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    weights = {name: inventory.weights[name_of[id(tensor)]] for name, tensor in held if id(tensor) in name_of}
 
-    computed, inputs = {}, {}
-    for key, touching in changed_by.items():
-        held = {id(tensor): None for unit in touching for tensor in _needed(unit) if id(tensor) != key}
-        names = {each: _INPUT + name_of[each] for each in (*held, key)}  # the base last: it may come in rows
-        inputs.update({name: inventory.weights[name.removeprefix(_INPUT)] for name in names.values()})
-        axes = _row_axes(touching, key)
-        merge = partial(_merge, touching, names, axes or {}, key)
-        computed[weights[key]] = Computed(tuple(names.values()), merge, by_rows=axes is not None)
-    return dataclasses.replace(result, weights={**result.weights, **inputs}, computed=computed, live=None)
+    inputs: dict[str, Weight] = {}
+    computed: dict[Weight, Computed] = {}
+    results: dict[
+        tuple[int, frozenset[int]], Weight
+    ] = {}  # tied layers stay tied if they share their adapter's tensors too
+    paths = {id(module): path for path, module in base.named_modules()}
+    units = list(dict.fromkeys(units_of(base)))
+    for unit in units:
+        for attribute, tensor in _changed(unit).items():
+            needed = [*(id(each) for each in _needed(unit) if each is not tensor), id(tensor)]  # it may come in rows
+            names = {key: _INPUT + name_of[key] for key in needed}
+            inputs.update({name: inventory.weights[name_of[key]] for key, name in names.items()})
+            result = results.setdefault((id(tensor), frozenset(needed)), Weight(inputs[names[id(tensor)]].spec))
+            axes = _row_axes(unit, id(tensor))
+            merge = partial(_merge, unit, names, axes or {}, id(tensor))
+            computed.setdefault(result, Computed(tuple(names.values()), merge, by_rows=axes is not None))
+            _replace(model, weights, f"{paths[id(unit)]}.{attribute}", result)
+
+    name_counts = collections.Counter(map(id, inventory.stand_ins.values()))
+    originals = (unit._modules.get("original_module") or _unloaded(unit) for unit in units)
+    if any(name_counts[id(tensor)] > 1 for layer in originals for tensor in layer.parameters()):
+        _untie(model, weights, computed, inputs)
+    plain = inventories.take(model, Taken({_place(model, name): weight for name, weight in weights.items()}))
+    base_folder = base_folder or base_settings.base_folder(model)
+    listed = dataclasses.replace(
+        plain, weights={**plain.weights, **inputs}, computed=computed, live=None, base_folder=base_folder
+    )
+    return unbuilt.carried_over(listed, base_folder) if base_folder else listed
+
+
+def _place(model: nn.Module, name: str) -> tuple[int, str]:
+    path, _, attribute = name.rpartition(".")
+    return id(model.get_submodule(path)), attribute
+
+
+def _replace(model: nn.Module, weights: dict[str, Weight], name: str, weight: Weight) -> None:
+    """Under each name by which that module is reached."""
+    leaf, place = name.rpartition(".")[2], _place(model, name)
+    aliases = [each for each, old in weights.items() if old is weights[name] and each.endswith(leaf)]
+    weights.update({each: weight for each in aliases if _place(model, each) == place})
+
+
+def _untie(
+    model: Any, weights: dict[str, Weight], computed: dict[Weight, Computed], inputs: dict[str, Weight]
+) -> None:
+    apart, factor = untying.untie(model, weights)
+    for names in apart:
+        old, own = weights[names[0]], dataclasses.replace(weights[names[0]])
+        weights.update(dict.fromkeys(names, own))
+        if old in computed:
+            computed[own] = computed[old]
+    if factor != 1:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        name = f"{head}.weight"
+        unscaled = computed.get(weights[name])
+        if unscaled is None:
+            inputs[_INPUT + name] = weights[name]
+            unscaled = Computed((_INPUT + name,), lambda tensors, _: tensors[_INPUT + name], by_rows=True)
+        weights[name] = Weight(weights[name].spec)
+        computed[weights[name]] = dataclasses.replace(
+            unscaled, compute=lambda *given: unscaled.compute(*given) * factor
+        )
 
 
 def _active(unit: Any) -> Any:
@@ -99,19 +143,20 @@ def _unloaded(unit: Any) -> nn.Module:
     return layer.get_base_layer() if wrappers.is_a(layer, "peft", "BaseTunerLayer") else layer
 
 
-def _changed(unit: nn.Module) -> list[torch.Tensor]:
+def _changed(unit: nn.Module) -> Tensors:
     layer, base = _active(unit), _unloaded(unit)
     if layer is base:
         if any(units_of(base)):
-            raise SaveError(f"a {type(base).__name__} is in modules_to_save and has LoRA layers too. {OFFLINE}")
-        return []
+            raise SaveError(
+                f"a {type(base).__name__} is in modules_to_save and has LoRA layers too, so it cannot be merged"
+            )
+        return {}
     if wrappers.is_a(layer, "peft", "MultiheadAttention"):
         raise SaveError("LoRA on torch's MultiheadAttention cannot be merged from its shards")
     has_bias = any(vars(layer).get("lora_bias", {}).values())
     names = {vars(module).get("parameter_name") for module in layer.modules()} - {None}  # as on fused experts
-    return [
-        tensor for name, tensor in base.named_parameters() if name in (names or ("weight", "bias")[: 1 + has_bias])
-    ]
+    changed = names or ("weight", "bias")[: 1 + has_bias]
+    return {name: tensor for name, tensor in base.named_parameters() if name in changed}
 
 
 def _needed(unit: nn.Module) -> list[torch.Tensor]:
@@ -120,40 +165,31 @@ def _needed(unit: nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in layer.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)]
 
 
-def _untie_config(model: Any) -> None:
-    """With the head in `modules_to_save`, a config that still tied it would make the loader drop it."""
-    if getattr(getattr(model, "config", None), "tie_word_embeddings", False) and model.get_output_embeddings():
-        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        model.config.tie_word_embeddings = is_tied
-
-
-def _row_axes(units: list[Any], key: int) -> dict[int, int] | None:
+def _row_axes(unit: Any, key: int) -> dict[int, int] | None:
     """For each tensor that runs along the base's rows, its axis. None if a row's result depends on other rows."""
-    axes = {}
-    for unit in units:
-        variants = {type(variant).__name__ for variant in vars(unit).get("lora_variant", {}).values()}
-        is_lora = type(unit).__module__ == "peft.tuners.lora.layer" and type(unit).__name__ in ("Linear", "Embedding")
-        if not is_lora or id(unit.get_base_layer().weight) != key or variants - {"DoraLinearVariant"}:
-            return None
-        is_transposed = type(unit).__name__ == "Embedding" or unit.fan_in_fan_out
-        if is_transposed and (any(vars(unit).get("use_dora", {}).values()) or len(_changed(unit)) > 1):
-            return None
-        for name, tensor in unit.named_parameters():
-            is_first_factor = name.startswith(("lora_A.", "lora_embedding_A."))
-            if id(tensor) != key and is_first_factor == is_transposed:
-                axes[id(tensor)] = int(is_transposed)
-    return axes
+    variants = {type(variant).__name__ for variant in vars(unit).get("lora_variant", {}).values()}
+    is_lora = type(unit).__module__ == "peft.tuners.lora.layer" and type(unit).__name__ in ("Linear", "Embedding")
+    if not is_lora or id(unit.get_base_layer().weight) != key or variants - {"DoraLinearVariant"}:
+        return None
+    is_transposed = type(unit).__name__ == "Embedding" or unit.fan_in_fan_out
+    if is_transposed and (any(vars(unit).get("use_dora", {}).values()) or len(_changed(unit)) > 1):
+        return None
+    return {
+        id(tensor): int(is_transposed)
+        for name, tensor in unit.named_parameters()
+        if id(tensor) != key and name.startswith(("lora_A.", "lora_embedding_A.")) == is_transposed
+    }
 
 
 @torch.no_grad()
 def _merge(
-    units: list[nn.Module], names: dict[int, str], axes: dict[int, int], key: int, tensors: Tensors, first_row: int
+    unit: nn.Module, names: dict[int, str], axes: dict[int, int], key: int, tensors: Tensors, first_row: int
 ) -> torch.Tensor:
-    """Let copies of the layers, which hold these values, merge themselves."""
+    """Let a copy of the layer, which holds these values, merge itself."""
     values = {each: tensors[name] for each, name in names.items()}
     for each, axis in axes.items():
         values[each] = values[each].narrow(axis, first_row, len(values[key]))
-    changed = {id(tensor) for unit in units for tensor in _changed(unit)}
+    changed = set(map(id, _changed(unit).values()))
     # PEFT merges in place, and these may be the live model's own memory.
     made = {each: nn.Parameter(value.clone() if each in changed else value, False) for each, value in values.items()}
 
@@ -162,14 +198,13 @@ def _merge(
             {name: made.get(id(t), t) for name, t in held.items()} for held in (module._parameters, module._buffers)
         )  # type: ignore[return-value]
 
-    for unit in units:
-        layer: Any = twin.build(_active(unit), fill)
-        for module in layer.modules():  # a merge is recorded in these
-            vars(module).update(
-                {n: copy.copy(vars(module)[n]) for n in ("merged_adapters", "_caches") if n in vars(module)}
-            )
-        if hasattr(layer, "unload_and_optionally_merge_module"):
-            layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-        else:
-            layer.merge()
+    layer: Any = twin.build(_active(unit), fill)
+    for module in layer.modules():  # a merge is recorded in these
+        vars(module).update(
+            {n: copy.copy(vars(module)[n]) for n in ("merged_adapters", "_caches") if n in vars(module)}
+        )
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    else:
+        layer.merge()
     return made[key].detach()

@@ -25,7 +25,7 @@ from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.plan import dtypes, layout
+from hfsavefix.plan import dtypes, layout, unfrozen
 from hfsavefix.plan.layout import Step
 from hfsavefix.storage import verify
 
@@ -171,11 +171,15 @@ def of_adapters(inventory: Inventory) -> list[str]:
         for adapter in model.peft_config
         for tensor in peft.get_peft_model_state_dict(model, dict(inventory.stand_ins), adapter).values()
     }
+    of_the_base = set(unfrozen.names(model))
     # Some methods compute what they save from their trainable tensors.
     return [
         name
         for name, tensor in inventory.stand_ins.items()
-        if tensor.untyped_storage().data_ptr() in selected or tensor.requires_grad or "prompt_encoder" in name
+        if tensor.untyped_storage().data_ptr() in selected
+        or name in of_the_base
+        or tensor.requires_grad
+        or "prompt_encoder" in name
     ]
 
 

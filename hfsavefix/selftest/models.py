@@ -132,8 +132,6 @@ def load(base: str, tuning: str, **loading: Any) -> Any:
         return model
     import peft
 
-    if peft.__version__.startswith("0.10."):  # it looks for a resized vocabulary only in a base that is on the Hub
-        peft.utils.save_and_load.check_file_exists_on_hf_hub = lambda *_, **__: True
     config = peft.LoraConfig(
         r=2,
         target_modules=["q_proj", "v_proj"],

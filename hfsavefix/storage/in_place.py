@@ -83,7 +83,8 @@ class InPlace:
         for listing in (path for path in changed if path.name == MANIFEST and path.parent != self.folder):
             listing.unlink(missing_ok=True)  # it would mark that subfolder as another save
         if digests:
-            manifest.write(self.folder, digests, step)
+            base = manifest.base_in(self.folder) if self.folder / MANIFEST in changed else None
+            manifest.write(self.folder, digests, step, base)
         elif entries:
             (self.folder / MANIFEST).unlink(missing_ok=True)
         return size if entries else None

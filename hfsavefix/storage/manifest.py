@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
@@ -52,10 +54,19 @@ def outline(path: Path) -> dict[str, int | str]:
     return result
 
 
-def write(folder: Path, digests: Mapping[Path, str], step: int | None) -> None:
+def write(folder: Path, digests: Mapping[Path, str], step: int | None, base: Mapping | None = None) -> None:
     files = {path.relative_to(folder).as_posix(): {**outline(path), "crc32": crc32} for path, crc32 in digests.items()}
-    content = {"format_version": FORMAT_VERSION, "step": step, "files": files}
+    content = {"format_version": FORMAT_VERSION, "step": step, "files": files, **({"base": base} if base else {})}
     disk.write_synced(folder / MANIFEST, folders.json_bytes(content))
+
+
+def base_in(folder: Path) -> dict[str, Any] | None:
+    """What the save of an adapter has recorded about its base."""
+    with contextlib.suppress(SaveError, OSError):
+        base = folders.read_json(folder / MANIFEST).get("base")
+        changes = base.get("changes") if isinstance(base, dict) else None
+        return base if isinstance(changes, dict) and all(isinstance(each, dict) for each in changes.values()) else None
+    return None
 
 
 def update(folder: Path, moved: Mapping[Path, Path]) -> None:

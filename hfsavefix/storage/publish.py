@@ -24,7 +24,7 @@ _TEMPORARY = ".temporary"
 FindStale = Callable[[Path, list[Path]], Stale]
 
 
-def seal(stage: Stage, digests: Mapping[Path, str], step: int | None) -> int:
+def seal(stage: Stage, digests: Mapping[Path, str], step: int | None, base: Mapping | None = None) -> int:
     """Make the staged files durable and list them in a manifest. Returns their size."""
     files = [path for path in staging.files_in(stage.path) if path.name != manifest.MANIFEST]
     with Worker() as worker:
@@ -33,7 +33,7 @@ def seal(stage: Stage, digests: Mapping[Path, str], step: int | None) -> int:
             if path.suffix == ".safetensors":
                 disk.set_mode(path, stage.file_mode)  # safetensors 0.8 writes 0600
             disk.sync(path)
-    manifest.write(stage.path, hashing.result(), step)
+    manifest.write(stage.path, hashing.result(), step, base)
     disk.sync(stage.path)
     disk.sync(stage.root)
     return sum(path.stat().st_size for path in files)

@@ -181,8 +181,15 @@ def test_a_zero3_checkpoint_of_an_adapter_does_not_gather_the_base(diff_lab):
     diff_lab.assert_right(setup, "run/checkpoint-2")
 
 
-def test_a_compiled_model_under_zero2(diff_lab):
-    setup = Setup("zero2", wrap=("compile",), args={"remove_unused_columns": False})
+@pytest.mark.parametrize(
+    "setup",
+    [
+        Setup("zero2", wrap=("compile",), args={"remove_unused_columns": False}),
+        Setup("fsdp1", tuning="lora", args={"torch_compile": True, "torch_compile_backend": "eager"}),
+    ],
+    ids=lambda setup: setup.backend,
+)
+def test_a_compiled_model(diff_lab, setup):
     diff_lab.run(save_without_tracing, setup)
     diff_lab.assert_right(setup)
 

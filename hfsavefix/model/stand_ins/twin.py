@@ -78,6 +78,8 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
         for name in _CONFIGS:
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
+        if wrappers.is_a(twin, "peft", "PeftModel"):
+            attributes.pop("state_dict", None)  # scripts put PEFT's filter there, and filtering twice leaves nothing
         _make_alone(twin)
         if fill:  # its tensors are not offloaded
             attributes.pop("hf_device_map", None)

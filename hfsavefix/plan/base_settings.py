@@ -1,0 +1,117 @@
+"""What a run has changed in its base's configs. An adapter records it, and a merge applies it to the base's files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import base_model
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import CONFIG
+from hfsavefix.model import wrappers
+
+Settings = dict[str, Any]
+GENERATION_CONFIG = "generation_config.json"
+# These describe how the model was loaded or trained, and not what it computes. So do those that start with "_".
+_OF_THE_RUN = frozenset(
+    {"transformers_version", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "architectures"}
+    | {"quantization_config", "distributed_config", "compile_config"}
+)
+
+
+def base_folder(model: Any) -> Path | None:
+    """Where a transformers model was loaded from, if that is still on this machine."""
+    revision = getattr(getattr(model, "config", None), "_commit_hash", None)
+    return base_model.on_this_machine(getattr(model, "name_or_path", None), revision)
+
+
+def record(adapted: Any) -> Settings | None:
+    """For the manifest of an adapter: a fingerprint of its base, and the changes to each config. See manifest.md."""
+    model = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
+    if not wrappers.has_adapter(adapted) or not isinstance(model, transformers.PreTrainedModel):
+        return None
+    base = base_folder(model)
+    configs = {CONFIG: model.config, GENERATION_CONFIG: getattr(model, "generation_config", None)}
+    changes = {name: _changes_to(config, base, name) for name, config in configs.items() if config is not None}
+    return {"fingerprint": base and base_model.fingerprint(base), "changes": changes}
+
+
+def _changes_to(config: Any, base: Path | None, file_name: str) -> Settings:
+    """The base's file is read by the same class, so what a release merely spells differently is no change."""
+    original: Settings = {}
+    with contextlib.suppress(Exception):  # without the base, every setting counts
+        if base and (base / file_name).is_file():
+            original = type(config).from_dict(folders.read_json(base / file_name)).to_dict()
+        elif base:
+            original = _implied_by(folders.read_json(base / CONFIG)).to_dict()
+    with contextlib.suppress(Exception):  # a config that is broken must not cost the weights
+        return _differences(config.to_dict(), original)
+    return {}
+
+
+def _implied_by(values: Settings) -> transformers.GenerationConfig:
+    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    return transformers.GenerationConfig.from_model_config(config)
+
+
+def _differences(ours: Settings, theirs: Settings) -> Settings:
+    found = {}
+    for key, value in ours.items():
+        if key in _OF_THE_RUN or key.startswith("_") or (key in theirs and _as_json(value) == _as_json(theirs[key])):
+            continue
+        if not _is_config(value):
+            found[key] = _as_json(value)
+        elif inner := _differences(value, theirs[key] if _is_config(theirs.get(key)) else {}):
+            found[key] = inner
+    return found
+
+
+def _as_json(value: object) -> Any:
+    return json.loads(json.dumps(value, default=repr, skipkeys=True))
+
+
+def _is_config(value: object) -> bool:
+    """A sub-config, such as a vision tower's, changes key by key. Any other value, such as `id2label`, is one."""
+    return isinstance(value, dict) and "model_type" in value
+
+
+def changed(values: Settings, changes: Settings) -> Settings:
+    result = dict(values)
+    for key, value in changes.items():
+        is_inner = isinstance(value, dict) and isinstance(values.get(key), dict) and key.endswith("_config")
+        result[key] = changed(values[key], value) if is_inner or _is_config(values.get(key)) else value
+    if "id2label" in changes:  # older files also count the labels
+        result = {key: value for key, value in result.items() if key not in ("num_labels", "_num_labels")}
+    if isinstance(rope := changes.get("rope_parameters"), dict) and "rope_theta" in values:  # as 4.x reads them
+        result.update(rope_theta=rope.get("rope_theta", values["rope_theta"]), rope_scaling=rope)
+    return result
+
+
+def keep_the_bases_config(folder: Path, merged: Any, base: Path) -> None:
+    """Replaces a merged model's config.json. transformers 5 would move settings to where 4 ignores them."""
+    try:
+        values, written = folders.read_json(base / CONFIG), folders.read_json(folder / CONFIG)
+    except (SaveError, OSError):
+        return
+    if values.get("model_type") != written.get("model_type"):  # only a part of the base was loaded
+        return
+    values = changed(values, _changes_to(merged.config, base, CONFIG))
+    values["architectures"] = [type(merged).__name__]
+    for key in ("quantization_config", folders.NAMED_WEIGHTS):  # they describe the base's files
+        values.pop(key, None)
+    (folder / CONFIG).write_bytes(folders.json_bytes(values))
+
+
+def write_generation_config(folder: Path, changes: Settings) -> None:
+    """Applies them to the folder's file, or else to what its config.json implies."""
+    path = folder / GENERATION_CONFIG
+    if changes:
+        implied = not path.is_file()
+        values = _implied_by(folders.read_json(folder / CONFIG)).to_diff_dict() if implied else folders.read_json(path)
+        values.pop("_from_model_config", None)  # with it, 4.x may prefer the settings in config.json
+        path.write_bytes(folders.json_bytes({**values, **changes}))

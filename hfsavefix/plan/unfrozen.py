@@ -1,0 +1,121 @@
+"""The base's own tensors that a run with an adapter has changed. PEFT loads them from its file, but saves none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.model import wrappers
+from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.plan import base_settings
+
+_PEFT_PREFIX = "base_model.model."
+_TOWARDS_THE_BASE = ("base_model", "model", "base_layer", "token_adapter")  # the children of PEFT's modules that are
+_DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
+
+
+def _of_the_base(module: nn.Module, prefix: str = "") -> Tensors:
+    is_pefts = type(module).__module__.startswith("peft.") or wrappers.is_a(module, "peft", "BaseTunerLayer")
+    own = {} if is_pefts else {**module._parameters, **module._buffers}
+    found = {prefix + name: tensor for name, tensor in own.items() if tensor is not None}
+    for name, child in module._modules.items():
+        if child is not None and (not is_pefts or name in _TOWARDS_THE_BASE):
+            found.update(_of_the_base(child, f"{prefix}{name}."))
+    return found
+
+
+def ask_the_optimizer(inventory: Inventory, optimizer: Any) -> None:
+    """Sets `requires_grad` of the base's stand-ins to whether they were trained. Scripts freeze and unfreeze later."""
+    if optimizer is None or inventory.twin is None or not wrappers.has_adapter(inventory.twin):
+        return
+    held, with_state = _held_by(optimizer)
+    live = {name: inventory.weights[name] for name, t in inventory.stand_ins.items() if isinstance(t, nn.Parameter)}
+    members = {name for name, weight in live.items() if id(weight.tensor) in held}
+    for name in live.keys() & _of_the_base(inventory.twin).keys() if members else ():
+        weight, stand_in = live[name], inventory.stand_ins[name]
+        # An optimizer may have been given frozen parameters too. A rank has state only for what it has a part of.
+        is_chosen = len(members) < len(live) and (weight.is_split or not with_state)
+        was_trained = stand_in.requires_grad or id(weight.tensor) in with_state or is_chosen
+        stand_in.requires_grad_(name in members and was_trained and stand_in.is_floating_point())
+
+
+def _held_by(optimizer: Any) -> tuple[set[int], set[int]]:
+    """The ids of its parameters, and of those that it has state for."""
+    optimizer = optimizer.optimizer if wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer") else optimizer
+    for attribute in _DEEPSPEEDS_GROUPS:
+        if groups := getattr(optimizer, attribute, None):
+            return {id(parameter) for group in groups for parameter in group}, set()
+    held = {id(parameter) for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
+    state = getattr(optimizer, "state", {})
+    return held, {id(parameter) for parameter, slots in state.items() if slots and id(parameter) in held}
+
+
+def names(model: Any, with_embeddings: bool = True) -> list[str]:
+    """Those that were trained, resized embeddings, and batch norm's statistics. One name of each tie."""
+    if not wrappers.has_adapter(model):
+        return []
+    base = model.get_base_model() if wrappers.is_a(model, "peft", "PeftModel") else model
+    tensors, embeddings = _of_the_base(model), _embeddings(base)
+    changed = {id(tensor) for tensor in tensors.values() if tensor.requires_grad}
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):  # they move in training, frozen or not
+            changed |= set(map(id, module.buffers(recurse=False)))
+    if not with_embeddings:
+        changed -= embeddings
+    elif _is_resized(base):
+        changed |= embeddings
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return [name for name, tensor in tensors.items() if id(tensor) in changed and first_names[id(tensor)] == name]
+
+
+def _embeddings(base: Any) -> set[int]:
+    found: set[int] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            found |= set(map(id, getattr(base, getter)().parameters()))
+    return found
+
+
+def _is_resized(base: Any) -> bool:
+    folder = base_settings.base_folder(base)
+    with contextlib.suppress(SaveError, OSError):
+        if folder:
+            stored = folders.read_json(folder / folders.CONFIG)
+            text = stored.get("text_config") or {}
+            now = getattr(getattr(base.config, "text_config", base.config), "vocab_size", None)
+            return text.get("vocab_size", stored.get("vocab_size", now)) != now
+    return False
+
+
+def add_to_the_adapters(folder: Path, model: Any, wanted: list[str], state: Mapping[str, Any]) -> None:
+    """Rewrites each adapter file in a staging folder with those of these tensors that `state` holds."""
+    tensors = _of_the_base(model) if wanted else {}
+    values = {name: state[name] for name in wanted if getattr(state.get(name), "shape", None) == tensors[name].shape}
+    for place in (folder, *(folder / adapter for adapter in model.peft_config)) if values else ():
+        for entry in folders.present(place, folders.ADAPTER_ENTRIES):
+            stored = folders.read_weights(entry)
+            # transformers' own add_adapter() has no PeftModel around the model, but saves under such names.
+            lacks_prefix = not wrappers.is_a(model, "peft", "PeftModel") and min(stored, default="").startswith(
+                "base_"
+            )
+            named = {_PEFT_PREFIX * lacks_prefix + name: value for name, value in values.items()}
+            if stored and (added := {name: named[name].detach().cpu() for name in named.keys() - stored.keys()}):
+                _write(entry, {**{name: tensor.read() for name, tensor in stored.items()}, **added})
+
+
+def _write(entry: Path, tensors: Tensors) -> None:
+    # Copies, since a view would be refused, or saved with all of its storage.
+    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    if entry.suffix == ".safetensors":
+        safetensors.torch.save_file(own, entry, {"format": "pt"})
+    else:
+        torch.save(own, entry)
