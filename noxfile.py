@@ -60,7 +60,11 @@ SELECTED = {
         "merge": "equals_pefts",
         "loader_agrees": "",
     },
-    "xla-4.39": {**ON_XLA, "xla": "resumed_run or every_step or tied or load_best or gradients", "xla_ranks": "missing"},
+    "xla-4.39": {
+        **ON_XLA,
+        "xla": "resumed_run or every_step or tied or load_best or gradients",
+        "xla_ranks": "missing",
+    },
     "xla-4.57": {"scenarios": "xla", "xla": "gradients or resume_on_stock"},
     "xla-5.27": {**ON_XLA, "xla": "", "xla_ranks": ""},
     **{

@@ -1,5 +1,7 @@
 """The diffs for PEFT, DeepSpeed and accelerate, on the cases that their own tests are too small for."""
 
+import os
+
 import pytest
 import torch
 from support import diffs
@@ -63,11 +65,21 @@ TUNERS = {
 }
 
 
+class Head(torch.nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.count)
+
+    def set_extra_state(self, state):
+        self.count = int(state)
+
+
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = torch.nn.Embedding(8, 8)
-        self.first, self.second, self.head = (torch.nn.Linear(8, 8) for _ in range(3))
+        self.first, self.second, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), Head(8, 8)
 
     def forward(self, tokens):
         return self.head(self.second(self.first(self.embed(tokens))))
@@ -82,6 +94,8 @@ def tuned(tuner, moved):
     for parameter in model.parameters():
         if moved and parameter.requires_grad:
             parameter.data += torch.rand_like(parameter)
+    if moved and tuner == "modules_to_save":
+        model.head.modules_to_save["default"].count = 7
     return model.eval()
 
 
@@ -102,7 +116,10 @@ def load_adapters(setup, tuners, own_units, use_orig_params):
     for tuner in tuners:
         plain = tuned(tuner, moved=True)
         adapter = {key: value.clone() for key, value in get_peft_model_state_dict(plain).items()}
-        model = shard(tuned(tuner, moved=False), auto_wrap_policy=policy, use_orig_params=use_orig_params)
+        model = tuned(tuner, moved=False)
+        if not own_units and not use_orig_params:
+            model.requires_grad_(True)  # a flat parameter cannot be partly frozen
+        model = shard(model, auto_wrap_policy=policy, use_orig_params=use_orig_params)
         with fsdp.FullyShardedDataParallel.state_dict_type(model, *full):
             if unexpected := set_peft_model_state_dict(model, adapter).unexpected_keys:
                 faults[tuner] = f"not loaded: {unexpected}"
@@ -119,8 +136,9 @@ def load_adapters(setup, tuners, own_units, use_orig_params):
         (list(TUNERS), False, True),
         (["lora", "dora", "modules_to_save", "trainable tokens", "vera"], True, True),
         (["lora", "dora", "modules_to_save"], True, False),  # the others would mix frozen and trainable in one unit
+        (["lora", "dora"], False, False),
     ],
-    ids=["one unit", "a unit per trainable module", "flat parameters"],
+    ids=["one unit", "a unit per trainable module", "flat parameters", "one flat parameter"],
 )
 def test_every_rank_loads_its_shard_of_an_adapter(patched, tmp_path, tuners, own_units, use_orig_params):
     arguments = {"tuners": tuners, "own_units": own_units, "use_orig_params": use_orig_params}
@@ -154,12 +172,20 @@ def write_zero_checkpoints(setup):
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         engine.save_checkpoint(f"{stage}-{excluded}", exclude_frozen_parameters=excluded)
 
+    # The second names of a repeated module hold bf16 copies, which must not load over the fp32 weights.
+    layer = torch.nn.Linear(8, 8)
+    model = torch.nn.Sequential(layer, torch.nn.Tanh(), layer)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)
+    engine.save_checkpoint("repeated")
+
 
 def convert_zero_checkpoints(setup, output):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as convert
 
     converted = {(stage, excluded): convert(f"{stage}-{excluded}") for stage, excluded in ZERO_CASES}
     converted["excluded when converting"] = convert("1-False", exclude_frozen_parameters=True)
+    converted["a repeated module"] = convert("repeated")
     torch.save(converted, output)
 
 
@@ -184,9 +210,11 @@ def test_zero_to_fp32_changes_at_stage_1_only(launcher, patched, tmp_path):
 
 
 def unwrap_compiled_models(setup):
-    from accelerate import utils
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin, utils
 
-    start(setup)
+    diffs.use_the_cpu(setup)
+    os.environ["FSDP_SYNC_MODULE_STATES"] = "false"  # which accelerate 0.28 prefers to the argument
+    check_compiled_keys(Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin()))
 
     def blocks():
         return torch.nn.Sequential(torch.nn.ModuleList([torch.nn.Linear(4, 4)]), torch.nn.Linear(4, 4))
@@ -212,28 +240,43 @@ def unwrap_compiled_models(setup):
     assert compiled.config == "config"
 
 
+def check_compiled_keys(accelerator):
+    import peft
+
+    compiled = torch.compile(shard(torch.nn.Linear(4, 4, bias=False), use_orig_params=True), backend="eager")
+    keys = [list(accelerator.get_state_dict(compiled, unwrap=unwrap)) for unwrap in (True, False)]
+    compiled = torch.compile(shard(tuned("lora", moved=False), use_orig_params=True), backend="eager")
+    whole = accelerator.get_state_dict(compiled)
+    if accelerator.is_main_process:
+        assert keys == [["weight"], ["_orig_mod.weight"]], keys
+        adapter = peft.get_peft_model_state_dict(accelerator.unwrap_model(compiled), state_dict=whole)
+        assert [key.split(".")[0] for key in adapter] == ["_orig_mod"] * 4
+
+
 @needs("accelerate")
 def test_unwrapping_keeps_fsdp_and_is_otherwise_as_stock(patched, tmp_path):
     run(patched, unwrap_compiled_models, tmp_path, "fsdp1")
 
 
 def train_or_resume(setup, resume):
-    """Returns the weights after the step that follows the checkpoint, by case."""
+    """Returns the weights at the checkpoint and after the step that follows it, by case."""
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
     from accelerate.utils import load_fsdp_model, load_fsdp_optimizer, save_fsdp_model, save_fsdp_optimizer
+    from transformers.optimization import Adafactor
 
     diffs.use_the_cpu(setup)
     diffs.stop_tracing()
     plugin = FullyShardedDataParallelPlugin(fsdp_version=1, state_dict_type="SHARDED_STATE_DICT")
     accelerator = Accelerator(fsdp_plugin=plugin)
     weights = {}
-    for case in ("original parameters", "flat parameters", "compiled", "no state"):
+    optimizers = {"no state": torch.optim.SGD, "ignores lr": lambda weights, lr: Adafactor(weights, weight_decay=0.1)}
+    for case in ("original parameters", "flat parameters", "compiled", *optimizers):
         torch.manual_seed(0)
         model = torch.nn.Linear(8, 8)
         model.unused = torch.nn.Parameter(torch.ones(8))
-        model = shard(model, use_orig_params=case != "flat parameters")
+        model = shard(model, use_orig_params=case not in ("flat parameters", "ignores lr"))
         model = torch.compile(model, backend="eager") if case == "compiled" else model
-        optimizer = (torch.optim.SGD if case == "no state" else torch.optim.AdamW)(model.parameters(), lr=0.1)
+        optimizer = optimizers.get(case, torch.optim.AdamW)(model.parameters(), lr=0.1)
         if resume:
             load_fsdp_model(plugin, accelerator, model, case)
             load_fsdp_optimizer(plugin, accelerator, optimizer, model, case)
@@ -241,8 +284,9 @@ def train_or_resume(setup, resume):
             step(model, optimizer)
             save_fsdp_model(plugin, accelerator, model, case)
             save_fsdp_optimizer(plugin, accelerator, optimizer, model, case)
-        step(model, optimizer)
         weights[case] = [parameter.tolist() for parameter in model.parameters()]
+        step(model, optimizer)
+        weights[case] += [parameter.tolist() for parameter in model.parameters()]
     return weights
 
 
