@@ -113,7 +113,7 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     if id(model) not in _fully_tuned and not wrappers.has_adapter(model):  # it may be the base of an adapter there
         exporter.spared = folders.present(job.folder, folders.ADAPTER_ENTRIES)
     is_beyond_us = claim.unclaimed or claim.error
-    if not (claim.is_split or is_beyond_us) and wrappers.has_adapter(model) and not exporter.is_override:
+    if not (claim.is_split or is_beyond_us) and _is_an_adapter(job):
         return _save_an_adapter(job)
     if not claim.is_split or (is_beyond_us and state is not None):
         return _save_as_on_stock(upstream, job, folder, arguments)
@@ -123,11 +123,17 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     return _save_sharded(job, claim.inventory(model), arguments) or _save_as_on_stock(upstream, job, folder, arguments)
 
 
+def _is_an_adapter(job: SaveJob) -> bool:
+    return isinstance(job.source, nn.Module) and wrappers.has_adapter(job.source) and not job.exporter.is_override
+
+
 def _save_an_adapter(job: SaveJob) -> bool:
-    """Unsharded, so on this rank alone. PEFT would leave out what was unfrozen by hand, and what a merge needs."""
-    exporter = job.exporter
-    if not exporter.may_write or (exporter.callers_state is not None and not exporter.callers_state):
+    """On this rank alone, which has the tensors. PEFT would leave out what was unfrozen, and what a merge needs."""
+    exporter, model = job.exporter, job.source
+    if not exporter.may_write or exporter.callers_state == {}:  # with that, the caller wants the side files alone
         return False
+    if job.claim.is_split and isinstance(model, nn.Module):  # gathered just now
+        exporter.callers_state = model.state_dict()
     exporter.given = None if exporter.callers_state is None else {}
     engine.save(job)
     return True
@@ -184,7 +190,7 @@ def _is_the_trainers_model(model: nn.Module, trainer: Any) -> bool:
 def _save_sharded(job: SaveJob, inventory: Inventory, arguments: Mapping[str, Any]) -> bool:
     exporter, state = job.exporter, arguments.get("state_dict")
     if state is None and _is_gathered(inventory):
-        return False
+        return _is_an_adapter(job) and _save_an_adapter(job)
     if state is not None and not state_dicts.is_the_models_own(inventory, state):
         exporter.given, lost = state_dicts.shards_in(inventory, state)
         if lost:
