@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
-from hfsavefix.formats import safetensors, torch_zip
+from hfsavefix.formats import limits, safetensors, torch_zip, trainer_state
 from hfsavefix.formats.tensors import Stored
 
 CONFIG = "config.json"
@@ -72,10 +72,21 @@ def is_weight_file(path: Path) -> bool:
     return path.name in MODEL_ENTRIES + ADAPTER_ENTRIES or bool(_SHARD.fullmatch(path.name))
 
 
+def read_bytes(path: Path) -> bytes:
+    """A file other than weights, unless it is over the limit for those."""
+    limits.require_small(path)
+    return path.read_bytes()
+
+
 def parse_json(path: Path) -> object:
-    """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here."""
+    """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here.
+
+    A long `trainer_state.json` gives only its top-level numbers and strings, so never write that back.
+    """
+    if trainer_state.is_long(path):
+        return trainer_state.settings(path)
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(read_bytes(path).decode("utf-8"))
     except (ValueError, RecursionError) as error:
         raise SaveError(f"{path} is not valid JSON in plain UTF-8 ({describe(error)}). Correct the file.") from error
 

@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import names
 from hfsavefix.model.stand_ins import twin
@@ -43,6 +44,7 @@ class Fit:
 
 def read_config(path: Path) -> peft.PeftConfig:
     values = folders.read_json(path)
+    limits.require_counts(values, path)
     try:
         config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[values["peft_type"]].from_pretrained(str(path.parent))
     except ImportError as error:
@@ -70,8 +72,10 @@ def _attached(base: nn.Module, config: peft.PeftConfig, name: str, path: Path) -
     if str(getattr(config, "init_lora_weights", "")).lower().startswith(("pissa", "olora", "loftq", "orthogonal")):
         vars(config)["init_lora_weights"] = True
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), architecture.bounded(path):
             model: Any = peft.get_peft_model(base, config, name)
+    except limits.TooLargeError:
+        raise
     except (ImportError, OSError, RuntimeError) as error:
         raise NotBuiltError(f"the adapter could not be built ({_brief(error)})") from error
     except Exception as error:
@@ -86,7 +90,13 @@ def name_in_base(name: str) -> str:
 
 def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator[tuple[nn.Module, bool]]:
     """The classes that the adapter may have been trained on, likeliest first, and whether the vocabulary has grown."""
-    values = folders.read_json(base_config)
+    try:
+        values = folders.read_json(base_config)
+    except limits.TooLargeError:
+        raise
+    except SaveError as error:  # no fault of the adapter's
+        raise NotBuiltError(str(error)) from error
+    limits.require_counts(values, base_config)
     values.pop("quantization_config", None)  # an adapter has the same shapes either way
     recorded = config.auto_mapping if isinstance(config.auto_mapping, dict) else {}
     if not str(recorded.get("parent_library", "transformers.")).startswith("transformers."):
@@ -133,8 +143,9 @@ def _load(model: peft.PeftModel, specs: Specs) -> Fit:
     absent = set(result.missing_keys)
     missing = [key for key, live in needed.items() if key not in specs and live and absent.issuperset(live)]
     unused = [names.without_adapter(name, "default") for name in result.unexpected_keys if name not in needed]
-    # With a resized vocabulary, PEFT saves a second copy of these that it never loads.
-    return Fit(missing, [name for name in unused if name.replace(".modules_to_save.", ".") not in needed])
+    # With a resized vocabulary, PEFT saves second copies that it never loads, such as a tied head's.
+    loaded = {names.without_adapter(alias, "default") for live in needed.values() for alias in live}
+    return Fit(missing, [n for n in unused if n not in loaded and n.replace(".modules_to_save.", ".") not in needed])
 
 
 def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:

@@ -17,8 +17,15 @@ _SPOILT = {"missing-tensors", "extra-tensors", "wrong-shape", "flattened", "non-
 
 def add(folder: Path, base: Path | None, report: Report) -> None:
     codes = {problem.code for problem in report.problems}
-    if "bad-config" in codes:
+    if codes & {"bad-config", "too-large"}:
         report.remedy = "Correct that file, then check again."
+        return
+    if "extra-tokens" in codes:
+        report.remedy = (
+            "Put the tokenizer that training used in its place. If it is this one, the model needs the rows too: call "
+            "resize_token_embeddings(len(tokenizer)) before training, and save an adapter with "
+            "save_embedding_layers=True."
+        )
         return
     report.remedy = "The complete weights are not here. If the run left a checkpoint, run `hfsavefix check` on that."
     if codes & {"missing-tensors", "extra-tensors", "wrong-shape"}:
@@ -78,6 +85,8 @@ def _recommend(found: Found, folder: Path, base: Path | None, report: Report) ->
         source = found.place  # and no checkpoint beside it
     command = ["hfsavefix", "recover", str(source), str(folder.with_name(folder.name + "-recovered"))]
     report.remedy = f"The weights are in {found.place} ({found.kind}). To recover them"
+    if found.folder != folder and discovery.number_of(found.folder):
+        report.remedy = f"Take {found.folder.name}, the latest with complete weights. {report.remedy}"
     if config not in files or lacks_code:
         command += ["--base", "BASE"]
         report.remedy += ", with BASE " + (f"a folder with its {config}" if is_adapter else "the model you fine-tuned")

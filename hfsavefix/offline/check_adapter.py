@@ -10,6 +10,7 @@ from pathlib import Path
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import CONFIG
+from hfsavefix.formats.limits import TooLargeError
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.offline import bases
 from hfsavefix.offline.report import Report
@@ -20,6 +21,13 @@ _ON_BASE = "the comparison of the adapter with its base"
 
 
 def check(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
+    """As `check_tensors`, with a hint where the tokenizer has outgrown the base. That is no reason not to recover."""
+    check_tensors(config, specs, base, report)
+    if base := base or bases.named_by(folders.read_json(config)):
+        _note_added_tokens(config.with_name("tokenizer.json"), specs, base, report)
+
+
+def check_tensors(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
     values = folders.read_json(config)
     if not isinstance(values.get("peft_type"), str):
         return report.add("bad-config", f"{config} names no peft_type. Correct the file.", _OTHER_CONFIG)
@@ -27,11 +35,8 @@ def check(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Re
     if absent := halves - specs.keys():
         message = f"The adapter in {config.parent} has one half of a LoRA pair, and lacks {some(absent, 2)}."
         return report.add("missing-tensors", message, "the tensors were filtered by name before they were saved.")
-    base = base or bases.named_by(values)
     if report.has("trying the adapter with PEFT", "torch", "transformers", "peft"):
-        _try(config, specs, base, report)
-    if base:
-        _note_added_tokens(config.with_name("tokenizer.json"), specs, base, report)
+        _try(config, specs, base or bases.named_by(values), report)
 
 
 def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, report: Report) -> None:
@@ -67,6 +72,8 @@ def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Rep
                 fit = adapters.fit_alone(config, specs)
     except NotBuiltError as reason:
         return report.skip("trying the adapter with PEFT", reason)
+    except TooLargeError as error:
+        return report.add_error(error, "bad-config", _OTHER_CONFIG)
     except BadConfigError as error:
         return report.add("bad-config", str(error), "it was edited by hand, or written by a newer PEFT.")
     if fit.wrong_shape:

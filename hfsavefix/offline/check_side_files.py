@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hfsavefix.errors import SaveError, UnknownFormatError, describe
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import foreign
-from hfsavefix.offline import side_files
+from hfsavefix.formats import foreign, limits
+from hfsavefix.offline import check_config, side_files, vocabulary
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import MODULES, Files
 
@@ -19,6 +19,7 @@ CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
 EDITED = "it was edited by hand, or cut short."
 _NOT_COPIED = "only some of the model's files were copied."
 _TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
+_SINCE_5 = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # with the older name
 _SETTINGS = re.compile(
     r"((generation_|adapter_|scheduler_|sentence_bert_|\w*processor_)?config|config_sentence_transformers)\.json"
 )
@@ -27,9 +28,14 @@ _SETTINGS = re.compile(
 def check(files: Files, report: Report) -> None:
     for path in files.values():
         _check_file(path, report)
+    if any(problem.code == "too-large" for problem in report.problems):
+        return  # what follows would read the file
     for name, named_by in side_files.absent_code(files).items():
         report.add("missing-file", f"{named_by} needs {name}, which is not there.", _NOT_COPIED)
     _check_parts(files, report)
+    if folders.CONFIG in files and folders.ADAPTER_CONFIG not in files:
+        with contextlib.suppress(SaveError, OSError):  # reported above
+            check_config.check(files[folders.CONFIG], report)
     if report.ok:
         _load_tokenizer(files, report)
         _load_generation_config(files, report)
@@ -45,15 +51,19 @@ def _check_file(path: Path, report: Report) -> None:
                 )
         elif path.name == MODULES:
             folders.parse_json(path)
+        elif path.name in (folders.CONFIG, folders.ADAPTER_CONFIG):
+            limits.require_counts(folders.read_json(path), path)
         elif is_settings or _TOKENIZER_JSON.fullmatch(path.name):
             folders.read_json(path)
+        elif vocabulary.FILES.fullmatch(path.name) or path.suffix in (".jinja", ".py"):
+            limits.require_small(path)
         elif path.suffix == ".safetensors" or folders.is_any_weight_file(path):
             with contextlib.suppress(UnknownFormatError):
                 folders.read_weights(path)
         elif path.suffix in (".bin", ".pt", ".pth") and _is_cut_archive(path):
             raise SaveError(f"{path} is truncated.")
     except SaveError as error:
-        report.add(*(("bad-config", str(error), EDITED) if is_settings else ("damaged-file", str(error), CUT_SHORT)))
+        report.add_error(error, *(("bad-config", EDITED) if is_settings else ("damaged-file", CUT_SHORT)))
 
 
 def _is_cut_archive(path: Path) -> bool:
@@ -98,6 +108,12 @@ def _load_tokenizer(files: Files, report: Report) -> None:
         with quiet():
             kind = values.get("tokenizer_class")
             is_own = hasattr(transformers, str(kind)) if kind else _has_own_model_type(config.parent)
+            if kind in _SINCE_5 and not (is_own or values.get("auto_map")):
+                message = (
+                    f"{config} names {kind}, which transformers {transformers.__version__} lacks, so AutoTokenizer "
+                    f"raises. Install transformers 5, or set tokenizer_class to {_SINCE_5[kind]}."
+                )
+                return report.add("bad-config", message, "transformers 5 wrote it.")
             if values.get("auto_map") or not is_own:
                 return report.skip(purpose, "its class is not one of transformers' own")
             # Given a config, it does not read the model's, whose class may be remote code.
@@ -107,6 +123,11 @@ def _load_tokenizer(files: Files, report: Report) -> None:
             )
             if isinstance(tokenizer.model_max_length, str):  # it would raise at its first use
                 raise TypeError("model_max_length is not a number")
+            if "chat_template.jinja" in files and not getattr(tokenizer, "chat_template", None):
+                report.notes.append(
+                    f"transformers {transformers.__version__} ignores chat_template.jinja. To use it, copy its text "
+                    f"into {config.name}, as chat_template."
+                )
     except Exception as error:  # the tokenizers library raises nothing narrower
         # 4.57 imports protobuf while it handles any error, and so hides that error if protobuf is absent.
         first = error.__context__ if isinstance(error, ImportError) and error.__context__ else error

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
+from hfsavefix.backends import whole
 from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import safetensors
+from hfsavefix.formats import limits, safetensors
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import names
-from hfsavefix.offline import check_adapter, discovery, records, side_files
+from hfsavefix.offline import check_adapter, discovery, likeness, records, side_files
 from hfsavefix.offline.check_side_files import CUT_SHORT, EDITED
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import verify
 
 _NOT_GATHERED = "a sharded model was written without gathering it, as by _save(state_dict=model.state_dict())."
 _ARCHITECTURE = "the comparison of names and shapes with the architecture"
+_STARTS_AS_ZERO = re.compile(r"\.lora_(B(\.\w+)?\.weight|embedding_A(\.\w+)?)$")
 _OF_TRANSFORMERS = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings|embedder|wte|shared|lm_head)\.")
 
 
@@ -27,7 +30,7 @@ def check(entry: Path, base: Path | None, deep: bool, report: Report) -> None:
     except UnknownFormatError as error:
         return report.skip("all tensor checks", error)
     except SaveError as error:
-        return report.add("damaged-file", str(error), CUT_SHORT + " An index may also be left from an earlier save.")
+        return report.add_error(error, "damaged-file", CUT_SHORT + " An index may also be left from an earlier save.")
     report.tensors += len(tensors)
     is_adapter, shapes = entry.name in ADAPTER_ENTRIES, {name: stored.spec.shape for name, stored in tensors.items()}
     if folders.is_index(entry) and not isinstance(folders.read_json(entry).get("metadata"), dict):
@@ -45,7 +48,7 @@ def check(entry: Path, base: Path | None, deep: bool, report: Report) -> None:
         specs = {name: stored.spec for name, stored in tensors.items()}
         clean = names.without_wrappers(specs)
         if config and is_adapter:
-            check_adapter.check(config, clean, base, report)
+            check_adapter.check_tensors(config, clean, base, report)
         elif config:
             clean = _compare(specs, config, entry, report) or clean
         if prefixed := specs.keys() - clean.keys():
@@ -57,15 +60,25 @@ def check(entry: Path, base: Path | None, deep: bool, report: Report) -> None:
         if non_finite:
             cause = "training diverged or overflowed."
             report.add("non-finite", f"NaN or infinite values in {some(non_finite)}.", cause)
+        _note_untrained(entry, tensors, report)
+
+
+def _note_untrained(entry: Path, tensors: dict[str, Stored], report: Report) -> None:
+    halves = [stored for name, stored in tensors.items() if _STARTS_AS_ZERO.search(name)]
+    if halves and not any(stored.read().float().any() for stored in halves):
+        report.notes.append(
+            f"Every lora_B in {entry} is zero, as before training, so its LoRA layers change nothing. It was saved "
+            "before the first step, or no gradient reached it."
+        )
 
 
 def _config_of(entry: Path, tensors: dict[str, Stored], report: Report) -> Path | None:
     config = entry.with_name(ADAPTER_CONFIG if entry.name in ADAPTER_ENTRIES else CONFIG)
     if config.is_file():
         try:
-            folders.read_json(config)
+            limits.require_counts(folders.read_json(config), config)
         except SaveError as error:
-            report.add("bad-config", str(error), EDITED)
+            report.add_error(error, "bad-config", EDITED)
             return None
         return config
     if config.name == CONFIG and _is_a_plain_module(entry, tensors):
@@ -101,10 +114,9 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
             model = architecture.build(values)
             clean = names.without_wrappers(specs, model.state_dict())
             prefix, found = architecture.reading(model, clean)
-    except architecture.BadConfigError as error:
-        report.add(
-            "bad-config", f"In {config.parent}, {error}", "it was edited by hand, or written by a newer transformers."
-        )
+    except (architecture.BadConfigError, limits.TooLargeError) as error:
+        cause = "it was edited by hand, or written by a newer transformers."
+        report.add_error(type(error)(f"In {config.parent}, {error}"), "bad-config", cause)
         return None
     except architecture.NotBuiltError as reason:
         report.skip(_ARCHITECTURE, reason)
@@ -131,6 +143,8 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
         report.add("extra-tensors", message, "the config is another model's.")
     elif found.unused and found.fits:
         report.notes.append(f"{name} does not use {some(found.unused)}.")
+    if found.fits and not prefix:
+        _check_ties(model, entry, report)
     if found.absent_but_optional:
         report.notes.append(f"Not in the file, and rarely needed: {some(found.absent_but_optional)}.")
     if values["architectures"][0] != name:
@@ -145,3 +159,23 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
             message = f'{file} lacks the metadata {{"format": "pt"}}, without which this transformers raises.'
             report.add("damaged-file", message, "another tool wrote the file.")
     return {key.removeprefix(prefix): spec for key, spec in clean.items()}
+
+
+def _check_ties(model: Any, entry: Path, report: Report) -> None:
+    from hfsavefix.plan import ties
+
+    weights = whole.read_checkpoint(entry)
+    if empty := ties.left_empty(model, weights):
+        message = (
+            f"This transformers would not fill {some(empty)}: {entry} has the values only as "
+            f"{some(set(empty.values()))}, and the loader does not make that tie."
+        )
+        report.add("broken-tie", message, "the writer kept one name of a shared tensor, and this loader needs others.")
+    for first, *others in ties.overwritten(model, weights):
+        for other in others:
+            if not likeness.are_same({first: weights[first]}, {first: weights[other]}, False):
+                message = (
+                    f"{first} and {other} differ in {entry}, but {CONFIG} ties them, so this transformers keeps only "
+                    "one. If both were trained, set tie_word_embeddings to false."
+                )
+                report.add("bad-config", message, "training untied them, or transformers 5 wrote the config.")

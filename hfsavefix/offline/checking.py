@@ -10,11 +10,22 @@ from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
-from hfsavefix.offline import advice, bases, check_side_files, check_weights, discovery, records, rivals, side_files
+from hfsavefix.offline import (
+    advice,
+    bases,
+    check_side_files,
+    check_tokens,
+    check_weights,
+    discovery,
+    records,
+    rivals,
+    side_files,
+)
 from hfsavefix.offline.records import State
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import manifest, staging
 
+_STOPPED = "the run was stopped or is still going, or the script did not call save_model."
 _LEFT_OVER = "a later save to the same folder did not remove the earlier one's files."
 
 
@@ -26,7 +37,7 @@ def check(path: Path, deep: bool, base: str | os.PathLike[str] | None = None) ->
         report.add("no-base", str(error), "a misspelt path, or no access to the Hub.")
         return report
     if not folder.is_dir():
-        cause = "FSDP with a sharded state dict makes no folder, and no error. Or the path is wrong."
+        cause = f"the path is wrong, or {_why_no_model(folder.parent)}"
         report.add("no-weights", f"{path} {'is not a folder' if path.exists() else 'does not exist'}.", cause)
     else:
         try:
@@ -66,6 +77,10 @@ def _inspect(folder: Path, base: Path | None, deep: bool, report: Report) -> Non
         _check_manifest(folder, deep, report)
     elif deep:
         report.notes.append("There is no hfsavefix.json, so no digests were checked.")
+    for level in dict.fromkeys([folder, *parts]) if report.ok else ():
+        models = folders.model_entries(level)
+        for entry in (folders.present(level, ADAPTER_ENTRIES) or models or folders.other_entries(level))[:1]:
+            check_tokens.check(entry, folder, base or (level if models else None), report)
 
 
 def _check_stages(folder: Path, report: Report) -> None:
@@ -143,9 +158,21 @@ def _explain_absence(folder: Path, report: Report) -> None:
     elif discovery.unknown_in(folder) and not checkpoints.newest_first(folder):
         cause = "another program wrote its files, or the models are in subfolders."
         report.add("unknown-format", "The folder has no weight file that hfsavefix knows.", cause)
+    elif checkpoints.newest_first(folder):
+        report.add("no-weights", "The run has checkpoints, but no final model.", _why_no_model(folder))
+    elif (folder / CONFIG).exists():
+        cause = "a save stopped halfway: it was killed, or its generation config was refused."
+        report.add("no-weights", "The folder holds a config, but no weight file.", cause)
     else:
-        cause = "FSDP with a sharded state dict saves nothing, and a refused generation config stops a save halfway."
-        report.add("no-weights", "The folder holds no weight file.", cause)
+        report.add("no-weights", "The folder holds no weight file.", _why_no_model(folder.parent))
+
+
+def _why_no_model(run: Path) -> str:
+    """The checkpoints show whether FSDP had a part in it."""
+    saved = checkpoints.newest_first(run)
+    if any(any(checkpoint.glob("pytorch_model_fsdp_*")) for checkpoint in saved):
+        return f"{_STOPPED} Or it did: FSDP with a sharded state dict saves nothing, and gives no error."
+    return _STOPPED if saved else f"{_STOPPED} FSDP with a sharded state dict also saves nothing."
 
 
 def _check_manifest(folder: Path, deep: bool, report: Report) -> None:

@@ -7,6 +7,9 @@ import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
+from hfsavefix.errors import SaveError
+from hfsavefix.formats.limits import TooLargeError
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -36,6 +39,12 @@ class Report:
     def add(self, code: str, message: str, cause: str) -> None:
         if all(problem.message != message for problem in self.problems):
             self.problems.append(Problem(code, message, cause))
+
+    def add_error(self, error: SaveError, code: str, cause: str) -> None:
+        """A reader's refusal. One for size has the same code and cause, whatever the file."""
+        if isinstance(error, TooLargeError):
+            code, cause = "too-large", "the file was overwritten, or edited by hand."
+        self.add(code, str(error), cause)
 
     def skip(self, what: str, reason: object) -> None:
         if (note := f"Skipped {what}: {str(reason).rstrip('.')}.") not in self.notes:

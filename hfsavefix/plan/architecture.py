@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.modules import module as hooks
 
 from hfsavefix.errors import SaveError, describe
+from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.names import common_prefixes
 from hfsavefix.model.stand_ins import probe
@@ -50,8 +56,9 @@ def build(values: dict[str, Any]) -> transformers.PreTrainedModel:
         raise NotBuiltError("the model is quantized")
     if name is None:
         raise NotBuiltError("config.json names no architecture")
+    limits.require_counts(values, "config.json")
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), bounded("config.json"):
             model_class: Any = getattr(transformers, name, None)
             if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
                 raise NotBuiltError(f"transformers {transformers.__version__} has no {name}")
@@ -62,7 +69,7 @@ def build(values: dict[str, Any]) -> transformers.PreTrainedModel:
                 raise ValueError(f"there is no model_type {values.get('model_type')!r}")
             model = model_class(model_class.config_class.from_dict(_inert(values)))
             model.tie_weights()
-    except NotBuiltError:
+    except (NotBuiltError, limits.TooLargeError):
         raise
     except Exception as error:
         problem = f"{name} could not be built ({' '.join(describe(error).split())[:200]})"
@@ -70,6 +77,38 @@ def build(values: dict[str, Any]) -> transformers.PreTrainedModel:
             raise NotBuiltError(problem) from error
         raise BadConfigError(f"config.json is refused: {problem}. Correct the file.") from error
     return model
+
+
+@contextlib.contextmanager
+def bounded(config: Path | str) -> Iterator[None]:
+    """Stops a constructor that builds without end, whatever its config calls the count."""
+    thread, parts = threading.get_ident(), itertools.count(1)
+
+    def count(*_: object) -> None:
+        # torch's hooks are global, and another thread's model is not ours to stop.
+        if threading.get_ident() == thread and next(parts) > limits.MAX_PARTS:
+            raise limits.TooLargeError(
+                f"{config} asks for more modules and parameters than the limit, which is {limits.MAX_PARTS:,}. "
+                "Correct the counts in it."
+            )
+
+    with (
+        hooks.register_module_module_registration_hook(count),
+        hooks.register_module_parameter_registration_hook(count),
+    ):
+        yield
+
+
+def config_of(values: dict[str, Any]) -> Any:
+    """The config as the installed transformers reads it."""
+    kind = str(values.get("model_type"))
+    if values.get("auto_map") or kind not in transformers.CONFIG_MAPPING:
+        raise NotBuiltError(f"{kind!r} is not one of this transformers' own model types")
+    limits.require_counts(values, "config.json")
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(_inert(values)))
+    except Exception as error:
+        raise NotBuiltError(f"config.json could not be read ({describe(error)[:200]})") from error
 
 
 def _inert(values: dict[str, Any]) -> dict[str, Any]:
@@ -83,12 +122,15 @@ def _inert(values: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def release() -> tuple[int, ...]:
+    return tuple(int(part) for part in transformers.__version__.split(".")[:2])
+
+
 def accepts(metadata: object) -> bool:
     """Whether `from_pretrained` opens a safetensors file that has this metadata."""
-    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
     if metadata is None:
-        return release >= (4, 47)
-    return release >= (5,) or (isinstance(metadata, dict) and "format" in metadata)
+        return release() >= (4, 47)
+    return release() >= (5,) or (isinstance(metadata, dict) and "format" in metadata)
 
 
 def follow_vocabulary(model: torch.nn.Module, shapes: Mapping[str, Shape], values: dict[str, Any]) -> int | None:

@@ -171,7 +171,7 @@ def test_an_adapter_is_compared_with_its_base(copy_of, shelf, tmp_path):
     folder = copy_of("adapter")
     edit(folder / "adapter_config.json", base_model_name_or_path="nobody/nothing")
     assert "--base" in hfsavefix.check(folder).notes[0]
-    assert not hfsavefix.check(folder, base=shelf / "single").notes
+    assert "Skipped" not in str(hfsavefix.check(folder, base=shelf / "single"))
     others = {"extra-tensors": {"num_hidden_layers": 1}, "missing-tensors": {"num_hidden_layers": 3}}
     for code, changes in (others | {"wrong-shape": {"hidden_size": 32}}).items():
         llama(**changes).save_pretrained(tmp_path / code)
@@ -185,7 +185,7 @@ def test_an_adapter_with_a_head_of_its_own(shelf, tmp_path):
     kind = transformers.LlamaForSequenceClassification
     adapted(shelf / "single", lora(task_type="SEQ_CLS"), kind=kind, num_labels=5).save_pretrained(tmp_path)
     report = hfsavefix.check(tmp_path)
-    assert report.ok and not report.notes, str(report)
+    assert report.ok and "Skipped" not in str(report), str(report)
     rewrite(tmp_path / "adapter_model.safetensors", without("score"))
     assert codes(tmp_path) == ["missing-tensors"]
 
@@ -209,6 +209,47 @@ def test_files_that_are_not_understood_are_never_called_lost(tmp_path):
     (actor / "model_world_size_2_rank_0.pt").rename(actor / "last.ckpt")
     report = hfsavefix.check(actor)
     assert not report.ok and "could not be judged" in str(report) and "last.ckpt" in report.remedy
+
+
+@pytest.mark.parametrize("content", [{}, {"transformers_version": "4.39.2", "hidden_size": 16}])
+def test_a_config_that_describes_no_model(copy_of, tmp_path, content):
+    folder = copy_of("single")
+    (folder / "config.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="model_type"):
+        transformers.AutoConfig.from_pretrained(folder)
+    cause = "has no model_type" if content else "is empty"
+    assert codes(folder) == ["bad-config"] and cause in str(hfsavefix.check(folder))
+    with pytest.raises(hfsavefix.SaveError, match=cause):
+        hfsavefix.recover(folder, tmp_path / "saved")
+
+
+def test_a_base_with_a_damaged_config_is_no_fault_of_the_adapter(copy_of):
+    base = copy_of("single", "base")
+    cut(base / "config.json")
+    report = hfsavefix.check(copy_of("adapter"), base=base)
+    assert report.ok and "not valid JSON" in report.notes[0]
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["embed_tokens", "q_proj"]])
+def test_an_adapter_that_was_never_trained(shelf, tmp_path, targets):
+    model = peft.get_peft_model(llama(), lora(target_modules=targets))
+    model.save_pretrained(tmp_path)
+    report = hfsavefix.check(tmp_path, deep=True)
+    assert report.ok and "Every lora_B" in str(report) and "no tokenizer" in str(report)
+    assert "Every lora_B" not in str(hfsavefix.check(shelf / "adapter", deep=True))
+
+
+def test_a_run_that_was_killed_between_checkpoints(copy_of, tmp_path):
+    for step in (2, 10, 12):
+        checkpoint = copy_of("single", f"run/checkpoint-{step}")
+        (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    cut(checkpoint / "model.safetensors")
+    assert "no final model" in str(hfsavefix.check(tmp_path / "run"))
+    for folder in (tmp_path / "run", tmp_path / "run/final"):
+        report = hfsavefix.check(folder)
+        assert [problem.code for problem in report.problems] == ["no-weights"]
+        assert "FSDP" not in str(report) and "Take checkpoint-10," in report.remedy
+        assert shlex.split(report.command)[2] == str(tmp_path / "run/checkpoint-10")
 
 
 WITHOUT_TORCH = """

@@ -1,0 +1,49 @@
+"""What the installed `from_pretrained` makes of tied tensors. A model's constructor does not show that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+import transformers
+
+from hfsavefix.plan import architecture
+
+
+def left_empty(model: transformers.PreTrainedModel, stored: Collection[str]) -> dict[str, str]:
+    """The names that the loader would not fill, each with the stored name of the tensor that it is tied to.
+
+    From 4.51 to 4.57 it puts each stored tensor into its own module, and then calls `tie_weights`. That copies in one
+    direction only, and knows nothing of ties that a constructor made. Other releases fill a tie from any of its names.
+    """
+    if not (4, 51) <= architecture.release() < (5,):
+        return {}
+    state, find = architecture.state_of(model), architecture.finder(model, stored)
+    groups = [group for group in architecture.aliases(state) if len(group) > 1 and any(map(find, group))]
+    sources = {name: next(filter(None, map(find, group))) for group in groups for name in group}
+    before = [(module, dict(module._parameters)) for module in model.modules()]
+    try:
+        for name in filter(find, sources):
+            path, _, leaf = name.rpartition(".")
+            loaded = torch.zeros((), dtype=state[name].dtype, device="cpu").expand(state[name].shape)
+            model.get_submodule(path)._parameters[leaf] = torch.nn.Parameter(loaded, requires_grad=False)
+        model.tie_weights()
+        after = architecture.state_of(model)
+    finally:
+        for module, parameters in before:
+            module._parameters.clear()
+            module._parameters.update(parameters)
+    return {name: source for name, source in sources.items() if after[name].is_meta}
+
+
+def overwritten(model: transformers.PreTrainedModel, stored: Collection[str]) -> list[list[str]]:
+    """Groups of stored tensors of which the loader keeps only one. transformers 5 unties those that differ."""
+    if architecture.release() >= (5,):
+        return []
+    find, groups = architecture.finder(model, stored), []
+    for group in architecture.aliases(architecture.state_of(model)):
+        found = sorted(set(filter(None, map(find, group))))
+        # Where the loader does not make the tie, each name keeps its own values.
+        if len(found) > 1 and not all(left_empty(model, [name]) for name in found):
+            groups.append(found)
+    return groups
