@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 from collections.abc import Iterator
@@ -107,9 +108,11 @@ def _differing_scaling(config: Any, parameters: Values) -> Iterator[str]:
 
 
 def _unknown(values: Values, config: Any) -> set[str]:
-    """The keys for which the config's class has no argument. Whether they matter, only the newer release knows."""
+    """The keys that the config's class does not know. Whether they matter, only the newer release knows."""
     import transformers
 
-    arguments = {name for kind in type(config).__mro__ for name in inspect.signature(kind.__init__).parameters}
+    arguments = inspect.signature(type(config)).parameters
     known = {*arguments, *transformers.PretrainedConfig().to_dict(), *config.attribute_map, *_JUDGED}
+    with contextlib.suppress(Exception):  # a config that is made of others may have no defaults
+        known |= type(config)().to_dict().keys()  # with those that it derives
     return {key for key, value in values.items() if key not in known and value is not None}

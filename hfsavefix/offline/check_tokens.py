@@ -36,7 +36,8 @@ def check(entry: Path, top: Path, base: Path | None, report: Report) -> None:
         rows = max([rows, *_vocabulary_sizes(config)])  # a speech model's text may go into a table of another name
     home = next(filter(vocabulary.has_tokenizer, (entry.parent, top) if is_adapter else (entry.parent,)), None)
     if home is None:
-        if entry.parent == top and (rows or adapter.get("task_type")):
+        is_lent = is_adapter and base and vocabulary.has_tokenizer(base)
+        if entry.parent == top and (rows or adapter.get("task_type")) and not is_lent:
             report.notes.append("There is no tokenizer. Take the one that training used, such as the base model's.")
         return
     if not rows:

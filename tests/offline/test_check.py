@@ -143,9 +143,8 @@ def test_remote_code_is_never_run(folder):
 def test_what_save_pretrained_writes_is_healthy(tmp_path, model):
     models.write_base(model, tmp_path)
     report = hfsavefix.check(tmp_path)
-    assert report.ok and [note[:21] for note in report.notes] == ["There is no tokenizer"] * (model != "resnet"), (
-        report
-    )
+    assert report.ok and len(report.notes) == (model != "resnet"), report
+    assert all("no tokenizer" in note for note in report.notes)
 
 
 PUBLIC = [
@@ -171,11 +170,8 @@ PUBLIC = [
 def test_no_false_alarm_on_public_models(name):
     import huggingface_hub
 
-    report = hfsavefix.check(
-        huggingface_hub.snapshot_download(
-            name, allow_patterns=["config.json", "model.safetensors", "*token*.json", "vocab.*", "merges.txt"]
-        )
-    )
+    files = ["config.json", "model.safetensors", "*token*.json", "vocab.*", "merges.txt"]
+    report = hfsavefix.check(huggingface_hub.snapshot_download(name, allow_patterns=files))
     assert report.ok and not any("Skipped" in note for note in report.notes), report
 
 

@@ -171,7 +171,7 @@ def test_an_adapter_is_compared_with_its_base(copy_of, shelf, tmp_path):
     folder = copy_of("adapter")
     edit(folder / "adapter_config.json", base_model_name_or_path="nobody/nothing")
     assert "--base" in hfsavefix.check(folder).notes[0]
-    assert "Skipped" not in str(hfsavefix.check(folder, base=shelf / "single"))
+    assert not hfsavefix.check(folder, base=shelf / "single").notes
     others = {"extra-tensors": {"num_hidden_layers": 1}, "missing-tensors": {"num_hidden_layers": 3}}
     for code, changes in (others | {"wrong-shape": {"hidden_size": 32}}).items():
         llama(**changes).save_pretrained(tmp_path / code)
@@ -185,7 +185,7 @@ def test_an_adapter_with_a_head_of_its_own(shelf, tmp_path):
     kind = transformers.LlamaForSequenceClassification
     adapted(shelf / "single", lora(task_type="SEQ_CLS"), kind=kind, num_labels=5).save_pretrained(tmp_path)
     report = hfsavefix.check(tmp_path)
-    assert report.ok and "Skipped" not in str(report), str(report)
+    assert report.ok and not report.notes, str(report)
     rewrite(tmp_path / "adapter_model.safetensors", without("score"))
     assert codes(tmp_path) == ["missing-tensors"]
 
