@@ -211,6 +211,47 @@ def test_files_that_are_not_understood_are_never_called_lost(tmp_path):
     assert not report.ok and "could not be judged" in str(report) and "last.ckpt" in report.remedy
 
 
+@pytest.mark.parametrize("content", [{}, {"transformers_version": "4.39.2", "hidden_size": 16}])
+def test_a_config_that_describes_no_model(copy_of, tmp_path, content):
+    folder = copy_of("single")
+    (folder / "config.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="model_type"):
+        transformers.AutoConfig.from_pretrained(folder)
+    cause = "has no model_type" if content else "is empty"
+    assert codes(folder) == ["bad-config"] and cause in str(hfsavefix.check(folder))
+    with pytest.raises(hfsavefix.SaveError, match=cause):
+        hfsavefix.recover(folder, tmp_path / "saved")
+
+
+def test_a_base_with_a_damaged_config_is_no_fault_of_the_adapter(copy_of):
+    base = copy_of("single", "base")
+    cut(base / "config.json")
+    report = hfsavefix.check(copy_of("adapter"), base=base)
+    assert report.ok and "not valid JSON" in report.notes[0]
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["embed_tokens", "q_proj"]])
+def test_an_adapter_that_was_never_trained(shelf, tmp_path, targets):
+    model = peft.get_peft_model(llama(), lora(target_modules=targets))
+    model.save_pretrained(tmp_path)
+    report = hfsavefix.check(tmp_path, deep=True)
+    assert report.ok and "Every lora_B" in str(report) and "no tokenizer" in str(report)
+    assert "Every lora_B" not in str(hfsavefix.check(shelf / "adapter", deep=True))
+
+
+def test_a_run_that_was_killed_between_checkpoints(copy_of, tmp_path):
+    for step in (2, 10, 12):
+        checkpoint = copy_of("single", f"run/checkpoint-{step}")
+        (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    cut(checkpoint / "model.safetensors")
+    assert "no final model" in str(hfsavefix.check(tmp_path / "run"))
+    for folder in (tmp_path / "run", tmp_path / "run/final"):
+        report = hfsavefix.check(folder)
+        assert [problem.code for problem in report.problems] == ["no-weights"]
+        assert "FSDP" not in str(report) and "Take checkpoint-10," in report.remedy
+        assert shlex.split(report.command)[2] == str(tmp_path / "run/checkpoint-10")
+
+
 WITHOUT_TORCH = """
 import json, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "peft", "safetensors", "numpy", "huggingface_hub"]))
