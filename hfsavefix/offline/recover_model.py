@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import names
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
-from hfsavefix.plan import architecture
+from hfsavefix.plan import architecture, ties
 
 
 class MisfitError(SaveError):
@@ -79,6 +80,9 @@ def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight], is_borrow
         if is_borrowed and not is_tied:
             raise _misfit(f"has different values for {some(stored)}, which that config ties", model)
         weights.update({name: tensors[name if name in stored and not is_tied else stored[0]] for name in group})
+    # A name that the loader would not fill from its tie needs a copy of its own.
+    firsts = [group[0] for group in architecture.aliases(state)]
+    weights |= {name: dataclasses.replace(weights[name]) for name in ties.left_empty(model, firsts)}
     others = [name for name in tensors if name not in state]
     return Inventory({**tensors, **weights}, model, list(state), as_named=others)
 

@@ -124,7 +124,7 @@ def absent_code(files: Files) -> dict[str, Path]:
             absent[name] = files[named_by]
         elif name not in seen and files[name].is_file():
             seen.add(name)
-            imported = re.findall(rb"^\s*from\s+\.(\w+)\s+import", files[name].read_bytes(), re.MULTILINE)
+            imported = re.findall(rb"^\s*from\s+\.(\w+)\s+import", folders.read_bytes(files[name]), re.MULTILINE)
             pending += [(str(Path(name).with_name(f"{module.decode()}.py")), name) for module in imported]
     return absent
 

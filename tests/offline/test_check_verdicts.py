@@ -193,3 +193,12 @@ def test_the_settings_that_are_asked_for_mend_a_nested_config(tmp_path):
     assert "set text_config.rope_theta to 50.0" in report.problems[0].message and "text_config.novel" in str(report)
     edit(tmp_path / "config.json", text_config=text | {"rope_theta": 50.0})
     assert hfsavefix.check(tmp_path).ok
+
+
+@pytest.mark.parametrize("name", ["untied BART", "only the head"])
+def test_recover_mends_a_broken_tie(tmp_path, name):
+    CASES[name][0](tmp_path / "model")
+    hfsavefix.recover(tmp_path / "model", tmp_path / "saved")
+    live = torch.load(tmp_path / "live.pt")
+    model = getattr(transformers, live["class"]).from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(model(**live["inputs"]).logits, live["logits"])

@@ -40,6 +40,7 @@ HUGE_FILES = {
     "model.safetensors.index.json": "sharded",
     "adapter_config.json": "adapter",
     "modules.json": "parts",
+    "helper.py": "remote",
 }
 NOT_NEEDED = {"hfsavefix.json": "ours", "trainer_state.json": "single"}
 HUGE_COUNTS = {
