@@ -32,6 +32,13 @@ class Context(NamedTuple):
     postponed: list[Callable[[], object]] | None = None  # calls that wait for the checkpoint's commit
     written: Callable[[], list[Path]] = list  # the files that an override has written so far
     require_current: Callable[[], object] = bool  # raises if the live model has changed since its twin was gathered
+    left_out: list[str] | None = None  # an override's own saves report here what they could not write
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether a save now is the training loop's. An override may leave out upstream's `_save_checkpoint`."""
+        is_asked = self.kind is Kind.TRAINING and self.trainer is not None and self.trainer.control.should_save
+        return is_asked or self.kind is Kind.CHECKPOINT
 
     def delegates(self, folder: Folder) -> bool:
         """Whether a write to `folder` belongs to a save that is under way. A signal handler's does not."""

@@ -21,6 +21,7 @@ from hfsavefix.context import Kind
 from hfsavefix.errors import DiskError, SaveError, describe, some
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
+from hfsavefix.model.inventory import Inventory
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
 from hfsavefix.routes import Save
 from hfsavefix.storage import publish
@@ -34,15 +35,29 @@ def save(job: SaveJob, session: Session | None = None) -> None:
     """`session` has the ranks that make this call together, if it takes several."""
     session = session or Session()
     with reported(job.folder):
-        with session.saving(job.folder) as is_nested:
-            if session.size > 1 and (job.claim.is_split or job.exporter.is_collective):
-                if is_nested and context.current().kind is not Kind.OVERRIDE:  # which may save a second model
-                    raise RanksMissingError(
-                        "this rank is in the middle of another save, and the ranks can only do one at a time. In a "
-                        "signal handler, set a flag, and save from a callback"
-                    )
-                return _run_or_rescue(job, session)
-        return _run_or_rescue(job, Session(session.rank))
+        left_out = _run_on_the_ranks_needed(job, session)
+    _require_side_files(left_out)
+
+
+def _run_on_the_ranks_needed(job: SaveJob, session: Session) -> list[str]:
+    with session.saving(job.folder) as is_nested:
+        if session.size > 1 and (job.claim.is_split or job.exporter.is_collective):
+            if is_nested and context.current().kind is not Kind.OVERRIDE:  # which may save a second model
+                raise RanksMissingError(
+                    "this rank is in the middle of another save, and the ranks can only do one at a time. In a "
+                    "signal handler, set a flag, and save from a callback"
+                )
+            return _run_or_rescue(job, session)
+    return _run_or_rescue(job, Session(session.rank))
+
+
+def _require_side_files(left_out: list[str]) -> None:
+    """The weights are published by now, so there is nothing to rescue."""
+    now = context.current()
+    if now.kind is Kind.OVERRIDE and now.left_out is not None:  # it may have more to write; its caller raises
+        now.left_out.extend(left_out)
+    elif left_out and not (now.is_checkpoint or now.kind is Kind.LOGGER):  # which would end the run; they warn
+        raise SaveError(" ".join(left_out))
 
 
 @contextlib.contextmanager
@@ -60,10 +75,10 @@ def reported(folder: Path) -> Iterator[None]:
         raise (DiskError if isinstance(cause, OSError) else SaveError)(message) from error
 
 
-def _run_or_rescue(job: SaveJob, session: Session) -> None:
+def _run_or_rescue(job: SaveJob, session: Session) -> list[str]:
     try:
         with session.meeting(job.exporter.call, job.folder):
-            _run(job, session)
+            return _run(job, session)
     except AgreedError as error:
         if not job.claim.is_split or job.exporter.given is not None:
             raise
@@ -71,15 +86,22 @@ def _run_or_rescue(job: SaveJob, session: Session) -> None:
         raise SaveError(f"{str(error).rstrip('.')}. {outcome}".strip()) from error
 
 
-def _run(job: SaveJob, session: Session) -> None:
+def _run(job: SaveJob, session: Session) -> list[str]:
+    """Returns, on every rank, a message for each side file that the published save lacks."""
     started = time.perf_counter()
     with roles.elected(job, session) as (elected, place):
         save = Save(job, session, elected, place)
         chosen = session.tell("route", routes.choose(job), elected.coordinator)
         written = next(filter(None, (routes.BY_NAME[name](save) for name in chosen)))
         size = _publish(save, written)
+        left_out = session.step("left out", place.left_out or None, _each_once)
     if size is not None:
         _report(save, written, size, time.perf_counter() - started)
+    return left_out
+
+
+def _each_once(offers: dict[int, list[str]]) -> list[str]:
+    return sorted({message for messages in offers.values() for message in messages})
 
 
 def _publish(save: Save, written: Written) -> int | None:
@@ -88,7 +110,7 @@ def _publish(save: Save, written: Written) -> int | None:
     has_files = written.specs or save.session.rank == save.roles.coordinator  # upstream may write on one node only
     publishes = save.publishes and has_files and not job.exporter.only_reads
     if publishes and isinstance(place, Stage):
-        size = publish.seal(place, written.digests, job.step)
+        size = publish.seal(place, written.digests, job.step, _read_from(job))
     save.session.wait("sealed")  # so every publisher has a verified, durable copy before any is published
     if publishes and isinstance(place, Stage):
         job.exporter.before_publishing()
@@ -96,6 +118,12 @@ def _publish(save: Save, written: Written) -> int | None:
     elif publishes and not isinstance(place, Stage):
         size = place.finish(job.step, written.is_partial, job.exporter.spared)
     return size
+
+
+def _read_from(job: SaveJob) -> set[Path]:
+    """The files that hold the tensors, unless they are a live model's."""
+    weights = job.source.weights.values() if isinstance(job.source, Inventory) else ()
+    return {stored.path for weight in weights for _, stored in weight.stored}
 
 
 def _report(save: Save, written: Written, size: int, seconds: float) -> None:

@@ -45,8 +45,7 @@ def is_cut_by_transformers(model: object) -> bool:
 
 def is_asked_to_checkpoint(trainer: Trainer) -> bool:
     now = context.current()
-    is_asked = now.kind is Kind.CHECKPOINT or (now.kind is Kind.TRAINING and trainer.control.should_save)
-    return is_asked and now.trainer is trainer
+    return now.is_checkpoint and now.trainer is trainer
 
 
 def checkpoint_name(trainer: Trainer) -> str:

@@ -16,7 +16,7 @@ from hfsavefix.backends import claiming
 from hfsavefix.context import Folder
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.folder import SINGLE_FILE
-from hfsavefix.frontends import direct, neuron, save_model, save_pretrained
+from hfsavefix.frontends import direct, neuron, pushing, save_model, save_pretrained
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins.trainer import copy_of
@@ -50,6 +50,8 @@ def save_trainer(
     with copy_of(trainer, kind, **replacements) as clone:
         call = save_model.Call(clone, options, upstream, all_ranks_enter_save)
         neuron.export(call, trainers.target(clone, path)) if is_neuron else save_model.save(call, path)
+        if clone.args.push_to_hub and clone.is_world_process_zero() and not is_neuron:
+            pushing.remove_stale(clone)
 
 
 class _ModelExporter(Exporter):
@@ -66,16 +68,16 @@ class _ModelExporter(Exporter):
             else:
                 tensors = {name: tensor.contiguous() for name, tensor in (state or twin.state_dict()).items()}
                 safetensors.torch.save_file(tensors, Path(folder, SINGLE_FILE), {"format": "pt"})
-            self._save_processor(folder)
+            self._save_processor(place, folder)
 
     def save_live(self, place: Place) -> None:
         with side_files.writing(self, place, self._folder) as folder:
             self._model.save_pretrained(folder)  # type: ignore[operator]
-            self._save_processor(folder)
+            self._save_processor(place, folder)
 
-    def _save_processor(self, folder: Folder) -> None:
+    def _save_processor(self, place: Place, folder: Folder) -> None:
         if self._processor is not None and self.may_write:
-            self._processor.save_pretrained(folder)
+            side_files.write_processor(self._processor, place, folder)
 
 
 def save_model_alone(model: nn.Module, path: Folder, options: Options, processor: object) -> None:

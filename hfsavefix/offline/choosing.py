@@ -10,7 +10,7 @@ from pathlib import Path
 from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
-from hfsavefix.offline import discovery, likeness, records, rivals, side_files
+from hfsavefix.offline import discovery, interrupted, likeness, records, rivals, side_files
 from hfsavefix.offline.discovery import Found, NoWeightsError
 from hfsavefix.storage import staging
 
@@ -66,9 +66,11 @@ class _Search:
         return own
 
     def _require_unmixed(self, own_step: int | None) -> None:
-        """Subfolders are published first, so they may be a stage's while the weights around them are still old."""
+        """Some of a stage's subfolders may be in place, among weights that are not the stage's."""
         for stage in self.stages:
-            has_parts = any("/" in name and folders.is_weight_file(Path(name)) for name in records.listed(stage))
+            weights = [path for path in map(Path, records.listed(stage)) if folders.is_weight_file(path)]
+            has_begun = not all((stage / path).exists() for path in weights)
+            has_parts = has_begun and len({path.parent for path in weights}) > 1
             if has_parts and (own_step is None or (records.step_in(stage) or own_step) >= own_step):
                 raise SaveError(
                     f"A save stopped while it was moving {stage} into place, so the subfolders of {self.path} may be "
@@ -86,6 +88,9 @@ class _Search:
 
     def _own(self) -> Found | None:
         """The save in the folder itself. One that stopped while publishing has some of its files in a stage."""
+        for stage in sorted(self.stages, key=lambda stage: self.steps.get(stage, 0), reverse=True):
+            if found := interrupted.completed(self.path, stage, self.thorough):
+                return found
         own = self._first_in(self.path)
         for stage in self.stages:
             if stage not in self.steps and folders.entry_point(stage) and (found := self._first_in(stage)):

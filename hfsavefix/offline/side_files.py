@@ -1,4 +1,4 @@
-"""The files that go with the weights: everything in their folder but other weights and the state of training."""
+"""The files beside the weights, bar other weights and the state of training. `copying` picks what a model needs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import contextlib
 import fnmatch
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from hfsavefix.errors import SaveError
-from hfsavefix.formats import checkpoints, foreign
+from hfsavefix.formats import checkpoints, foreign, side_names
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
+from hfsavefix.offline import copying, needed
 from hfsavefix.storage import manifest, staging, stale
 
 Files = dict[str, Path]  # by path inside the model's folder
@@ -27,10 +27,7 @@ _OF_TRAINING = (
     *(f"{staging.PREFIX}*", staging.LOCK, f"{stale.ASIDE}*", manifest.MANIFEST),
 )
 _OTHER_FORMATS = ("tf_model*", "flax_model*", "rust_model.ot", "*.gguf")
-_TOKENIZER = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "normalizer.json", "tekken.json"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"),
-)
+_TOKENIZER = (*side_names.TOKENIZER, "*.model")
 
 
 class TooManyFilesError(SaveError):
@@ -60,8 +57,9 @@ def listing(folder: Path) -> Files:
         for path in sorted(pending.pop().iterdir()):
             if (path.parent == folder and _is_weights(path)) or path in own_weights or is_of_training(path):
                 continue
-            if not path.is_dir():
-                files[path.relative_to(folder).as_posix()] = path
+            name = path.relative_to(folder).as_posix()
+            if not path.is_dir() or (path.is_symlink() and not needed.is_read_by_a_loader(folder, name)):
+                files[name] = path
             elif path.resolve() not in seen and is_part(path):
                 seen.add(path.resolve())
                 pending.append(path)
@@ -130,7 +128,4 @@ def absent_code(files: Files) -> dict[str, Path]:
 
 
 def copy(files: Files, target: Path) -> None:
-    for name, path in files.items():
-        if path.is_file():  # not a socket or a broken link
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target / name)
+    copying.copy(files, target)

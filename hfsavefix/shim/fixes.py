@@ -42,6 +42,8 @@ _SHARDING = (
     "torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel:XlaFullyShardedDataParallel",
     "deepspeed.runtime.engine:DeepSpeedEngine",
 )
+# Trainer's uploads only get two more of huggingface_hub's public arguments, so these need none either.
+_UPLOADS = {"huggingface_hub:upload_folder": "saving:upload_folder", "transformers.utils.hub:hf_api": "saving:hf_api"}
 
 FIXES = {
     "ddp-unwrap": Fix("a model wrapped by DDP or torch.compile is saved with prefixed keys"),
@@ -114,6 +116,7 @@ WRAPS = (
     Wrap("accelerate.accelerator:Accelerator.get_state_dict", "saving:get_state_dict", _PRETRAINED),
     Wrap("accelerate.accelerator:Accelerator.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
     *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
+    *(Wrap(function, wrapper, ("safe-write",), (_IN_TRAINER,)) for function, wrapper in _UPLOADS.items()),
     # Resume and load-best
     Wrap(f"{_TRAINER}.__init__", "loading:init", _CHECKPOINT),
     Wrap(f"{_TRAINER}._load_from_checkpoint", "loading:load_from_checkpoint", _LOADING),
@@ -157,7 +160,8 @@ WRAPS = (
 
 def pinned(fix: str) -> list[str]:
     """The functions whose code decides whether the fix knows an installation."""
-    wrapped = {wrap.function for wrap in WRAPS if fix in wrap.fixes and not wrap.function.startswith(_SHARDING)}
+    unpinned = (*_SHARDING, *_UPLOADS)
+    wrapped = {wrap.function for wrap in WRAPS if fix in wrap.fixes and not wrap.function.startswith(unpinned)}
     return sorted({*wrapped, *FIXES[fix].also_pins})
 
 

@@ -17,7 +17,7 @@ from hfsavefix import context, preflight, trainers
 from hfsavefix.backends import merge_and_unload as merges
 from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.frontends import checkpoints, direct
+from hfsavefix.frontends import checkpoints, direct, pushing
 from hfsavefix.frontends import save_model as model_saves
 from hfsavefix.frontends import save_pretrained as pretrained_saves
 from hfsavefix.model.stand_ins import twin
@@ -104,4 +104,17 @@ def get_state_dict(
 
 
 def merge_and_unload(wrapped: Callable, tuner: nn.Module, *args: object, **kwargs: object) -> object:
-    return merges.guarded(tuner, lambda: wrapped(tuner, *args, **kwargs))
+    merged = merges.guarded(tuner, lambda: wrapped(tuner, *args, **kwargs))
+    pretrained_saves.note_training(merged)  # like a model that was tuned in full, it is not the adapter's base
+    return merged
+
+
+def upload_folder(wrapped: Callable, *_: object, **arguments: Any) -> object:
+    """As Trainer imports it. It is a bound method with only keywords, whose `self` wrapt passes on again."""
+    return wrapped(**pushing.without_stale(arguments))
+
+
+def hf_api(wrapped: Callable, *args: object, **kwargs: object) -> object:
+    """Later releases of Trainer upload through this client, which the rest of transformers shares."""
+    api = wrapped(*args, **kwargs)
+    return twin.shallow_copy(api, upload_folder=partial(upload_folder, api.upload_folder))

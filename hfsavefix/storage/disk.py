@@ -8,7 +8,7 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hfsavefix.log import logger
@@ -67,6 +67,20 @@ def move(source: Path, target: Path) -> None:
         source.unlink()
 
 
+def remove(path: Path) -> None:
+    """For a file that is about to be overwritten anyway."""
+    with _if_supported(None):
+        path.unlink(missing_ok=True)
+
+
+def restrict(path: Path, sources: Iterable[Path]) -> None:
+    """Takes from group and others each permission that one of `sources` denies them."""
+    mode = path.stat().st_mode & 0o777
+    for source in sources:
+        mode &= source.stat().st_mode | 0o700
+    set_mode(path, mode)
+
+
 def link(source: Path, target: Path) -> bool:
     with _if_supported(None):
         os.link(source, target)
@@ -84,8 +98,9 @@ def can_rename(folder: Path) -> bool:
     return False
 
 
-def is_full(error: BaseException) -> bool:
-    # safetensors and tokenizers report the operating system's error as text.
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)) or (
-        isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    )
+def has_failed(error: BaseException, folder: Path) -> bool:
+    """Whether `error` is a failed write to `folder`. A file that was to be copied there, and is gone, is not."""
+    if not isinstance(error, OSError):
+        return "(os error " in str(error)  # as safetensors and tokenizers word it
+    named = [Path(name).absolute() for name in (error.filename, error.filename2) if isinstance(name, (str, Path))]
+    return not named or any(path.is_relative_to(folder.absolute()) for path in named)

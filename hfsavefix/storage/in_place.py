@@ -20,6 +20,7 @@ class InPlace:
 
     def __init__(self, folder: Path) -> None:
         self.folder = self.path = folder
+        self.left_out: list[str] = []  # a message for each side file that could not be written
         self._before: dict[Path, tuple[int, int, int]] = {}
 
     def __enter__(self) -> InPlace:
@@ -77,7 +78,8 @@ class InPlace:
             new = [path for path in changed if path.parent == level]
             if level == self.folder or not any(map(folders.is_index, new)):  # shards below are not watched
                 with contextlib.suppress(FileNotFoundError):  # where every rank writes, another is doing this too
-                    stale = Stale(level, new, is_partial, spared)
+                    below = [path for path in changed if path.parent != level]
+                    stale = Stale(level, new, is_partial, [*spared, *below])
                     stale.remove_entry_points()
                     stale.remove_the_rest()
         for listing in (path for path in changed if path.name == MANIFEST and path.parent != self.folder):

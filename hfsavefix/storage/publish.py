@@ -1,4 +1,7 @@
-"""Replaces the model in a folder so that, after any single step, it loads as wholly old or wholly new.
+"""Replaces the model in a folder so that, after any single step, it loads as wholly old, wholly new, or not at all.
+
+If only one set of weights changes, one step switches from the old to the new. If more does, no single step can. Then
+the old entry points go first and the new ones come last; in between, each new file is in the stage or in its place.
 
 The folder itself is never renamed: it holds checkpoints and the user's other files.
 """
@@ -6,31 +9,37 @@ The folder itself is never renamed: it holds checkpoints and the user's other fi
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import itertools
 import os
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from hfsavefix.background import Worker, uninterrupted
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
-from hfsavefix.storage import disk, manifest, staging
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, MODEL_ENTRIES
+from hfsavefix.storage import disk, manifest, staging, stale
 from hfsavefix.storage.staging import Stage
 from hfsavefix.storage.stale import Stale
 
 _TEMPORARY = ".temporary"
-FindStale = Callable[[Path, list[Path]], Stale]
+_NOT_LOADED = ("README.md", "training_args.bin")
 
 
-def seal(stage: Stage, digests: Mapping[Path, str], step: int | None) -> int:
-    """Make the staged files durable and list them in a manifest. Returns their size."""
+def seal(stage: Stage, digests: Mapping[Path, str], step: int | None, sources: Collection[Path] = ()) -> int:
+    """Make the staged files durable and list them in a manifest. Returns their size.
+
+    Weights that were read from the files `sources` are no more widely readable than those.
+    """
     files = [path for path in staging.files_in(stage.path) if path.name != manifest.MANIFEST]
     with Worker() as worker:
         hashing = worker.submit(lambda: {path: digests.get(path) or manifest.digest(path) for path in files})
         for path in files:
-            if path.suffix == ".safetensors":
+            if sources and folders.is_weight_file(path):
+                disk.restrict(path, sources)
+            elif not sources and path.suffix == ".safetensors":
                 disk.set_mode(path, stage.file_mode)  # safetensors 0.8 writes 0600
             disk.sync(path)
     manifest.write(stage.path, hashing.result(), step)
@@ -42,20 +51,20 @@ def seal(stage: Stage, digests: Mapping[Path, str], step: int | None) -> int:
 def publish(stage: Stage, is_partial: bool = False, spared: Collection[Path] = ()) -> None:
     """`is_partial` and `spared` say which old weights stay: see `Stale`."""
     # A signal handler's own save must find this either finished or not begun.
-    uninterrupted(lambda: _publish(stage, partial(Stale, is_partial=is_partial, spared=spared)))
+    uninterrupted(lambda: _publish(stage, is_partial, spared))
 
 
-def _publish(stage: Stage, find_stale: FindStale) -> None:
+def _publish(stage: Stage, is_partial: bool, spared: Collection[Path]) -> None:
     stage.keep = True  # from here on the stage may be the only copy
     with stage.lock():
         try:
-            has_model = _merge(stage.path, stage.folder, stage, find_stale)
+            has_model = _replace(stage, is_partial, spared)
             disk.move(stage.path / manifest.MANIFEST, stage.folder / manifest.MANIFEST)
             disk.sync(stage.folder)
         except OSError as error:
             raise SaveError(
                 f"the new model was written but could not be moved into place ({describe(error)}). "
-                f"Keep {stage.root}, which holds the rest of it, until a save succeeds"
+                f"Keep {stage.root}, which holds the rest of it, until a save or `hfsavefix recover` succeeds"
             ) from error
         stage.keep = False
         stage.overtake(lambda sealed: has_model or not _has_model_files(sealed))
@@ -65,59 +74,115 @@ def _has_model_files(sealed: Path) -> bool:
     return any(folders.is_weight_file(path) and path.name not in ADAPTER_ENTRIES for path in sealed.rglob("*"))
 
 
-def _merge(staged: Path, folder: Path, stage: Stage, find_stale: FindStale) -> bool:
-    """Move one level of the stage into place. Returns whether that replaced a full model."""
-    folder.mkdir(exist_ok=True)
-    for path in filter(staging.is_folder, sorted(staged.iterdir())):  # named adapters, a processor's parts
-        _merge(path, folder / path.name, stage, find_stale)
-    model, adapter = folders.present(staged, MODEL_ENTRIES), folders.present(staged, ADAPTER_ENTRIES)
-    shards = folders.shards_in(staged) if model else []
-    # The old model needs its shards' names until it is replaced.
-    names_clash = any((folder / shard.name).exists() for shard in shards) and any(map(folders.is_index, model))
-    if names_clash and not disk.link(shards[0], staged / _TEMPORARY):
-        shards, names_clash = _renamed(shards, model, folder, stage.path), False
-    stale = find_stale(folder, model + adapter + shards)
-    handled = {manifest.MANIFEST, _TEMPORARY, *(path.name for path in model + adapter + shards)}
-    side_files = [p for p in sorted(staged.iterdir()) if not staging.is_folder(p) and p.name not in handled]
+class _Level:
+    """One folder of the save: the top, a named adapter, or a part of a processor or a sentence-transformer."""
 
+    def __init__(self, stage: Stage, staged: Path, is_partial: bool, spared: Collection[Path]) -> None:
+        self.staged, self.folder = staged, stage.folder / staged.relative_to(stage.path)
+        self.folder.mkdir(exist_ok=True)
+        self.entries = folders.present(staged, MODEL_ENTRIES + ADAPTER_ENTRIES)
+        self.shards = folders.shards_in(staged) if folders.present(staged, MODEL_ENTRIES) else []
+        below = list(filter(staging.is_folder, staged.iterdir()))
+        others = set(staged.iterdir()) - {staged / manifest.MANIFEST, *self.entries, *self.shards, *below}
+        # An adapter's config is first, since a base beside it would load with the other side files.
+        self.side_files = sorted(others, key=lambda path: (path.name != ADAPTER_CONFIG, path))
+        self._below, self._is_partial, self._spared = below, is_partial, spared
+        self.judge(self.shards)
+
+    def judge(self, shards: list[Path]) -> None:
+        """Finds what is stale, if the new shards have these names."""
+        self.stale = Stale(self.folder, self.entries + shards + self._below, self._is_partial, self._spared)
+
+    def changes_more_than_weights(self) -> bool:
+        loaded = (path for path in self.side_files if path.name not in _NOT_LOADED)
+        return self.stale.detaches_adapter or not all(_are_same(path, self.folder / path.name) for path in loaded)
+
+
+def _are_same(new: Path, old: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return filecmp.cmp(new, old, shallow=False)
+    return False
+
+
+def _replace(stage: Stage, is_partial: bool, spared: Collection[Path]) -> bool:
+    """Move the stage into place. Returns whether that replaced a full model."""
+    places = (stage.path, *sorted(filter(staging.is_folder, stage.path.rglob("*"))))
+    levels = [_Level(stage, staged, is_partial, spared) for staged in places]
+    outdated = stale.side_files(stage.folder, stage.path, stage.outdated)
+    for level in levels:
+        _inherit_permissions(level.staged, level.folder, stage.file_mode)
+    has_parts = sum(bool(level.entries) for level in levels) > 1
+    if outdated or has_parts or any(level.changes_more_than_weights() for level in levels):
+        _withdraw_and_fill(levels, outdated)
+    else:
+        for level in levels:
+            _switch(level, stage)
+    return levels[0].stale.replaces_model
+
+
+def _withdraw_and_fill(levels: list[_Level], outdated: list[Path]) -> None:
+    for level in levels:
+        level.stale.withdraw()
+        disk.sync(level.folder)
+    for level in levels:
+        _move(_spares_of(level.side_files) + level.shards, level.folder)
+    levels[0].stale.move_aside(outdated, "it is of an earlier save, and would be read as the new model's")
+    for level in reversed(levels):
+        _move(level.entries, level.folder)
+
+
+def _switch(level: _Level, stage: Stage) -> None:
+    """Replaces the weights, in a folder that loads after every step."""
+    staged, folder, entries, shards = level.staged, level.folder, level.entries, level.shards
+    # The old model needs its shards' names until it is replaced.
+    names_clash = any((folder / shard.name).exists() for shard in shards) and any(map(folders.is_index, entries))
+    if names_clash and not disk.link(shards[0], staged / _TEMPORARY):
+        shards, names_clash = _renamed(shards, entries, folder, stage.path), False
+        level.judge(shards)
     if names_clash:
-        _point_into_the_stage(model, folder)
-    _inherit_permissions(staged, folder)
-    if names_clash:
+        _point_into_the_stage(entries, folder)
         with contextlib.suppress(OSError):
             stage.root.chmod(folder.stat().st_mode)  # the model's readers come here for a moment
     else:
         _move(shards, folder)
-    _move(model + adapter, folder)
-    stale.remove_entry_points()
-    _move(sorted(side_files, key=lambda path: path.name not in (CONFIG, ADAPTER_CONFIG)), folder)
-    stale.remove_the_rest()
+    _move(entries, folder)
+    level.stale.remove_entry_points()
+    _move(_spares_of(level.side_files), folder)
+    level.stale.remove_the_rest()
     if names_clash:
         for shard in shards:
             (staged / _TEMPORARY).unlink(missing_ok=True)
             os.link(shard, staged / _TEMPORARY)
             disk.move(staged / _TEMPORARY, folder / shard.name)
         disk.sync(folder)
-        for index in filter(folders.is_index, model):
+        for index in filter(folders.is_index, entries):
             disk.move(staged / (index.name + _TEMPORARY), folder / index.name)
-    return stale.replaces_model
 
 
-def _inherit_permissions(staged: Path, folder: Path) -> None:
-    """A file keeps the mode and group of the one that it replaces. Weights under a new name take the old weights'."""
+def _inherit_permissions(staged: Path, folder: Path, usual: int) -> None:
+    """A file keeps the mode and group of the one that it replaces. Weights under a new name take the old weights'.
+
+    What a staged file lacks of the `usual` mode was withheld on purpose, and stays so.
+    """
     old_weights = [*folders.shards_in(folder), *folders.present(folder, MODEL_ENTRIES + ADAPTER_ENTRIES)]
     for path in staged.iterdir():
-        namesake = folder / path.name.removesuffix(_TEMPORARY)
+        namesake = folder / path.name
         replaced = [namesake, *(old_weights if folders.is_weight_file(path) else ())]
         if path.is_file() and not path.is_symlink() and (old := next(filter(Path.is_file, replaced), None)):
-            disk.set_mode(path, old.stat().st_mode & 0o777)
-            with contextlib.suppress(OSError):  # only a member of that group may
-                os.chown(path, -1, old.stat().st_gid)
+            _copy_permissions(old, path, withheld=usual & ~path.stat().st_mode)
+
+
+def _copy_permissions(source: Path, target: Path, withheld: int = 0) -> None:
+    disk.set_mode(target, source.stat().st_mode & 0o777 & ~withheld)
+    with contextlib.suppress(OSError):  # only a member of that group may
+        os.chown(target, -1, source.stat().st_gid)
 
 
 def _point_into_the_stage(entries: list[Path], folder: Path) -> None:
     for index in filter(folders.is_index, entries):
-        disk.write_synced(index.with_name(index.name + _TEMPORARY), index.read_bytes())
+        final = index.with_name(index.name + _TEMPORARY)
+        disk.write_synced(final, index.read_bytes())
+        _copy_permissions(index, final)
         _rewrite(index, {path.name: os.path.relpath(path, folder) for path in folders.shards_in(index.parent)})
 
 
@@ -142,8 +207,24 @@ def _rewrite(index: Path, files: Mapping[str, str]) -> None:
     disk.write_synced(index, folders.json_bytes(content))
 
 
+def _spares_of(side_files: list[Path]) -> list[Path]:
+    """Duplicates to publish, so that `recover` finds the tokenizer and the remote code complete in the stage."""
+    spares = []
+    for path in side_files:
+        if path.is_symlink() or folders.is_any_weight_file(path):  # a variant may be too large to copy
+            spares.append(path)
+            continue
+        spare = path.with_name(path.name + _TEMPORARY)
+        spares.append(spare)
+        if not disk.link(path, spare):
+            shutil.copyfile(path, spare)
+            disk.sync(spare)
+            _copy_permissions(path, spare)
+    return spares
+
+
 def _move(paths: list[Path], folder: Path) -> None:
     for path in paths:
-        disk.move(path, folder / path.name)
+        disk.move(path, folder / path.name.removesuffix(_TEMPORARY))
     if paths:
         disk.sync(folder)

@@ -33,6 +33,8 @@ class Stage:
         self.root = folder / (name or PREFIX + secrets.token_hex(8))
         self.path = self.root / "model"
         self.keep = False
+        self.left_out: list[str] = []  # a message for each side file that could not be written
+        self.outdated: list[str] = []  # patterns for the old files that would be read in their place
 
     def __enter__(self) -> Stage:
         self._made_folder = not self.folder.exists()
@@ -59,6 +61,8 @@ class Stage:
                 self.folder.rmdir()
 
     def clear(self) -> None:
+        self.left_out.clear()
+        self.outdated.clear()
         for path in self.path.iterdir():
             shutil.rmtree(path) if is_folder(path) else path.unlink()
 

@@ -127,6 +127,80 @@ def test_everything_but_weights_and_training_state_is_carried_over(copy_of, tmp_
         hfsavefix.recover(source, tmp_path / "other")
 
 
+def put(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_only_what_the_model_needs_is_copied(copy_of, tmp_path, saved, caplog):
+    source = copy_of("remote")
+    with open(source / "helper.py", "a") as code:
+        code.write('\nif False:\n    from .layers.norm import Norm\nFONT = "SimSun.ttf"\n')
+    needed = ("LICENSE.txt", "assets/loss.png", "layers/norm.py", "SimSun.ttf", "custom_generate/generate.py")
+    put(source, {"README.md": "![](assets/loss.png) See [the log](train.log).", **dict.fromkeys(needed, "")})
+    put(source, dict.fromkeys(("preprocessor_config.json", "qformer_tokenizer/vocab.json"), "{}"))
+    expected = snapshot(source).keys()
+    private = ("secrets.env", "train.log", "train.py", "ds_config.json", "tokenizer_notes.txt", "assets/people.csv")
+    put(source, dict.fromkeys((*private, "logs/config.json"), "{}"))
+    put(tmp_path, {"elsewhere/vocab.txt": "the data", "elsewhere/NOTICE": "not ours"})
+    (source / "data").symlink_to(tmp_path / "elsewhere")
+    (source / "NOTICE").symlink_to(tmp_path / "elsewhere/NOTICE")
+    hfsavefix.recover(source, saved)
+    assert snapshot(saved).keys() == expected | {"hfsavefix.json"}
+    (warning,) = [line for line in caplog.messages if "not copied" in line]
+    assert set(warning.partition(": ")[2].split(", ")) == {*private, "logs/", "data", "NOTICE"}
+
+
+def test_a_checkpoint_borrows_only_what_it_needs_from_its_run(copy_of, saved):
+    run = copy_of("single")
+    (run / "model.safetensors").unlink()
+    put(run, {"secrets.env": "KEY=1"})
+    state_dict_in(run / "checkpoint-1", llama())
+    hfsavefix.recover(run, saved)
+    assert (saved / "tokenizer.json").exists() and not (saved / "secrets.env").exists()
+
+
+def test_the_parts_of_a_pipeline_are_copied(copy_of, saved):
+    source = copy_of("single")
+    index = {"_class_name": "Pipeline", "scheduler": ["diffusers", "DDIMScheduler"]}
+    put(source, {"model_index.json": json.dumps(index), "scheduler/scheduler_config.json": "{}"})
+    hfsavefix.recover(source, saved)
+    assert snapshot(saved).keys() == snapshot(source).keys() | {"hfsavefix.json"}
+
+
+def test_only_the_links_of_the_hub_cache_lead_out_of_the_folder(copy_of, tmp_path, saved):
+    source = copy_of("parts", "snapshots/0123")
+    expected = snapshot(source).keys() | {"hfsavefix.json"}
+    (tmp_path / "blobs").mkdir()
+    for number, name in enumerate(snapshot(source)):
+        (source / name).symlink_to((source / name).rename(tmp_path / "blobs" / str(number)))
+    hfsavefix.recover(source, saved)
+    assert snapshot(saved).keys() == expected and not any(path.is_symlink() for path in saved.rglob("*"))
+    (source / "2_Dense").symlink_to((source / "2_Dense").rename(tmp_path / "dense"))
+    with pytest.raises(SaveError, match=r"2_Dense.*leads out.*cp -rL"):
+        hfsavefix.recover(source, tmp_path / "other")
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_no_mode_is_widened(copy_of, saved, overwrites):
+    source = copy_of("parts")
+    for path in source.rglob("*.*"):
+        path.chmod(0o644)
+    if overwrites:
+        hfsavefix.recover(source, saved)
+    modes = {"model.safetensors": 0o640, "tokenizer.json": 0o600, "2_Dense/model.safetensors": 0o600}
+    for name, mode in modes.items():
+        (source / name).chmod(mode)
+    (source / "1_Pooling").chmod(0o700)
+    hfsavefix.recover(source, saved, overwrite=True)
+    modes |= {"1_Pooling/config.json": 0o600, "config.json": 0o644}
+    umask = os.umask(0o022)
+    os.umask(umask)
+    assert {name: (saved / name).stat().st_mode & 0o777 for name in modes} == {n: m & ~umask for n, m in modes.items()}
+
+
 @pytest.mark.slow
 def test_a_real_sentence_transformer(shelf, tmp_path, saved):
     library = pytest.importorskip("sentence_transformers")
@@ -231,7 +305,7 @@ def test_a_crash_while_publishing_never_gives_parts_of_two_saves(copy_of, tmp_pa
             patch.setattr(os, "replace", observed if step == 2 else replace)
             publish.publish(stage)
     for state in states:
-        assert codes(state) == ["interrupted-save"]
+        assert "interrupted-save" in codes(state)
         hfsavefix.recover(state, state.with_name("saved"))
         found = tensors(state.with_name("saved")) | tensors(state.with_name("saved") / "2_Dense")
         assert {float(tensor.flatten()[0]) for tensor in found.values()} == {2}

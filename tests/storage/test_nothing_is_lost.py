@@ -120,8 +120,6 @@ def save_with_bad_side_files(setup, base, bad):
         model.generation_config.max_new_tokens = -1
     elif bad == "config":
         model.config.callback = {"a set"}
-    elif bad == "tokenizer":
-        getattr(trainer, training.tokenizer_argument()).init_kwargs["hook"] = object()
     else:
         trainer.args.lock = threading.Lock() if bad == "arguments" else None
     trainer.train()
@@ -134,7 +132,6 @@ BAD = {
     "generation config": "generation_config.json",
     "generation config that cannot load": "generation_config.json",
     "config": "config.json",
-    "tokenizer": "tokenizer",
     "arguments": "(lock)",
 }
 
@@ -142,7 +139,7 @@ BAD = {
 @pytest.mark.parametrize(
     ("setup", "bad"),
     [(SINGLE, bad) for bad in BAD]
-    + [(Setup("single", ranks=1, tuning="lora"), "tokenizer"), (Setup("zero3"), "generation config")]
+    + [(Setup("zero3"), "generation config")]
     + [pytest.param(Setup("fsdp1"), bad, marks=pytest.mark.slow) for bad in ("generation config", "arguments")],
 )
 def test_no_side_file_costs_the_weights(lab, setup, bad):

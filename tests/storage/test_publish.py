@@ -1,4 +1,4 @@
-"""Stopped after any filesystem operation, a save leaves the old model or the new one, whole."""
+"""Stopped after any filesystem operation, a save leaves the old model or the new one, whole, or none that loads."""
 
 import errno
 import fcntl
@@ -53,7 +53,9 @@ def loaded_values(folder):
     order = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
     if (folder / "adapter_config.json").exists():
         order = ["adapter_model.safetensors"]
-    entry = next(folder / name for name in order if (folder / name).exists())
+    entry = next((folder / name for name in order if (folder / name).exists()), None)
+    if entry is None:
+        return None
     files = set(json.loads(entry.read_text())["weight_map"].values()) if entry.suffix == ".json" else [entry.name]
     state = {}
     for file in files:
@@ -112,6 +114,8 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
         lambda: save(folder, lambda stage: write(stage, new, 2)), folder, tmp_path, monkeypatch, hard_links
     )
     seen = [loaded_values(state) for state in states]
+    if (old == "adapter") != (new == "adapter"):  # then more changes than the weights
+        seen = list(filter(None, seen))
     assert all(values in ({1}, {2}) for values in seen)
     assert seen[-1] == {2} and seen == sorted(seen, key=min)
 
@@ -162,22 +166,21 @@ def test_transformers_agrees(lab, old, new):
     assert all(values in ([1], [2]) for values in seen) and seen[-1] == [2]
 
 
-def test_nested_folders_are_each_whole_and_check_reports_a_mix(tmp_path, monkeypatch):
+def test_nested_folders_are_never_of_different_saves(tmp_path, monkeypatch):
     def write_nested(folder, value):
         for level, layout in ((folder, "2 shards"), (folder / "second", "adapter"), (folder / "2_Dense", "single")):
             write(level, layout, value)
 
-    folder, mixes = tmp_path / "model", 0
+    folder, gaps = tmp_path / "model", 0
     write_nested(folder, 1)
     action = lambda: save(folder, lambda stage: write_nested(stage, 2))  # noqa: E731
     for state in states_during(action, folder, tmp_path, monkeypatch, hard_links=True):
         levels = [loaded_values(state / level) for level in ("", "second", "2_Dense")]
-        assert all(len(values) == 1 for values in levels)
-        if len(set.union(*levels)) > 1:
-            mixes += 1
-            problems = {problem.code: problem.message for problem in hfsavefix.check(state).problems}
-            assert "subfolders may be from different saves" in problems["interrupted-save"]
-    assert mixes and levels == [{2}] * 3
+        assert len(set().union(*filter(None, levels))) <= 1
+        if None in levels:
+            gaps += 1
+            assert levels[0] is None and "interrupted-save" in [each.code for each in hfsavefix.check(state).problems]
+    assert gaps and levels == [{2}] * 3
 
 
 def test_files_are_synced_before_any_is_published(tmp_path, monkeypatch):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +15,51 @@ FILES = {"config": CONFIG, "generation_config": "generation_config.json"}
 
 
 def lenient(config: Any, file_name: str) -> Any:
-    """A copy whose `save_pretrained` writes the values as they are, and what JSON cannot hold as text."""
+    """A copy whose `save_pretrained` writes the values as they are, bar those that `unloadable` names."""
 
     def save_pretrained(self: Any, folder: str, **_: Any) -> None:
-        values = self.to_diff_dict()
-        values.pop("compile_config", None)
-        text = json.dumps(values, indent=2, default=repr, skipkeys=True) + "\n"
-        if file_name == CONFIG or _loads(type(config), text):
-            Path(folder, file_name).write_text(text, encoding="utf-8")
+        dropped = [] if file_name == CONFIG else unloadable(self)
+        values = {name: value for name, value in _values(self).items() if name not in dropped}
+        Path(folder, file_name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
     clone = copy.copy(config)
     clone.__class__ = type(type(config).__name__, (type(config),), {"save_pretrained": save_pretrained})
     return clone
 
 
-def _loads(config_class: Any, text: str) -> bool:
-    """A generation config that raises on loading would make `from_pretrained` fail for the whole model."""
+def unloadable(generation_config: Any) -> list[str]:
+    """The fields that would make `from_pretrained` raise, and so fail for the whole model."""
+    kind, values = type(generation_config), _values(generation_config)
+
+    def loads(names: Iterable[str]) -> bool:
+        return _loads(kind, {name: values[name] for name in names})
+
+    kept = list(values) if loads(values) else []
+    while True:
+        rest = [name for name in values if name not in kept]
+        # Some are valid only together, as num_beam_groups and diversity_penalty are.
+        groups = (group for size in (1, 2) for group in itertools.combinations(rest, size))
+        group = next((group for group in groups if loads([*kept, *group])), None)
+        if group is None:
+            return rest
+        kept += group
+
+
+def _values(config: Any) -> dict[str, Any]:
+    """As they would be read back."""
+    values = config.to_diff_dict()
+    values.pop("compile_config", None)
+    return json.loads(json.dumps(values, default=_plain, skipkeys=True))
+
+
+def _plain(value: Any) -> object:
+    """Tensors and NumPy's values become numbers. Whatever else JSON cannot hold becomes text."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _loads(config_class: Any, values: dict[str, Any]) -> bool:
     try:
-        config_class.from_dict(json.loads(text))
+        config_class.from_dict(copy.deepcopy(values))
     except Exception:
         return False
     return True

@@ -1,0 +1,64 @@
+"""A push only adds files. This also removes the repository's older weights, which would load in place of the new."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationDelete, HfApi
+from transformers import Trainer
+
+from hfsavefix import context
+from hfsavefix.context import Kind
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, MODEL_ENTRIES
+
+_NUMBER = "[0-9]" * 5  # a star would match in subfolders too
+_SHARDS = tuple(
+    f"{stem}{alternative}-{_NUMBER}-of-{_NUMBER}{suffix}"
+    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin"))
+    for alternative in ("", "-alt[0-9]")
+)
+
+
+def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for Trainer's call of `upload_folder`, such that its one commit also deletes what is stale."""
+    folder, now = Path(arguments["folder_path"]), context.current()
+    present = pushed = _weights_in(folder)
+    if now.kind is Kind.CHECKPOINT and now.folder is not None and now.folder.is_dir():
+        # Trainer has copied the checkpoint's weights to `output_dir`, where an earlier save's may still be.
+        pushed = _weights_in(now.folder)
+    patterns = _replaced_by(pushed) if pushed <= present else []
+    if not patterns or arguments.get("delete_patterns"):
+        return dict(arguments)
+    ignored = [*(arguments.get("ignore_patterns") or ()), *_matching(present - pushed, patterns)]
+    return {**arguments, "ignore_patterns": ignored, "delete_patterns": patterns}  # it spares what it uploads
+
+
+def remove_stale(trainer: Trainer) -> None:
+    """After a push that no wrapper has seen, in a commit of its own."""
+    pushed, api = _weights_in(Path(trainer.args.output_dir or "")), HfApi(token=trainer.args.hub_token)
+    repository: dict[str, Any] = {
+        "repo_id": trainer.hub_model_id,
+        "revision": getattr(trainer.args, "hub_revision", None),
+    }
+    if stale := _matching(set(api.list_repo_files(**repository)) - pushed, _replaced_by(pushed)):
+        deletions = [CommitOperationDelete(name) for name in stale]
+        api.create_commit(**repository, operations=deletions, commit_message="Remove the replaced weights")
+
+
+def _weights_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if folders.is_weight_file(path) or path.name == ADAPTER_CONFIG}
+
+
+def _replaced_by(pushed: Collection[str]) -> list[str]:
+    """Patterns for the files that would shadow or contradict these. An adapter's base stays."""
+    if any(name in pushed for name in MODEL_ENTRIES):
+        return [*MODEL_ENTRIES, *_SHARDS, *ADAPTER_ENTRIES, ADAPTER_CONFIG]
+    return list(ADAPTER_ENTRIES) if any(name in pushed for name in ADAPTER_ENTRIES) else []
+
+
+def _matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
