@@ -107,9 +107,13 @@ def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator
     classes = [recorded.get("base_model_class"), for_task, *(values.get("architectures") or ())[:1], headless]
     shapes = {name_in_base(name): spec.shape for name, spec in specs.items()}
     for head in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
-        if len(shapes.get(head, ())) == 2:  # from_pretrained is told the number of labels
+        # from_pretrained is told the number of labels
+        if len(shapes.get(head, ())) == 2 and shapes[head][0] != len(values.get("id2label") or (0, 1)):
             labels = range(shapes[head][0])
-            values |= {"id2label": {str(n): str(n) for n in labels}, "label2id": {str(n): n for n in labels}}
+            values |= {
+                "id2label": {str(n): f"LABEL_{n}" for n in labels},
+                "label2id": {f"LABEL_{n}": n for n in labels},
+            }
             values.pop("num_labels", None)
     for name in dict.fromkeys(name for name in classes if isinstance(name, str)):
         named = copy.deepcopy(values) | {"architectures": [name]}

@@ -84,6 +84,8 @@ def _check_parts(files: Files, report: Report) -> None:
                 (needs_weights if is_learnt else needs_files)[module["path"]] = MODULES
     with contextlib.suppress(SaveError, OSError, LookupError):
         for part, kind in folders.read_json(files[PIPELINE]).items():
+            if part.startswith("_"):  # not a part, but the pipeline's own class
+                continue
             if isinstance(kind, list) and len(kind) == 2 and all(isinstance(word, str) for word in kind):
                 (needs_weights if f"{part}/{folders.CONFIG}" in files else needs_files)[part] = PIPELINE
     for part, named_by in (needs_files | needs_weights).items():

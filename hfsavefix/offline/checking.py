@@ -90,8 +90,8 @@ def _check_stages(folder: Path, report: Report) -> None:
     message = f"A save did not finish and left {stages[0].name}. The folder may still hold the model from before."
     if any(map(staging.sealed_in, stages)):
         message = (
-            f"A save stopped while it was moving {stages[0].name} into place. Each weight file is whole, but "
-            "subfolders may be from different saves. Save again."
+            f"A save stopped while it was moving {stages[0].name} into place, so the folder may hold the model from "
+            "before, or none. Save again, or let `hfsavefix recover` complete it."
         )
     report.add("interrupted-save", message, "the process was killed while saving, or is saving right now.")
 

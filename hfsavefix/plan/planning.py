@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.plan import dtypes, layout, unfrozen
+from hfsavefix.plan import dtypes, layout, ties, unfrozen
 from hfsavefix.plan.layout import Step
 from hfsavefix.storage import verify
 
@@ -63,7 +63,8 @@ def learn_names(inventory: Inventory, folder: Path, write: probe.Write) -> Names
     if not inventory.weights:
         raise verify.refuse([])
     with _unless_unplannable():
-        state = {name: inventory.weights[name] for name in inventory.state or ()}
+        state: dict[str, Hashable] = {name: inventory.weights[name] for name in inventory.state or ()}
+        state.update({name: name for name in ties.not_remade(inventory.twin, state)})
         return probe.saved_names(inventory.twin, state, folder, write)
     return None
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import collections
+import contextlib
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
 
 import torch
 import transformers
 
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import architecture
 
 
@@ -34,6 +38,21 @@ def left_empty(model: transformers.PreTrainedModel, stored: Collection[str]) -> 
             module._parameters.clear()
             module._parameters.update(parameters)
     return {name: source for name, source in sources.items() if after[name].is_meta}
+
+
+def not_remade(model: Any, state: Mapping[str, Hashable]) -> list[str]:
+    """The tied names of a live model that must each be saved, since its config tells the loader not to tie."""
+    counts = collections.Counter(state.values())
+    tied = [name for name, tensor in state.items() if counts[tensor] > 1]
+    is_untied = getattr(getattr(model, "config", None), "tie_word_embeddings", True) is False
+    if not (tied and is_untied and isinstance(model, transformers.PreTrainedModel)):
+        return []
+    with contextlib.suppress(Exception):  # a model that cannot be built from its config is saved as on stock
+        blank, first_names = twin.blank(model), {state[name]: name for name in reversed(tied)}
+        made = {name: group for group in architecture.aliases(architecture.state_of(blank)) for name in group}
+        parted = [name for name in tied if first_names[state[name]] not in made[name]]
+        return tied if parted or left_empty(blank, first_names.values()) else []
+    return []
 
 
 def overwritten(model: transformers.PreTrainedModel, stored: Collection[str]) -> list[list[str]]:

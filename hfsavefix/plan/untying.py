@@ -15,7 +15,7 @@ from hfsavefix.model.tensors import Weight
 from hfsavefix.plan import architecture
 
 # transformers 5 does not tie two tensors that it finds in the files with different values.
-LOADER_KEEPS_DIFFERENCES = int(transformers.__version__.partition(".")[0]) >= 5
+LOADER_KEEPS_DIFFERENCES = architecture.release() >= (5,)
 
 
 def untie(model: Any, weights: Mapping[str, Weight]) -> tuple[list[list[str]], float]:

@@ -91,6 +91,13 @@ def test_a_merge_that_parts_tied_tensors_answers_as_the_live_model(tmp_path, cas
         torch.testing.assert_close(logits(loaded), logits(model), atol=2e-5, rtol=1e-4)
 
 
+def test_a_tie_that_the_loader_would_not_make_again_is_saved_under_each_name(tmp_path):
+    model = create("bart").eval()
+    model.config.tie_word_embeddings = False
+    hfsavefix.save(model, tmp_path)
+    torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model))
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 def test_the_published_flan_t5(tmp_path):

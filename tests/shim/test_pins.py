@@ -81,8 +81,7 @@ def test_the_installed_stack_is_known():
     assert [function for fix in FIXES.keys() - {"neuron-save"} for function in pins.verdict(fix)[1]] == []
 
 
-# Upstream has its own pull request for the first, and no small change mends the second.
-WITHOUT_A_DIFF = {"load-best", "parallel-save"}
+WITHOUT_A_DIFF = {"parallel-save"}  # no small change mends it
 
 
 @pytest.mark.parametrize("fix", FIXES)
@@ -102,7 +101,7 @@ def test_each_patch_is_listed_and_the_newest_have_a_test_and_a_text(series):
         assert "Signed-off-by" not in patch.read_text()
         if diffs.is_for_submission(series):
             assert f"patches/{series}/{patch.name}" in diffs.text_of(patch).read_text()
-            assert f"({diffs.name_of(patch)}.md)" in (ROOT / "upstream_prs/README.md").read_text()
+            assert f"({patches.name_of(patch)}.md)" in (ROOT / "upstream_prs/README.md").read_text()
             edited = [hunk for hunk in patches.hunks(patch) if hunk.file in patches.stand_ins(series)]
             assert any(re.search(r"^\s*def test_", line) for hunk in edited for line in hunk.text("+"))
 
