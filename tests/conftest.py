@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def launcher():
-    with contextlib.closing(Launcher(preload=["pytest"])) as shared:
+    with contextlib.closing(Launcher(preload=["pytest", "peft.tuners.lora.bnb"])) as shared:
         yield shared
 
 

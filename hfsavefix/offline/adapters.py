@@ -18,7 +18,7 @@ from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model import names
+from hfsavefix.model import names, wrappers
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import architecture
 from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
@@ -133,7 +133,16 @@ def _selected(model: peft.PeftModel, name: str, embeddings: bool | Literal["auto
     return {key: live.get(id(tensor), []) for key, tensor in saved.items()}
 
 
-def _load(model: peft.PeftModel, specs: Specs) -> Fit:
+def _unwrap_experts(model: nn.Module) -> None:
+    """On loading, PEFT takes a target such as `up_proj` to mean fused experts too. Untrained, they add nothing."""
+    for module in list(model.modules()):
+        if wrappers.is_a(experts := module._modules.get("experts"), "peft", "ParamWrapper"):
+            module._modules["experts"] = experts.get_base_layer()  # type: ignore[union-attr,operator]
+
+
+def _load(model: peft.PeftModel, config: peft.PeftConfig, specs: Specs) -> Fit:
+    if not any(".experts." in name for name in specs) and not getattr(config, "target_parameters", None):
+        _unwrap_experts(model)
     needed = _selected(model, "default", embeddings=False)
     stored = {name: torch.empty(spec.shape, device="meta") for name, spec in specs.items()}
     try:
@@ -157,7 +166,7 @@ def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
     config, fits, refusal = read_config(path), [], None
     for base, _ in _bases(base_config, config, specs):
         try:
-            fits.append(_load(_attached(base, config, "default", path), specs))
+            fits.append(_load(_attached(base, config, "default", path), config, specs))
         except BadConfigError as error:
             refusal = refusal or error
         except AttributeError as error:
@@ -176,7 +185,7 @@ def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[Any, 
     config, problem = read_config(path), f"{base_config} names no architecture"
     for base, _ in _bases(base_config, config, specs):
         plain, adapted = twin.build(base), _attached(base, config, "default", path)
-        fit = _load(adapted, specs)
+        fit = _load(adapted, config, specs)
         if not (fit.missing or fit.unused or fit.wrong_shape):
             return plain, adapted
         problem = f"it does not fit a {type(base).__name__} ({fit.wrong_shape or some(fit.missing + fit.unused)})"
@@ -204,7 +213,7 @@ def fit_alone(path: Path, specs: Specs) -> Fit:
     vars(config).update(ensure_weight_tying=False)
     if config.target_modules in (None, "all-linear"):
         config.target_modules = [name for name, module in base.named_modules() if hasattr(module, "weight")]
-    fit = _load(_attached(base, config, "default", path), own)
+    fit = _load(_attached(base, config, "default", path), config, own)
     fit.missing = [name for name in fit.missing if ".lora_" in name]
     return fit
 

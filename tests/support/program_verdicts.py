@@ -79,7 +79,9 @@ def judge_diffs(lab, program, stock, ours):
     """The same for the diffs, which need not mend a program, but must make none worse."""
     harm = [*_lost_files(program, ours)]
     if not wrongs(lab, program, stock):
-        return "right on stock", (wrongs(lab, program, ours) or [*_differences(program, stock, ours)]) + harm
+        # DeepSpeed copies its converter, which a diff changes, into each checkpoint.
+        differences = [line for line in _differences(program, stock, ours) if "/zero_to_" not in line]
+        return "right on stock", (wrongs(lab, program, ours) or differences) + harm
     theirs, mine = _files(stock.root), _files(ours.root)
     lost = [name for name in sorted(theirs.keys() - mine.keys()) if "global_step" in name]
     harm += [f"{name}, which holds trained weights, is missing" for name in lost]
