@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hfsavefix.formats import checkpoints
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.selftest import scenarios
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
@@ -61,7 +61,7 @@ def train(setup: Setup, base: str, fixed: bool, aim: bool, kill: tuple[int, int,
     try:
         trainer.train(resume_from_checkpoint=True)
     except ValueError as error:  # as a script does that must also make its first start
-        if "No valid checkpoint" not in str(error) and "no whole checkpoint" not in str(error):
+        if "No valid checkpoint" not in str(error) and "no complete checkpoint" not in str(error):
             raise
         trainer.train()
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -94,8 +94,8 @@ def crash(
                 run = start(folder, kill if counts["kills"] < kills else None)
                 if -signal.SIGALRM not in run.codes:
                     break
-                judgement = checkpoints.judge(Path(folder, "run"))
-                counts.update({"kills": 1, "kills that tore a checkpoint": bool(judgement and judgement.torn)})
+                judgement = catalogue.judge(Path(folder, "run"))
+                counts.update({"kills": 1, "kills that tore a checkpoint": bool(judgement and judgement.passed_over)})
         if run.codes != [0] * setup.ranks:
             counts["runs that cannot resume"] += 1
             if fixed:

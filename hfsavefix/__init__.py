@@ -119,15 +119,17 @@ def recover(
     overwrite: bool = False,
     max_shard_size: int | str = "5GB",
     merge_lora: bool = False,
+    best: bool = False,
 ) -> Path:
     """Turn a run folder, a checkpoint, a badly saved folder or a weight file into a model in `dst`.
 
     Returns where the weights were. `base`, a folder or a Hub name, supplies a missing config and tokenizer.
     With `merge_lora`, the adapter in `src` is merged into the weights of `base`, by default the one that it names.
+    With `best`, the run's best checkpoint is taken in place of its latest save.
     """
     from pathlib import Path
 
     from hfsavefix.offline import recovery
 
     options = _options.parse(dtype, max_shard_size)._replace(merge_lora=merge_lora)
-    return recovery.recover(Path(src), Path(dst), base, options, overwrite)
+    return recovery.recover(Path(src), Path(dst), base, options, overwrite, best)

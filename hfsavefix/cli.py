@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="folder or Hub name that supplies a missing config and tokenizer, or the weights to merge into",
     )
+    recover.add_argument("--best", action="store_true", help="take the run's best checkpoint, not its latest save")
     recover.add_argument("--merge-lora", action="store_true", help="merge an adapter into the weights of its base")
     recover.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
@@ -125,6 +126,7 @@ def _recover(args: argparse.Namespace) -> int:
             overwrite=args.overwrite,
             max_shard_size=args.max_shard_size,
             merge_lora=args.merge_lora,
+            best=args.best,
         )
     except ModuleNotFoundError as error:
         return _fail(f"recover needs torch and transformers; {error.name} is not installed", 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 from hfsavefix import side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.errors import describe, some
+from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
@@ -93,8 +95,37 @@ def _problems(trainer: Trainer, options: Options) -> Iterator[str]:
         name for name in inventory.first_names.values() if keeps_frozen or inventory.stand_ins[name].requires_grad
     ]
     with contextlib.suppress(OSError):  # some mounts cannot tell
-        needed, free = sum(specs[name].nbytes for name in saved), shutil.disk_usage(existing).free
-        if free < needed:
-            yield f"too little free space in {folder}: the model needs {needed:,} bytes and {free:,} are free"
+        weights, free = sum(specs[name].nbytes for name in saved), shutil.disk_usage(existing).free
+        trained = sum(specs[name].numel for name in saved if inventory.stand_ins[name].requires_grad)
+        count, each = _checkpoints_to_come(trainer, folder), weights + trained * _optimizer_bytes(trainer)
+        if free < weights + count * each:
+            more = f", {count} checkpoints need about {each:,} each," if count else ""
+            yield f"too little free space in {folder}: the model needs {weights:,} bytes{more} and {free:,} are free"
     for obstacle in side_files.obstacles(trainer, inventory.twin, None):
         yield f"{obstacle.problem}. At each save: {obstacle.consequence}"
+
+
+def _checkpoints_to_come(trainer: Trainer, folder: Path) -> int:
+    """How many more the folder will hold at once, as far as the arguments tell."""
+    args = trainer.args
+    strategy, planned = getattr(args.save_strategy, "value", args.save_strategy), None
+    if strategy == "no":
+        return 0
+    if strategy == "steps" and (args.save_steps < 1 or args.max_steps > 0):
+        planned = math.ceil((1 if args.save_steps < 1 else args.max_steps) / args.save_steps)
+    elif strategy == "epoch" and args.max_steps <= 0:
+        planned = math.ceil(args.num_train_epochs)
+    limit = args.save_total_limit or 0
+    if limit <= 0:
+        return planned or 1
+    # The new one is written before the oldest is deleted, and the best is kept beside the last.
+    most = max(limit, 1 + args.load_best_model_at_end) + 1 - len(checkpoints.newest_first(folder))
+    return max(min(most, planned or most), 1)
+
+
+def _optimizer_bytes(trainer: Trainer) -> int:
+    """In a checkpoint, for each trained element. Adam has two moments, and DeepSpeed a float32 copy of the weights."""
+    name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    if trainer.args.save_only_model:
+        return 0
+    return (0 if name in ("sgd", "adafactor") else 2 if "8bit" in name else 8) + 4 * trainer.is_deepspeed_enabled

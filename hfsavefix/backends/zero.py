@@ -117,7 +117,11 @@ def rescue(model: nn.Module, folder: Path) -> None:
 def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
     tags = {path.parent for pattern in ("*_states.pt", "*/*_states.pt") for path in folder.glob(pattern)}
     by_step = sorted(tags, key=lambda tag: [int(number) for number in re.findall(r"\d+", tag.name)], reverse=True)
-    return [("a DeepSpeed ZeRO checkpoint", tag) for tag in by_step if not tag.name.startswith("checkpoint-")]
+    return [
+        ("a DeepSpeed ZeRO checkpoint", tag)
+        for tag in by_step
+        if not tag.name.startswith(("checkpoint-", "checkpoint_"))
+    ]
 
 
 def read_checkpoint(path: Path) -> dict[str, Weight]:

@@ -1,125 +1,142 @@
-"""Which checkpoint a run resumes from. Each rank judges the files that it can see, and all take the same one."""
+"""Which checkpoint a run resumes from. Each node judges the files that it can see, and all take the same one."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
-from transformers import Trainer
-
-from hfsavefix import trainers
-from hfsavefix.checkpoints import committing
+from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.record import Run
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats.checkpoints import Lack
 from hfsavefix.log import logger
 from hfsavefix.ranks.session import Session
 
+TRAINERS, ACCELERATES = "checkpoint-*", "checkpoint_*"
+_for_want_of_better: set[Path] = set()  # what `last` has returned although it lacks files
+
 
 class NoCheckpointError(SaveError, ValueError):
     """Scripts catch the `ValueError` with which transformers says that there is nothing to resume from."""
 
 
-class _Run:
-    """A run folder as all ranks see it. Every method is collective, and gives all ranks the same answer."""
+@dataclasses.dataclass
+class Chooser:
+    """A run's folder as all ranks see it. Every method is collective, and gives all ranks the same answer."""
 
-    def __init__(self, folder: Path, session: Session, rank: int, lists: bool) -> None:
-        self.folder, self.session, self.rank = folder, session, rank
-        mine = [path.name for path in checkpoints.newest_first(folder)] if lists else None
-        names = session.step("listed", mine, _union)
-        self.names = sorted(names, key=lambda name: (_step(name), name), reverse=True)
-        self._lacks: dict[str, list[Lack]] = {}
+    folder: Path
+    pattern: str
+    session: Session
+    lists: bool = True  # this rank does, for its node
+    rank: int | None = None  # whose files it asks for; None for those of all
+    has_own_loader: bool = False  # so the names of the files say nothing, where there is no record
+    lacking: dict[Path, list[Lack]] = dataclasses.field(default_factory=dict)
 
-    def lacks(self, name: str) -> list[Lack]:
-        if name not in self._lacks:
-            found = self.session.step(f"judged {name}", checkpoints.lacks(self.folder / name, self.rank), _union)
-            self._lacks[name] = [Lack(*lack) for lack in found]
-        return self._lacks[name]
+    def held(self) -> list[Entry]:
+        found = catalogue.entries(self.folder, self.pattern) if self.lists else []
+        offer = [{**dataclasses.asdict(each), "path": each.path.name} for each in found]
+        merged = self.session.step("listed", offer or None, _merged)
+        return [Entry(**{**e, "path": self.folder / e["path"], "run": e["run"] and Run(**e["run"])}) for e in merged]
 
-    def first_whole(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if not self.lacks(name)), None)
+    def lacks(self, checkpoint: Path) -> list[Lack]:
+        if checkpoint not in self.lacking:
+            is_recorded = catalogue.entry(checkpoint).run is not None
+            # A record lists the files of a whole disk.
+            mine = catalogue.lacks(checkpoint, self.rank) if self.lists or not is_recorded else []
+            mine = [lack for lack in mine if lack.is_fatal or is_recorded or not self.has_own_loader]
+            found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)
+            self.lacking[checkpoint] = [Lack(*lack) for lack in found]
+        return self.lacking[checkpoint]
 
-    def first_usable(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if not any(lack.is_fatal for lack in self.lacks(name))), None)
+    def latest(self, held: list[Entry]) -> tuple[Entry | None, dict[Path, str]]:
+        """The latest run's latest complete checkpoint, and what is passed over."""
 
-    def faults(self, names: Iterable[str]) -> str:
-        return ". ".join(fault(self.folder / name, self.lacks(name)) for name in names)
+        def order(_: object) -> list[list[str]] | str:
+            try:
+                return [[each.path.name for each in part] for part in catalogue.of_the_latest_run(held)]
+            except catalogue.AmbiguousError as error:
+                return str(error)
+
+        names, by_name = self.session.step("ordered", None, order), {each.path.name: each for each in held}
+        if isinstance(names, str):
+            raise catalogue.AmbiguousError(names)
+        own, others = ([by_name[name] for name in part] for part in names)
+        chosen = next((each for each in own if not self.lacks(each.path)), None)
+        return chosen, catalogue.reasons(chosen, own, others, self.lacking)
+
+    def choose(self, asked: Path | None) -> Path | None:
+        """The checkpoint to take for `asked`, which is None if the choice is ours. None leaves it to upstream."""
+        held = self.held()
+        # Scripts look for the newest themselves, and on separate disks their answers can differ.
+        wish = None if asked is None else [(asked.name, asked.is_dir(), asked.absolute() in _for_want_of_better)]
+        wishes = self.session.step("asked", wish, _union)
+        if not (any(exists for _, exists, _ in wishes) if wishes else held):
+            return None
+        names = sorted({name for name, _, _ in wishes}, key=lambda name: checkpoints.step_in_name(Path(name)) or 0)
+        if not wishes or any(was_ours for _, _, was_ours in wishes):
+            return self._ours(held)
+        is_numbered = all(checkpoints.step_in_name(Path(name)) is not None for name in names)
+        wanted = self.folder / names[0] if is_numbered or asked is None else asked
+        lacks = self.lacks(wanted) if is_numbered or len(names) == 1 else []
+        if not any(lack.is_fatal for lack in lacks):
+            if lacks and self.session.rank == 0:
+                logger.warning(f"{wanted} {catalogue.describe(lacks)}, so the run may go on differently")
+            return self._announced(wanted, {})
+        if is_numbered and held and max(held, key=lambda each: each.step).path.name in names:  # it meant "the latest"
+            return self._ours(held)
+        whole = some((each.path.name for each in held if not self.lacks(each.path)), 8)
+        remedy = f"Resume from a complete one in {self.folder}: {whole}" if whole else "There is no complete one there"
+        raise NoCheckpointError(f"{wanted} is incomplete: it {catalogue.describe(lacks)}. {remedy}.")
+
+    def _ours(self, held: list[Entry]) -> Path:
+        chosen, passed_over = self.latest(held)
+        if chosen is None:
+            # A script that caught this would start again, and rotate away what is left.
+            may_serve = any(not any(lack.is_fatal for lack in lacks) for lacks in self.lacking.values())
+            raise (SaveError if may_serve else NoCheckpointError)(
+                f"{self.folder} has no complete checkpoint of its latest run: {_listed(passed_over)}. Name one to go "
+                "on from it all the same, or start again without resuming; `hfsavefix recover` may still get the "
+                "weights out."
+            )
+        return self._announced(chosen.path, passed_over)
+
+    def _announced(self, chosen: Path, passed_over: dict[Path, str]) -> Path:
+        if self.session.rank == 0:
+            found = catalogue.entry(chosen)
+            line = f"resuming from {chosen}, step {checkpoints.step_of(found.contents) or found.step}"
+            logger.warning(f"{line}. Passed over: {_listed(passed_over)}") if passed_over else logger.info(line)
+        return chosen
+
+
+def _listed(passed_over: dict[Path, str]) -> str:
+    rest = f"; and {len(passed_over) - 3} more" if len(passed_over) > 3 else ""
+    return "; ".join(f"{path.name}, which {why}" for path, why in list(passed_over.items())[:3]) + rest
+
+
+def _merged(offers: dict[int, list[dict]]) -> list[dict]:
+    """One entry for each name: the first node's."""
+    return list({each["path"]: each for rank in sorted(offers, reverse=True) for each in offers[rank]}.values())
 
 
 def _union(offers: dict[int, list]) -> list:
     return list({str(item): item for offer in offers.values() for item in offer}.values())
 
 
-def fault(checkpoint: Path, lacks: list[Lack]) -> str:
-    return f"{checkpoint} is incomplete: it lacks {'; '.join(lack.what for lack in lacks[:4])}"
-
-
-def for_resuming(trainer: Trainer, given: object, timeout: float | None) -> object:
-    """Collective. What `train` gets in place of `resume_from_checkpoint`."""
-    if given is not True and not (given and isinstance(given, (str, os.PathLike))):
-        return given
-    asked, args = None if given is True else Path(given), trainer.args
-    session, run = trainers.session_of(trainer, timeout), Path(args.output_dir or "")
-    with committing.meeting(session, "train() with resume_from_checkpoint", run):
-        lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
-        chosen = _choose(asked, run, session, args.process_index, lists)
-    return given if chosen in (None, asked) else str(chosen)
-
-
-def _choose(asked: Path | None, output_dir: Path, session: Session, rank: int, lists: bool) -> Path | None:
-    """The checkpoint to take in place of `asked`, or of the newest if that is None. None leaves it to upstream."""
-    run = _Run(output_dir if asked is None else asked.parent, session, rank, lists)
-    # Scripts look for the newest themselves, and on separate disks their answers can differ.
-    wishes = session.step("asked", None if asked is None else [(asked.name, asked.is_dir())], _union)
-    if not (any(exists for _, exists in wishes) if wishes else run.names):
-        return None
-    if any(checkpoints.step_in_name(Path(name)) is None for name, _ in wishes):
-        return _as_given(asked, rank)
-    wanted = min((name for name, _ in wishes), key=_step) if wishes else run.names[0]
-    is_newest = wanted in run.names and (not wishes or run.names[0] in [name for name, _ in wishes])
-    candidates = run.names[run.names.index(wanted) :] if is_newest else [wanted]
-
-    chosen = run.first_whole(candidates)
-    if chosen is None and not is_newest and run.first_whole(run.names):
-        whole = some((name for name in run.names if not run.lacks(name)), 8)
-        raise SaveError(f"{run.faults([wanted])}. Resume from a whole one in {run.folder}: {whole}.")
-    chosen = chosen or run.first_usable(candidates)
-    if chosen is None:
-        raise NoCheckpointError(
-            f"{run.faults(candidates[:3])}. There is no whole checkpoint to take in its place. Train without "
-            "resume_from_checkpoint to start again; `hfsavefix recover` may still get the weights out."
-        )
-    passed_over = candidates[: candidates.index(chosen)]
-    if rank == 0 and run.lacks(chosen):
-        faults = run.faults([*passed_over[:3], chosen])
-        logger.warning(f"{faults}. Resuming from {chosen} for want of a whole one, so the run may go on differently")
-    elif rank == 0 and passed_over:
-        logger.warning(f"{run.faults(passed_over[:3])}. Resuming from {chosen}")
-    return run.folder / chosen
-
-
-def _as_given(asked: Path | None, rank: int) -> Path | None:
-    """A folder with a name of its own, such as the Hub's `last-checkpoint`, has no earlier one to fall back on."""
-    lacks = checkpoints.lacks(asked, rank) if asked else []
-    if asked and any(lack.is_fatal for lack in lacks):
-        whole = some((path.name for path in checkpoints.newest_first(asked.parent) if not checkpoints.lacks(path)), 8)
-        raise SaveError(f"{fault(asked, lacks)}. Resume from a whole checkpoint{whole and ': ' + whole}.")
-    if asked and lacks:
-        logger.warning(f"{fault(asked, lacks)}. The run may go on differently")
-    return asked
-
-
 def last(run: Path) -> Path | None:
-    """For `get_last_checkpoint`, which one rank may call alone. Its folders need not be a Trainer's at all."""
-    found = checkpoints.newest_first(run)
-    chosen = next((path for path in found if not checkpoints.lacks(path)), None)
-    chosen = chosen or next((path for path in found if not checkpoints.is_marked(path)), None)
-    if found and chosen != found[0] and os.environ.get("RANK", "0") == "0":
-        outcome = f"The last checkpoint is taken to be {chosen.name}" if chosen else "There is no other"
-        logger.warning(f"{fault(found[0], checkpoints.lacks(found[0]))}. {outcome}")
-    return chosen
-
-
-def _step(name: str) -> int:
-    return checkpoints.step_in_name(Path(name)) or 0
+    """For `get_last_checkpoint`, which one rank may call alone, and not only to resume."""
+    chooser = Chooser(run, TRAINERS, Session())
+    held = chooser.held()
+    chosen, passed_over = chooser.latest(held)
+    if chosen is None:  # its folders may have been stripped on purpose, or be no Trainer's at all
+        chosen = next((each for each in catalogue.of_the_latest_run(held)[0] if each.is_finished), None)
+        _for_want_of_better.update([chosen.path.absolute()] if chosen else [])
+    else:
+        _for_want_of_better.discard(chosen.path.absolute())
+    passed_over.pop(chosen.path if chosen else run, None)
+    if passed_over and os.environ.get("RANK", "0") == "0":
+        outcome = f"the last checkpoint is taken to be {chosen.path}" if chosen else f"{run} has no last checkpoint"
+        logger.warning(f"{outcome}. Passed over: {_listed(passed_over)}")
+    return chosen.path if chosen else None

@@ -1,4 +1,4 @@
-"""Whether a Trainer checkpoint is whole, judged from its files alone. Nothing is unpickled."""
+"""The files of Trainer's and accelerate's checkpoints, and what one without a record lacks. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import pickletools
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +16,20 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.formats import safetensors
 
 MARKER = "checkpoint-is-incomplete.txt"  # transformers' own name for it
+RECORD = "hfsavefix-checkpoint.json"
+PREVIOUS = "_previous-hfsavefix"  # an earlier write of the same checkpoint. Hub pushes skip the underscore
 STATE = "trainer_state.json"
+OF_A_PROJECT = "checkpoints"  # the subfolder in which accelerate numbers them
 _ARGUMENTS = "training_args.bin"
 _SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(\.pt.*|\.bin|_\d+.*)?|global_step\d+")
 _OTHER_STATE = re.compile(r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json")
-_BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*")
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp")
+_ACCELERATES_STATE = re.compile(
+    r"(random_states|custom_checkpoint)_\d+\.pkl|(scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
+)
+_BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*|pytorch_model(_\d+)?")  # accelerate's ZeRO has the second
+_ACCELERATES_LAST = "random_states_0.pkl"
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp", ".pkl")
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 
 
@@ -31,38 +38,21 @@ class Lack(NamedTuple):
     is_fatal: bool = False  # otherwise a resume may still be tried, and will not be exact
 
 
-class Judgement(NamedTuple):
-    resumable: bool
-    checkpoint: Path | None  # the one that a resume would use
-    step: int | None
-    torn: dict[Path, list[str]]  # what each torn checkpoint lacks
-
-
 class _Job(NamedTuple):
     ranks: int
     saves_on_each_node: bool  # so one disk may hold only its own ranks' files
 
 
-def judge(path: Path) -> Judgement | None:
-    """Judges a checkpoint, or every checkpoint in a run folder. None if `path` is neither."""
-    found = [path] if is_checkpoint(path) else newest_first(path)
-    if not found:
-        return None
-    lacking = {checkpoint: lacks(checkpoint) for checkpoint in found}
-    whole = next((checkpoint for checkpoint in found if not lacking[checkpoint]), None)
-    torn = {checkpoint: [lack.what for lack in each] for checkpoint, each in lacking.items() if each}
-    return Judgement(whole is not None, whole, None if whole is None else step_of(whole), torn)
-
-
 def is_checkpoint(path: Path) -> bool:
     """Not by `trainer_state.json` alone, which `save_state()` also puts in a run folder and beside a final model."""
     return path.is_dir() and (
-        step_in_name(path) is not None or any((path / name).exists() for name in (MARKER, _SCHEDULER, "rng_state.pth"))
+        step_in_name(path) is not None
+        or any((path / name).exists() for name in (MARKER, RECORD, _SCHEDULER, "rng_state.pth", _ACCELERATES_LAST))
     )
 
 
 def step_in_name(path: Path) -> int | None:
-    match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+    match = re.fullmatch(r"checkpoint[-_](\d+)", path.name)
     return int(match[1]) if match else None
 
 
@@ -75,42 +65,66 @@ def step_of(path: Path) -> int | None:
     return step_in_name(path)
 
 
-def newest_first(run: Path) -> list[Path]:
-    found = [path for path in run.glob("checkpoint-*") if step_in_name(path) is not None and path.is_dir()]
+def newest_first(run: Path, pattern: str = "checkpoint[-_]*") -> list[Path]:
+    """By the numbers in their names alone."""
+    found = [path for path in run.glob(pattern) if step_in_name(path) is not None and path.is_dir()]
     return sorted(found, key=lambda path: step_in_name(path) or 0, reverse=True)
 
 
-def is_marked(checkpoint: Path) -> bool:
-    """An empty folder counts: its writer died before it could put the marker in."""
-    return (checkpoint / MARKER).exists() or not any(checkpoint.glob("*"))
+def run_folder(path: Path) -> Path:
+    """Where the checkpoints are, if `path` is an accelerate project's folder."""
+    return path / OF_A_PROJECT if not newest_first(path) and newest_first(path / OF_A_PROJECT) else path
 
 
 def is_training_state(name: str) -> bool:
-    """Whether Trainer writes this entry of a checkpoint after the model's own files."""
-    return any(pattern.fullmatch(name) for pattern in (_OPTIMIZER, _OTHER_STATE, _BACKENDS_WEIGHTS))
+    """Whether upstream may write this entry of a checkpoint, after the model's own files."""
+    return any(each.fullmatch(name) for each in (_OPTIMIZER, _OTHER_STATE, _ACCELERATES_STATE, _BACKENDS_WEIGHTS))
 
 
-def lacks(checkpoint: Path, rank: int | None = None) -> list[Lack]:
-    """Empty if the checkpoint is whole. Given a `rank`, only that rank's RNG state is asked for."""
-    if not checkpoint.is_dir():
-        return [Lack("its folder", True)]
-    try:
-        return list(_lacks(checkpoint, rank))
-    except OSError as error:
-        return [Lack(f"files that can be read ({error})", True)]
+def is_upstreams_state(name: str, beside: Collection[str]) -> bool:
+    """As `is_training_state`, without the names that upstream would not have used beside those files."""
+    if re.fullmatch(r"optimizer(_\d+)?\.bin", name):
+        return any(each.startswith(("pytorch_model_fsdp", "random_states_")) for each in beside)
+    return not re.fullmatch(r"optimizer_\d[^/]*", name) and is_training_state(name.partition("/")[0])
 
 
-def _lacks(checkpoint: Path, rank: int | None) -> Iterator[Lack]:
+def holds_backends_weights(name: str) -> bool:
+    entry = name.partition("/")[0]
+    return entry.startswith("global_step") or bool(_BACKENDS_WEIGHTS.fullmatch(entry))
+
+
+def is_written_last(name: str) -> bool:
+    return name in (STATE, _ACCELERATES_LAST)
+
+
+def has_ended(checkpoint: Path) -> bool:
+    """Whether rank 0 got to the end of its part."""
+    return any(map(is_written_last, os.listdir(checkpoint)))
+
+
+def has_optimizer_state(checkpoint: Path) -> bool:
+    """Trainer loads none without the scheduler's, unless DeepSpeed does it."""
+    names = os.listdir(checkpoint)
+    return any(map(_OPTIMIZER.fullmatch, names)) and (_SCHEDULER in names or "latest" in names)
+
+
+def lacks_by_its_files(checkpoint: Path, rank: int | None) -> list[Lack]:
+    """Given a `rank`, only that rank's RNG state is asked for."""
     names = set(os.listdir(checkpoint))
-    if MARKER in names:
-        yield Lack(f"the end of its save ({MARKER} is still there)", True)
+    is_accelerates = checkpoint.name.startswith("checkpoint_") or _ACCELERATES_LAST in names
+    if STATE in names or not is_accelerates:
+        return list(_lacks(checkpoint, names, rank))
+    ends = [] if any(name.startswith("random_states_") for name in names) else [Lack(_ACCELERATES_LAST, True)]
+    return [*ends, *_cut_short(checkpoint, [path for path in checkpoint.glob("*") if path.is_file()])]
+
+
+def _lacks(checkpoint: Path, names: set[str], rank: int | None) -> Iterator[Lack]:
     try:
         folders.read_json(checkpoint / STATE)
     except (SaveError, FileNotFoundError):
         yield Lack(f"the end of {STATE}" if STATE in names else STATE, True)
     files = [path for pattern in ("*", "*/*") for path in checkpoint.glob(pattern) if path.is_file()]
-    if cut := [str(path.relative_to(checkpoint)) for path in files if _is_cut_short(path, checkpoint)]:
-        yield Lack(f"the end of {some(cut)}", True)
+    yield from _cut_short(checkpoint, files)
     job = _job(checkpoint, files)
     if absent := {*_absent_weights(checkpoint, files), *_absent_state(checkpoint, names, job)}:
         yield Lack(some(absent))
@@ -121,18 +135,30 @@ def _lacks(checkpoint: Path, rank: int | None) -> Iterator[Lack]:
             yield Lack(some(absent))
 
 
-def _is_cut_short(path: Path, checkpoint: Path) -> bool:
-    entry = path.relative_to(checkpoint).parts[0]
-    if not (is_training_state(entry) or folders.is_weight_file(path)):
-        return False  # the script's own
+def _cut_short(checkpoint: Path, files: list[Path]) -> Iterator[Lack]:
+    names = (path.relative_to(checkpoint) for path in files)
+    upstreams = [name for name in names if is_training_state(name.parts[0]) or folders.is_weight_file(name)]
+    if cut := [name for name in upstreams if name.suffix != ".json" and is_cut_short(checkpoint / name)]:
+        yield Lack(f"the end of {some(cut)}", True)
+
+
+def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
+    """People edit these files, so a size counts only where the format cannot show its own end."""
+    if path.suffix == ".json":
+        try:
+            folders.read_json(path)
+        except SaveError:
+            return True
     if path.suffix == ".safetensors":
         try:
             safetensors.read(path)
         except SaveError as error:
             return not isinstance(error, UnknownFormatError)
+    size = path.stat().st_size
+    if size < recorded_size and (path.suffix == ".distcp" or path.name == ".metadata" or size == 0):
+        return True
     if path.suffix not in _TORCH_SUFFIXES:
         return False
-    size = path.stat().st_size
     if size < _ZIP_END_BYTES:
         return size > 0 or path.suffix != ".distcp"  # a rank may have no tensors of its own
     with open(path, "rb") as file:

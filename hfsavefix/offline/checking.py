@@ -6,6 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
@@ -155,10 +156,10 @@ def _explain_absence(folder: Path, report: Report) -> None:
         report.add("bad-config", message, "the config is from another save.")
     elif stray:
         report.add("damaged-file", "There are weight shards, but no index.", check_side_files.CUT_SHORT)
-    elif discovery.unknown_in(folder) and not checkpoints.newest_first(folder):
+    elif discovery.unknown_in(folder) and not checkpoints.newest_first(checkpoints.run_folder(folder)):
         cause = "another program wrote its files, or the models are in subfolders."
         report.add("unknown-format", "The folder has no weight file that hfsavefix knows.", cause)
-    elif checkpoints.newest_first(folder):
+    elif checkpoints.newest_first(checkpoints.run_folder(folder)):
         report.add("no-weights", "The run has checkpoints, but no final model.", _why_no_model(folder))
     elif (folder / CONFIG).exists():
         cause = "a save stopped halfway: it was killed, or its generation config was refused."
@@ -169,7 +170,7 @@ def _explain_absence(folder: Path, report: Report) -> None:
 
 def _why_no_model(run: Path) -> str:
     """The checkpoints show whether FSDP had a part in it."""
-    saved = checkpoints.newest_first(run)
+    saved = checkpoints.newest_first(checkpoints.run_folder(run))
     if any(any(checkpoint.glob("pytorch_model_fsdp_*")) for checkpoint in saved):
         return f"{_STOPPED} Or it did: FSDP with a sharded state dict saves nothing, and gives no error."
     return _STOPPED if saved else f"{_STOPPED} FSDP with a sharded state dict also saves nothing."
@@ -189,11 +190,11 @@ def _check_manifest(folder: Path, deep: bool, report: Report) -> None:
 
 
 def _check_resuming(folder: Path, report: Report) -> None:
-    judgement = checkpoints.judge(folder)
+    judgement = catalogue.judge(folder)
     if judgement is None:
         return
     report.resumable = judgement.resumable
-    lines = [f"{torn.name} lacks {'; '.join(lacks)}." for torn, lacks in judgement.torn.items()]
+    lines = [f"{place.name} {why}." for place, why in judgement.passed_over.items()]
     verdict = (
         f"can resume from step {judgement.step}, in {judgement.checkpoint}"
         if judgement.resumable

@@ -1,4 +1,4 @@
-"""Chooses among the saves in a run folder: the highest whole step. File times play no part."""
+"""Chooses among the saves in a run folder: the latest run's highest complete step. File times play no part."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import filecmp
 from collections.abc import Iterator
 from pathlib import Path
 
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.offline import discovery, interrupted, likeness, records, rivals, side_files
 from hfsavefix.offline.discovery import Found, NoWeightsError
-from hfsavefix.storage import staging
+from hfsavefix.storage import staging, verify
 
 
 def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
@@ -31,12 +32,35 @@ def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_f
     return found
 
 
+def best_checkpoint(path: Path) -> Path:
+    """The one that the run in `path`, or the checkpoint at `path`, records as its best."""
+    is_checkpoint = checkpoints.is_checkpoint(path)
+    held = [catalogue.entry(path)] if is_checkpoint else catalogue.of_the_latest_run(catalogue.entries(path))[0]
+    name = next(filter(None, (catalogue.best_of(each.path) for each in held if each.is_finished)), None)
+    if name is None:
+        raise SaveError(f"{path} records no best checkpoint; a run needs metric_for_best_model. Leave out --best.")
+    best = (path.parent if is_checkpoint else path) / name
+    if not best.is_dir():
+        raise SaveError(f"The best checkpoint, {best}, is gone. Leave out --best, or name another checkpoint.")
+    return best
+
+
 class _Search:
     def __init__(self, path: Path, base: Path | None, thorough: bool, skip_own_files: bool) -> None:
         self.path, self.base, self.thorough, self.skip_own_files = path, base, thorough, skip_own_files
         self.remarks: list[str] = []
         self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
-        numbered = {child: number for child in path.iterdir() if (number := discovery.number_of(child))}
+        run = checkpoints.run_folder(path)
+        numbered = {child: number for child in run.iterdir() if (number := discovery.number_of(child))}
+        own, others = catalogue.of_the_latest_run(catalogue.entries(run))
+        self.latest = next((each for each in own if each.is_finished), None)
+        self.has_diverged = not all(each.is_finite for each in own)
+        for place, why in catalogue.reasons(
+            self.latest, [each for each in own if each.is_finished], others, {}
+        ).items():
+            self.remarks.append(f"{place} {why}.")
+            del numbered[place]
+        numbered = {place: number for place, number in numbered.items() if place not in {each.path for each in others}}
         numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
         highest_first = sorted(numbered, key=lambda place: (numbered[place], place), reverse=True)
         self.steps = {place: numbered[place][0] for place in highest_first if place.is_dir()}
@@ -51,6 +75,9 @@ class _Search:
                 raise
             own = None
             self.remarks.append(str(error))
+        if own and (why := self._why_not(own)):
+            self.remarks.append(f"{own.place} {why}.")
+            own = None
         own_step = self._recorded_step(own) if own else None
         for step, found in self._numbered(own, own_step):
             if own and own_step is None and self._is_final(own, found, step):
@@ -64,6 +91,18 @@ class _Search:
         if own and (others := [place for place in self.steps if place not in (own.stage, own.place)]):
             self.remarks.append(f"{others[0]}, because {own.place} is the latest whole save.")
         return own
+
+    def _why_not(self, own: Found) -> str | None:
+        """Why the latest checkpoint comes before the model in the folder itself, whatever their steps."""
+        run = self.latest and self.latest.run
+        if not run or own.stage or not records.describes(self.path, own.weight_files, deep=False):
+            return None
+        if run.earlier_model == catalogue.model_in(self.path):
+            return "was saved before the run last started"
+        may_be_spoilt = self.thorough and self.has_diverged and self.latest and self.latest.is_finite
+        if may_be_spoilt and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
+            return "holds NaN or infinite weights"
+        return None
 
     def _require_unmixed(self, own_step: int | None) -> None:
         """Some of a stage's subfolders may be in place, among weights that are not the stage's."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hfsavefix import backends
 from hfsavefix.backends import checkpoint_files
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
@@ -19,8 +20,9 @@ from hfsavefix.offline import records, rivals, side_files
 from hfsavefix.offline.side_files import Files
 from hfsavefix.storage import staging, verify
 
-_SHARD_FOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
-_NUMBERED = re.compile(r"(?:checkpoint-|_rescue-step-|global_step)(\d+)(?:-(\d+))?")
+_SHARD_FOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+|pytorch_model")
+_NUMBERED = re.compile(r"(?:checkpoint[-_]|_rescue-step-|global_step)(\d+)(?:-(\d+))?")
+_INSIDE_A_RUN = ("_rescue-", checkpoints.PREVIOUS)
 _PEFTS_OWN = re.compile(r"\.base_layer\.|\.lora_(embedding_)?[AB](\.|$)|^prompt_(encoder\.|embeddings$)")
 
 
@@ -52,7 +54,7 @@ class Found:
     def homes(self) -> list[Path]:
         """The save's folder, then those that it lies in, up to the run folder."""
         homes = [self.folder]
-        while _NUMBERED.fullmatch(homes[-1].name) or homes[-1].name.startswith("_rescue-"):
+        while _NUMBERED.fullmatch(homes[-1].name) or homes[-1].name.startswith(_INSIDE_A_RUN):
             homes.append(homes[-1].parent)
         return homes
 
@@ -123,9 +125,12 @@ def in_file(path: Path) -> Found:
 def in_folder(folder: Path, base: Path | None, thorough: bool, skip_own_files: bool = False) -> Iterator[Found | str]:
     """Each set of weights in one save's folder, best first, or else why it cannot be used."""
     home = folder.parent if _SHARD_FOLDER.fullmatch(folder.name) else folder
-    if (home / checkpoints.MARKER).exists():
-        yield f"{home} is marked as incomplete by {checkpoints.MARKER}."
-        return
+    if catalogue.is_interrupted(home):
+        checkpoint = catalogue.entry(home)
+        if not checkpoint.is_finished:
+            yield f"{home} is marked as incomplete by {checkpoints.MARKER}."
+            return
+        home, folder = checkpoint.contents, checkpoint.contents / folder.relative_to(home)
     sources, unread = list(sources_in(folder)), None
     has_any = False
     for source in sources:

@@ -37,12 +37,12 @@ from hfsavefix.plan import base_settings
 
 
 def recover(
-    source: Path, target: Path, base: str | os.PathLike[str] | None, options: Options, overwrite: bool
+    source: Path, target: Path, base: str | os.PathLike[str] | None, options: Options, overwrite: bool, best: bool
 ) -> Path:
     try:
         with quiet():
             source, base_folder = bases.snapshot(source).absolute(), _base_folder(base)
-            found = choosing.find(source, base_folder)
+            found = choosing.find(choosing.best_checkpoint(source) if best else source, base_folder)
             for reason in found.passed_over:
                 logger.warning(f"passed over: {reason}")
             logger.info(f"recovering from {found.place} ({found.kind})")

@@ -22,7 +22,18 @@ ARGUMENTS = "training_args.bin"
 MODULES = "modules.json"  # sentence-transformers' list of its parts
 _OF_TRAINING = (
     *(".*", "__pycache__", "runs", "wandb", "mlruns", "events.out.*", "zero_to_fp32.py", ARGUMENTS),
-    *("checkpoint-*", "tmp-checkpoint-*", "_rescue-*", "global_step*", "*.distcp", "*_states.pt", "rank*-of-*"),
+    *(
+        "checkpoint-*",
+        "checkpoint_[0-9]*",
+        checkpoints.RECORD,
+        checkpoints.PREVIOUS,
+        "tmp-checkpoint-*",
+        "_rescue-*",
+        "global_step*",
+        "*.distcp",
+        "*_states.pt",
+        "rank*-of-*",
+    ),
     *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
     *(f"{staging.PREFIX}*", staging.LOCK, f"{stale.ASIDE}*", manifest.MANIFEST),
 )

@@ -14,7 +14,7 @@ from hfsavefix.model.stand_ins import twin
 from hfsavefix.plan import architecture
 
 
-def left_empty(model: transformers.PreTrainedModel, stored: Collection[str]) -> dict[str, str]:
+def left_empty(model: Any, stored: Collection[str]) -> dict[str, str]:
     """The names that the loader would not fill, each with the stored name of the tensor that it is tied to.
 
     From 4.51 to 4.57 it puts each stored tensor into its own module, and then calls `tie_weights`. That copies in one

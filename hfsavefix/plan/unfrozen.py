@@ -13,14 +13,13 @@ from torch import nn
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
-from hfsavefix.model import wrappers
+from hfsavefix.model import optimizers, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.plan import base_settings
 
 _PEFT_PREFIX = "base_model.model."
 _TOWARDS_THE_BASE = ("base_model", "model", "base_layer", "token_adapter")  # the children of PEFT's modules that are
-_DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
 
 
 def _of_the_base(module: nn.Module, prefix: str = "") -> Tensors:
@@ -37,7 +36,8 @@ def ask_the_optimizer(inventory: Inventory, optimizer: Any) -> None:
     """Sets `requires_grad` of the base's stand-ins to whether they were trained. Scripts freeze and unfreeze later."""
     if optimizer is None or inventory.twin is None or not wrappers.has_adapter(inventory.twin):
         return
-    held, with_state = _held_by(optimizer)
+    held = {id(parameter) for group in optimizers.groups_of(optimizer) for parameter in group}
+    with_state = optimizers.with_state(optimizer)
     live = {name: inventory.weights[name] for name, t in inventory.stand_ins.items() if isinstance(t, nn.Parameter)}
     members = {name for name, weight in live.items() if id(weight.tensor) in held}
     for name in live.keys() & _of_the_base(inventory.twin).keys() if members else ():
@@ -46,17 +46,6 @@ def ask_the_optimizer(inventory: Inventory, optimizer: Any) -> None:
         is_chosen = len(members) < len(live) and (weight.is_split or not with_state)
         was_trained = stand_in.requires_grad or id(weight.tensor) in with_state or is_chosen
         stand_in.requires_grad_(name in members and was_trained and stand_in.is_floating_point())
-
-
-def _held_by(optimizer: Any) -> tuple[set[int], set[int]]:
-    """The ids of its parameters, and of those that it has state for."""
-    optimizer = optimizer.optimizer if wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer") else optimizer
-    for attribute in _DEEPSPEEDS_GROUPS:
-        if groups := getattr(optimizer, attribute, None):
-            return {id(parameter) for group in groups for parameter in group}, set()
-    held = {id(parameter) for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
-    state = getattr(optimizer, "state", {})
-    return held, {id(parameter) for parameter, slots in state.items() if slots and id(parameter) in held}
 
 
 def names(model: Any, with_embeddings: bool = True) -> list[str]:

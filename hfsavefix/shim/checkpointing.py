@@ -10,18 +10,19 @@ from pathlib import Path
 from transformers import Trainer
 
 from hfsavefix import context, trainers
-from hfsavefix.checkpoints import choosing, committing
-from hfsavefix.context import Folder
+from hfsavefix.checkpoints import choosing, of_trainer, rotation
+from hfsavefix.context import Folder, Kind
 from hfsavefix.shim import registry
 
 
 def train(
     wrapped: Callable, trainer: Trainer, resume_from_checkpoint: object = None, *args: object, **kwargs: object
 ) -> object:
-    if trainers.has_stock_checkpoints(trainer):
-        trainers.session_of(trainer, None).sign_in()
-        resume_from_checkpoint = choosing.for_resuming(trainer, resume_from_checkpoint, registry.options.timeout)
-    return wrapped(trainer, resume_from_checkpoint, *args, **kwargs)
+    if not trainers.has_stock_checkpoints(trainer):
+        return wrapped(trainer, resume_from_checkpoint, *args, **kwargs)
+    trainers.session_of(trainer, None).sign_in()
+    with of_trainer.resuming(trainer, resume_from_checkpoint, registry.options.timeout) as chosen:
+        return wrapped(trainer, chosen, *args, **kwargs)
 
 
 def get_last_checkpoint(wrapped: Callable, folder: Folder) -> str | None:
@@ -36,7 +37,7 @@ def save_checkpoint(
 ) -> object:
     if not trainers.has_stock_checkpoints(trainer) or context.current().postponed is not None:
         return wrapped(trainer, model, trial, *args, **kwargs)
-    with committing.protected(trainer, trial, registry.options.timeout):
+    with of_trainer.protected(trainer, trial, registry.options.timeout):
         return wrapped(trainer, model, trial, *args, **kwargs)
 
 
@@ -47,9 +48,6 @@ def postpone(wrapped: Callable, *args: object, **kwargs: object) -> None:
 
 
 def sort(wrapped: Callable, *args: object, **kwargs: object) -> list[str]:
-    """transformers 5's function, from which rotation takes its list."""
-    return committing.counted(wrapped(*args, **kwargs), kwargs.get("best_model_checkpoint"))  # type: ignore[arg-type]
-
-
-def sort_method(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> list[str]:
-    return committing.counted(wrapped(trainer, *args, **kwargs), trainer.state.best_model_checkpoint)
+    """The function, or before transformers 5 the method, from which rotation takes its list."""
+    now, ordered = context.current(), wrapped(*args, **kwargs)
+    return rotation.offered(ordered, now.folder) if now.kind is Kind.CHECKPOINT and now.folder else ordered

@@ -30,6 +30,7 @@ _TRAINER = f"{_IN_TRAINER}:Trainer"
 _UTILS = "transformers.trainer_utils"
 _JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
 _LOGGERS = "transformers.integrations.integration_utils"
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
 _FSDP = "accelerate.utils.fsdp_utils"
 _NEURON_TRAINERS = (
     "optimum.neuron.trainers:AugmentTrainerForNeuronMixin",
@@ -90,7 +91,7 @@ WRAPS = (
     # Checkpoints
     Wrap(f"{_TRAINER}.train", "checkpointing:train", _CHECKPOINT),
     Wrap(f"{_TRAINER}._save_checkpoint", "checkpointing:save_checkpoint", _CHECKPOINT),
-    Wrap(f"{_TRAINER}._sorted_checkpoints", "checkpointing:sort_method", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._sorted_checkpoints", "checkpointing:sort", _CHECKPOINT),
     Wrap(f"{_UTILS}:rotate_checkpoints", "checkpointing:postpone", _CHECKPOINT, (_IN_TRAINER,)),
     Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort", _CHECKPOINT),
     Wrap(f"{_UTILS}:get_last_checkpoint", "checkpointing:get_last_checkpoint", _CHECKPOINT, (_UTILS, _IN_TRAINER)),
@@ -98,6 +99,8 @@ WRAPS = (
     Wrap(f"{_JIT}.on_pre_optimizer_step", "signals:within_a_step", _CHECKPOINT),
     Wrap(f"{_JIT}.on_step_end", "signals:at_step_end", _CHECKPOINT),
     Wrap(f"{_JIT}.on_epoch_end", "signals:at_epoch_end", _CHECKPOINT),
+    Wrap(f"{_ACCELERATOR}.save_state", "loops:save_state", _CHECKPOINT),
+    Wrap(f"{_ACCELERATOR}.load_state", "loops:load_state", _CHECKPOINT),
     # These change nothing. They tell the wrappers below what kind of call is under way.
     Wrap(f"{_TRAINER}.train", "announcing:train", (*_SAVING, *_CHECKPOINT)),
     Wrap(f"{_TRAINER}._save_checkpoint", "announcing:checkpoint", _SAVING),
@@ -113,8 +116,9 @@ WRAPS = (
     Wrap("peft.peft_model:PeftModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
     Wrap("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
     Wrap("peft.tuners.lora.model:LoraModel.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
-    Wrap("accelerate.accelerator:Accelerator.get_state_dict", "saving:get_state_dict", _PRETRAINED),
-    Wrap("accelerate.accelerator:Accelerator.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
+    Wrap(f"{_ACCELERATOR}.get_state_dict", "saving:get_state_dict", _PRETRAINED),
+    Wrap(f"{_ACCELERATOR}.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
+    Wrap(f"{_ACCELERATOR}.save_model", "loops:save_model", _PRETRAINED),
     *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
     *(Wrap(function, wrapper, ("safe-write",), (_IN_TRAINER,)) for function, wrapper in _UPLOADS.items()),
     # Resume and load-best

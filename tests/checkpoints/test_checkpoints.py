@@ -13,7 +13,7 @@ from frontends.test_push import hub  # noqa: F401
 from support import SINGLE, TRANSFORMERS, Lab, read_json, refusal, slow, warnings_in
 
 import hfsavefix
-from hfsavefix.formats import checkpoints
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.formats.checkpoints import MARKER, STATE
 from hfsavefix.selftest import resuming, scripts, training
 from hfsavefix.selftest.setups import Setup
@@ -74,15 +74,15 @@ def test_a_run_killed_during_a_checkpoint_resumes_from_the_one_before(lab, setup
         assert stock.results[0][0] == 4 and stock.results[0][1] != losses
     else:
         assert "FileNotFoundError" in stock.logs[0]
-        assert checkpoints.judge(lab.folder / "stock").step == 2  # stock's files show it, without a marker
+        assert catalogue.judge(lab.folder / "stock").step == 2  # stock's files show it, without a marker
 
     assert lab.start(run, setup, fixed=True, dies=dies).codes == [-signal.SIGKILL] * 2
     assert steps_in(lab.folder / "run") == [2, 4] and (lab.folder / "run/checkpoint-4" / MARKER).exists()
     resumed = lab.run(run, setup, fixed=True, resume=True)
     assert resumed.results == [[2, losses]] * 2
     (warning,) = warnings_in("\n".join(resumed.logs))
-    assert "checkpoint-4 is incomplete" in warning and "Resuming from checkpoint-2" in warning
-    assert steps_in(lab.folder / "run") == [6] and checkpoints.judge(lab.folder / "run").torn == {}
+    assert "checkpoint-4, which lacks the end" in warning and "resuming from run/checkpoint-2, step 2" in warning
+    assert steps_in(lab.folder / "run") == [6] and catalogue.judge(lab.folder / "run").passed_over == {}
 
 
 def fresh(*damage):
@@ -94,6 +94,7 @@ def fresh(*damage):
 
 
 def choose(setup, base):
+    """Among checkpoints without a record, as stock and release 0.2 wrote them."""
     resuming.build(setup, base, output_dir="whole", max_steps=3, save_steps=1).train()
     stock_last = transformers.trainer_utils.get_last_checkpoint
     hfsavefix.apply()
@@ -114,13 +115,14 @@ def choose(setup, base):
     assert "checkpoint-1, checkpoint-3" in refusal(lambda: resume("run/last-checkpoint"))
     fresh(*((step, MARKER) for step in (1, 2, 3)))
     assert last("run") is None
-    with pytest.raises(ValueError, match="no whole checkpoint"):
+    with pytest.raises(ValueError, match="no complete checkpoint"):
         resume(True)
     # What a user has stripped on purpose still resumes, as on stock.
     fresh((3, "rng_state.pth"), (3, "optimizer.pt"), (3, "scheduler.pt"))
     assert resume(True) == 3
     fresh(*((step, "optimizer.pt") for step in (1, 2, 3)))
-    assert resume(True) == 3
+    assert "no complete checkpoint" in refusal(lambda: resume(True))
+    assert resume("run/checkpoint-3") == 3
     fresh(*((step, STATE) for step in (1, 2, 3)))  # as a loop of the script's own would leave them
     assert last("run") == "run/checkpoint-3"
 
@@ -130,8 +132,8 @@ def test_which_checkpoint_a_run_resumes_from(lab):
 
 
 def rotate(setup, base):
-    hfsavefix.apply()
     resuming.build(setup, base, output_dir="whole", max_steps=3, save_steps=1).train()
+    hfsavefix.apply()
 
     def train(resume, steps, **settings):
         resuming.build(setup, base, max_steps=steps, save_steps=1, **settings).train(resume)
@@ -144,7 +146,7 @@ def rotate(setup, base):
     names = set(os.listdir("run/checkpoint-3"))
     assert "notes.txt" in names and not names & {MARKER, "rng_state_7.pth"}
     fresh((2, MARKER))
-    assert train(True, 4, save_total_limit=3) == [1, 2, 3, 4]  # three whole ones
+    assert train(True, 4, save_total_limit=3) == [1, 3, 4]  # the torn one goes first
     assert train(True, 5, save_total_limit=3) == [3, 4, 5]
 
     # A torn one of a later step must not take the place that rotation keeps for the last.
@@ -160,7 +162,7 @@ def rotate(setup, base):
     trainer.compute_metrics = lambda _: {"score": -trainer.state.global_step}
     trainer.add_callback(scripts.AtStep(4, lambda: seen.extend(steps_in("run"))))
     trainer.train()
-    assert seen == [1, 3, 9]
+    assert seen == [1, 3]
 
 
 @pytest.mark.slow
@@ -181,13 +183,13 @@ def on_own_disk(setup, base, resume=None):
 def test_ranks_on_separate_disks_choose_the_same_checkpoint(lab):
     setup = Setup("ddp", ranks_per_node=1)
     _, losses = lab.run(on_own_disk, setup).results[0]
-    assert [checkpoints.judge(lab.folder / f"node{node}/run").step for node in (0, 1)] == [3, 3]
+    assert [catalogue.judge(lab.folder / f"node{node}/run").step for node in (0, 1)] == [3, 3]
     for resume, step, damage in (
         ("last", 2, ["1/run/checkpoint-3"]),
         (True, 1, ["1/run/checkpoint-3", "0/run/checkpoint-2"]),
     ):
         for folder in damage:
-            (lab.folder / f"node{folder}" / MARKER).touch()
+            (lab.folder / f"node{folder}/optimizer.pt").unlink()
         assert lab.run(on_own_disk, setup, resume=resume).results == [[step, losses]] * 2
 
 
@@ -205,8 +207,8 @@ def on_rank_0_alone(setup, base):
 @pytest.mark.slow
 def test_rank_0_may_have_hfsavefix_or_write_a_checkpoint_alone(lab):
     lab.run(on_rank_0_alone, DDP)
-    judgement = checkpoints.judge(lab.folder / "run")
-    assert judgement.step == 2 and list(judgement.torn.values()) == [["rng_state_1.pth"]]
+    judgement = catalogue.judge(lab.folder / "run")
+    assert judgement.step == 2 and list(judgement.passed_over.values()) == ["lacks rng_state_1.pth"]
 
 
 def fail_on_rank_1(setup, base):
@@ -224,7 +226,7 @@ def fail_on_rank_1(setup, base):
 @pytest.mark.slow
 def test_a_failure_on_one_rank_raises_on_all_and_costs_no_checkpoint(lab):
     lab.run(fail_on_rank_1, DDP)
-    assert steps_in(lab.folder / "run") == [2, 4] and checkpoints.judge(lab.folder / "run").step == 2
+    assert steps_in(lab.folder / "run") == [2, 4] and catalogue.judge(lab.folder / "run").step == 2
 
 
 def terminated(setup, base, fixed, signalled_at, resume=None, **settings):
@@ -260,7 +262,7 @@ def test_ranks_agree_on_one_step_after_sigterm(lab):
     assert len(read_json(lab.folder / "run/checkpoint-2" / STATE)["log_history"]) == 1
     later = lab.run(terminated, setup, fixed=True, signalled_at=[3, 4], resume=True)
     assert [(step, since[-2:]) for step, since in later.results] == [(4, losses[2:4])] * 2
-    assert steps_in(lab.folder / "run") == [2, 4] and checkpoints.judge(lab.folder / "run").torn == {}
+    assert steps_in(lab.folder / "run") == [2, 4] and catalogue.judge(lab.folder / "run").passed_over == {}
 
 
 def push(setup, base):
@@ -296,8 +298,8 @@ def cut_short(path):
 def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
     lab.run(on_stock, setup)
     checkpoint = lab.folder / "run/checkpoint-2"
-    assert checkpoints.judge(checkpoint) == checkpoints.judge(lab.folder / "run") == (True, checkpoint, 2, {})
-    assert checkpoints.judge(lab.base(setup)) is None
+    assert catalogue.judge(checkpoint) == catalogue.judge(lab.folder / "run") == (True, checkpoint, 2, {})
+    assert catalogue.judge(lab.base(setup)) is None
     needless = ("config.json", "generation_config.json", "training_args.bin")
     for path in [
         path for path in checkpoint.rglob("*") if path.is_file() and path.name not in needless and path.suffix != ".py"
@@ -306,7 +308,7 @@ def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
         for damage in (Path.unlink,) if path.name in ("latest", ".metadata") else (Path.unlink, cut_short):
             damage(path)
             is_optional = path.name == "scheduler.pt" and setup.backend == "zero3" and damage is Path.unlink
-            assert checkpoints.judge(checkpoint).resumable == is_optional, (path, damage)
+            assert catalogue.judge(checkpoint).resumable == is_optional, (path, damage)
             path.write_bytes(content)
 
 

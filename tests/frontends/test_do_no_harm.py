@@ -31,7 +31,7 @@ from support import (
 )
 
 import hfsavefix
-from hfsavefix.formats import checkpoints
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import stale
@@ -66,7 +66,7 @@ def checkpoint_on_a_slow_disk(setup, base):
 @pytest.mark.slow
 def test_a_rank_that_has_arrived_may_take_longer_than_the_timeout(lab):
     lab.run(checkpoint_on_a_slow_disk, DDP)
-    assert checkpoints.judge(lab.folder / "run")[2:] == (2, {})
+    assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
 
 
 def checkpoint_where_only_node_0_has_the_mount(setup, base):
@@ -307,7 +307,7 @@ def save_without_a_store(setup, base):
 def test_a_process_group_without_a_store(lab, setup):
     lab.run(save_without_a_store, setup)
     lab.assert_right(setup)
-    assert checkpoints.judge(lab.folder / "run")[2:] == (2, {})
+    assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
 
 
 def save_an_offloaded_model(setup, base):
@@ -509,7 +509,7 @@ def copy_each_checkpoint(setup, base):
 
 def test_an_overridden_push_gets_a_finished_checkpoint(lab):
     lab.run(copy_each_checkpoint, SINGLE)
-    assert checkpoints.judge(lab.folder / "copies")[2:] == (2, {})
+    assert catalogue.judge(lab.folder / "copies")[2:] == (2, {})
 
 
 def save_unsharded_over_older_files(setup, base):

@@ -1,0 +1,58 @@
+"""What a record says of a live run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.record import Run
+from hfsavefix.model import names, optimizers
+
+# By Trainer or Accelerator: what it has resumed from, and then its start in each folder.
+_starts: weakref.WeakKeyDictionary[object, tuple[Entry | None, dict[Path, Run]]] = weakref.WeakKeyDictionary()
+
+
+def note_start(owner: object, resumed: Path | None) -> None:
+    _starts[owner] = None if resumed is None else catalogue.entry(resumed), {}
+
+
+def run_of(owner: object, folder: Path) -> Run:
+    """Worked out at the first checkpoint, when the folder still holds what it held at the start."""
+    resumed, runs = _starts.setdefault(owner, (None, {}))
+    if folder not in runs:
+        runs[folder] = catalogue.next_run(folder, resumed)
+    return runs[folder]
+
+
+def backend_of(accelerator: Any) -> str:
+    kind, state = accelerator.distributed_type.value, accelerator.state
+    if kind == "DEEPSPEED":
+        return f"zero{state.deepspeed_plugin.zero_stage}"
+    if kind == "FSDP":
+        return f"fsdp{getattr(state.fsdp_plugin, 'fsdp_version', 1)}"
+    return "xla" if kind in ("XLA", "TPU") else "ddp" if accelerator.num_processes > 1 else "single"
+
+
+def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None]]:
+    """None for one that is not the model's."""
+    known = {id(each): name for name, each in names.without_wrappers(dict(model.named_parameters())).items()}
+    return [[known.get(id(parameter)) for parameter in group] for group in optimizers.groups_of(optimizer)]
+
+
+@torch.no_grad()
+def are_finite(models: Iterable[nn.Module]) -> bool:
+    """This rank's part of what is trained."""
+    ends: dict[torch.device, list[torch.Tensor]] = {}
+    for parameter in (each for model in models for each in model.parameters() if each.requires_grad):
+        part = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
+        is_plain = type(part) in (torch.Tensor, nn.Parameter) and part.layout == torch.strided and not part.is_meta
+        if is_plain and part.numel() and part.is_floating_point() and part.element_size() > 1:
+            ends.setdefault(part.device, []).extend(end.float() for end in part.aminmax())  # NaN reaches both
+    return all(bool(torch.stack(values).isfinite().all()) for values in ends.values())  # one wait for each device

@@ -1,0 +1,142 @@
+"""Trainer's checkpoints and resumes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from transformers import Trainer, TrainerCallback, TrainerState
+
+from hfsavefix import context, trainers
+from hfsavefix.checkpoints import catalogue, choosing, committing, facts, replacing
+from hfsavefix.checkpoints.record import Record
+from hfsavefix.context import Context, Kind
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats import folder as folders
+from hfsavefix.log import logger
+from hfsavefix.plan import planning
+from hfsavefix.ranks.session import Session
+
+_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
+
+
+@contextlib.contextmanager
+def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterator[None]:
+    """Surrounds upstream's `_save_checkpoint`. Its calls to rotate and to push wait for the commit."""
+    args, folder = trainer.args, trainers.checkpoint_folder(trainer, trial)
+    session = trainers.session_of(trainer, timeout)
+    if session.size > 1 and not _all_ranks_come(trainer, trial, session):
+        session, steps = Session(), committing.marked(folder) if args.should_save else contextlib.nullcontext()
+    else:
+        # Without the optimizer and the RNG, only a rank that saves writes to its disk.
+        leads = args.should_save or not (args.save_only_model or args.local_process_index)
+        run, described = functools.partial(facts.run_of, trainer, folder.parent), functools.partial(_facts, trainer)
+        is_finite = functools.partial(facts.are_finite, [trainers.model_of(trainer)])
+        checkpoint = committing.Checkpoint(folder, replacing.TRAINERS, leads, run, described, is_finite)
+        steps = committing.protected(checkpoint, session)
+    postponed: list[Callable[[], object]] = []
+    with committing.meeting(session, "_save_checkpoint()", folder):
+        writing = Context(Kind.CHECKPOINT, trainer, folder, postponed)
+        with steps, context.entered(writing), _postponing(trainer, postponed):
+            yield
+        with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
+            for call in postponed:
+                call()
+
+
+def _facts(trainer: Trainer) -> Record:
+    args, is_cut = trainer.args, trainers.is_cut_by_transformers(trainer.model)
+    return Record(
+        step=trainer.state.global_step,
+        backend="distributed" if is_cut else facts.backend_of(trainer.accelerator),
+        ranks=args.world_size,
+        batch_size=int(trainer._train_batch_size),
+        accumulation=int(args.gradient_accumulation_steps),
+        parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),
+    )
+
+
+@contextlib.contextmanager
+def _postponing(trainer: Trainer, postponed: list[Callable[[], object]]) -> Iterator[None]:
+    """Notes the calls to rotate and to push. On the instance, so that an override's own work waits too."""
+
+    def note(method: Callable, *args: object, **kwargs: object) -> None:
+        postponed.append(functools.partial(method, *args, **kwargs))
+
+    names = [name for name in ("_rotate_checkpoints", "_push_from_checkpoint") if hasattr(trainer, name)]
+    own = {name: vars(trainer)[name] for name in names if name in vars(trainer)}
+    vars(trainer).update({name: functools.partial(note, getattr(trainer, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(trainer, name)
+        vars(trainer).update(own)
+
+
+def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
+    """They do if the training loop asks, or if upstream's checkpoint has a collective."""
+    is_cut = trainers.is_cut_by_transformers(trainer.model)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_cut or trainers.on_xla():
+        return True
+    stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", "transformers.trainer")
+    # Under DDP, a run in which only some ranks have hfsavefix is right as it is.
+    return (stores_flos or trainers.is_asked_to_checkpoint(trainer)) and not session.inactive_ranks()
+
+
+@contextlib.contextmanager
+def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator[object]:
+    """Collective. Surrounds `train`, and yields what that gets in place of `resume_from_checkpoint`."""
+    is_named = bool(given) and isinstance(given, (str, os.PathLike))
+    asked = Path(given) if is_named else None  # type: ignore[arg-type]
+    chosen = _chosen(trainer, asked, timeout) if is_named or given is True else None
+    facts.note_start(trainer, chosen)
+    handler, finder = trainer.callback_handler, _FindsTheBest(chosen)
+    handler.callbacks = [finder, *handler.callbacks] if chosen else handler.callbacks
+    try:
+        yield given if chosen in (None, asked) else str(chosen)
+    finally:
+        handler.callbacks = [callback for callback in handler.callbacks if callback is not finder]
+
+
+def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path | None:
+    args, session = trainer.args, trainers.session_of(trainer, timeout)
+    folder = Path(args.output_dir or "") if asked is None else asked.parent
+    lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
+    has_own_loader = not all(planning.is_code_of(trainer, name, "transformers.trainer") for name in _LOADERS)
+    chooser = choosing.Chooser(folder, choosing.TRAINERS, session, lists, args.process_index, has_own_loader)
+    with committing.meeting(session, "train() with resume_from_checkpoint", Path(args.output_dir or "")):
+        chosen = chooser.choose(asked)
+        if chosen is None:
+            return None
+        # Rank 0 first, since another node may share its disk.
+        for turn, is_mine in (("rank 0", session.rank == 0), ("each node", lists)):
+            if is_mine:
+                replacing.put_back(chosen, replacing.TRAINERS)
+            session.wait(f"put back by {turn}")
+    if session.rank == 0 and not has_own_loader and not checkpoints.has_optimizer_state(chosen):
+        logger.warning(f"{chosen} lacks the state of the optimizer or of the schedule, so neither is restored")
+    return chosen
+
+
+class _FindsTheBest(TrainerCallback):
+    """The checkpoint records the path of the best one, which is stale if the folder has been moved or copied."""
+
+    def __init__(self, resumed: Path | None) -> None:
+        self.resumed = resumed
+
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        name = self.resumed and catalogue.best_of(self.resumed)
+        if not (self.resumed and name):
+            return
+        beside = self.resumed.with_name(name)
+        recorded = Path(folders.read_json(self.resumed / checkpoints.STATE)["best_model_checkpoint"])
+        if beside.is_dir():
+            state.best_model_checkpoint = str(beside) if beside.resolve() != recorded.resolve() else str(recorded)
+        elif not recorded.is_dir():
+            state.best_model_checkpoint = None
+            if state.is_world_process_zero:
+                logger.warning(f"the best checkpoint, {name}, is gone, so only a better one can be loaded at the end")

@@ -1,0 +1,118 @@
+"""The marker of a checkpoint under way, and the record of a finished one. See docs/checkpoint-record.md."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import TypeVar
+
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.checkpoints import MARKER, RECORD
+from hfsavefix.storage import disk
+
+FORMAT_VERSION = 1
+_NOTICE = "This checkpoint is being written, or its run died. Do not resume from it.\n"
+T = TypeVar("T")
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One start of a run, and what its folder held then. That orders checkpoints without file times."""
+
+    id: str = ""  # a resume inherits it
+    start: int = 0  # higher than that of every checkpoint that the folder held
+    earlier_runs: list[str] = field(default_factory=list)
+    unrecorded_up_to: int = -1  # the highest step among those of them without a record
+    began_unrecorded: bool = False  # it goes on from one of those
+    earlier_model: str = ""  # the CRC-32 of the manifest of the model that was saved in the folder
+
+
+@dataclass(frozen=True)
+class Record:
+    run: Run = field(default_factory=Run)
+    nonces: list[str] = field(default_factory=list)  # of each marker that this folder has had, the latest last
+    step: int = 0
+    backend: str = ""
+    ranks: int = 1
+    batch_size: int = 0  # on each rank; 0 if unknown
+    accumulation: int = 1
+    parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
+    finite: bool = True
+    files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
+    spare_files: list[str] = field(default_factory=list)  # the other weights and configs that upstream wrote
+    disks: dict[str, list[str]] = field(default_factory=dict)  # if there are several: by first rank, the files on each
+
+    def files_of(self, rank: int | None) -> list[list[str]]:
+        """The sets of files of which a folder must hold one, to serve this rank or else any."""
+        if not self.disks or rank is None:
+            return list(self.disks.values()) or [list(self.files)]
+        return [self.disks[max((first for first in self.disks if int(first) <= rank), key=int)]]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """transformers' own, and that of release 0.2, say none of this."""
+
+    run: Run = field(default_factory=Run)
+    nonces: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)  # files that were there already, and are not upstream's
+
+
+def from_json(kind: type[T], values: object) -> T:
+    """Raises ValueError unless each field has the type of its default."""
+    defaults = kind()
+    if not isinstance(values, dict):
+        raise ValueError(f"{kind.__name__} is not an object")
+    known = {each.name: values[each.name] for each in fields(defaults)}  # type: ignore[arg-type]
+    if "run" in known:
+        known["run"] = from_json(Run, known["run"])
+    if wrong := [name for name, value in known.items() if type(value) is not type(getattr(defaults, name))]:
+        raise ValueError(f"{wrong[0]} has another type")
+    return kind(**known)
+
+
+def read(folder: Path) -> Record | None:
+    """None if there is none that this release can read. The checkpoint is then judged by its files."""
+    with contextlib.suppress(SaveError, OSError, LookupError, ValueError, TypeError):
+        values = folders.read_json(folder / RECORD)
+        record = from_json(Record, values)
+        for name in (*record.files, *record.spare_files):
+            folders.inside(folder, name, folder / RECORD)
+        is_consistent = all(
+            int(rank) >= 0 and set(names) <= record.files.keys() for rank, names in record.disks.items()
+        )
+        if values["format_version"] == FORMAT_VERSION and is_consistent and (not record.disks or "0" in record.disks):
+            return record
+    return None
+
+
+def write(folder: Path, record: Record) -> None:
+    _replace(folder / RECORD, folders.json_bytes({"format_version": FORMAT_VERSION, **asdict(record)}))
+
+
+def read_marker(folder: Path) -> Marker | None:
+    if not (folder / MARKER).exists():
+        return None
+    with contextlib.suppress(SaveError, OSError, LookupError, ValueError):
+        return from_json(Marker, json.loads(folders.read_bytes(folder / MARKER).partition(b"\n")[2]))
+    return Marker()
+
+
+def write_marker(folder: Path, marker: Marker) -> None:
+    _replace(folder / MARKER, (_NOTICE + json.dumps(asdict(marker)) + "\n").encode())
+
+
+def _replace(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f"_{path.name}-{os.getpid()}-{new_id()}")
+    disk.write_synced(temporary, content)
+    disk.move(temporary, path)
+    disk.sync(path.parent)

@@ -1,0 +1,172 @@
+"""Writes over a checkpoint's folder on one disk, so that a kill at any moment leaves the earlier write or the new one.
+
+The folder is never renamed, and only upstream's files are touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fnmatch
+import functools
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import record as records
+from hfsavefix.checkpoints.catalogue import ALL_MOVED
+from hfsavefix.checkpoints.record import Marker, Record, Run
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats import folder as folders
+from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, RECORD
+from hfsavefix.log import logger
+from hfsavefix.storage import disk
+from hfsavefix.storage.manifest import MANIFEST
+
+_PROBE = "_probe-hfsavefix"
+Versions = dict[str, tuple[int, int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What one kind of upstream save writes, beside the state of training."""
+
+    model_files: tuple[str, ...]  # patterns
+    is_replaceable: bool = True  # other code writes nothing that belongs to one step, and would not be put back
+
+    def has(self, name: str) -> bool:
+        return checkpoints.is_training_state(name.partition("/")[0]) or self.is_of_the_model(name)
+
+    def is_of_the_model(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, each) and name.count("/") == each.count("/") for each in self.model_files)
+
+
+_WEIGHTS = (*folders.MODEL_ENTRIES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *folders.ADAPTER_ENTRIES)
+_CONFIGS = (folders.CONFIG, folders.ADAPTER_CONFIG, MANIFEST)
+TRAINERS = Layout(
+    (*_WEIGHTS, *_CONFIGS, *(f"*/{name}" for name in (*folders.ADAPTER_ENTRIES, folders.ADAPTER_CONFIG)))
+)
+
+
+def versions(folder: Path) -> Versions:
+    """Of its files, and of those one level down."""
+    found = {}
+    for path in (*folder.glob("[!_]*"), *folder.glob("[!_]*/*")):
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.name not in (MARKER, RECORD):
+                status = path.stat()
+                found[path.relative_to(folder).as_posix()] = status.st_ino, status.st_size, status.st_mtime_ns
+    return found
+
+
+def begin(folder: Path, run: Run, layout: Layout, nonce: str) -> Marker | None:
+    """Marks the folder, and moves a finished write aside. None on a mount where the marker would stay for good."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not can_delete(folder):
+        return None
+    put_back(folder, layout)
+    old, record = records.read_marker(folder), records.read(folder)
+    present = versions(folder).keys()
+    if old and catalogue.is_interrupted(folder):
+        _remove(folder, _of_the_attempt(folder, old, layout))
+        previous = set()
+    elif record:
+        previous = {RECORD, *present & {*record.files, *record.spare_files}}
+        previous |= set(filter(layout.is_of_the_model, present)) if record.run.id != run.id else set()
+    else:
+        previous = _by_their_names(present, layout) if checkpoints.has_ended(folder) else set()
+    nonces = dict.fromkeys([*(record.nonces if record else ()), *(old.nonces if old else ()), nonce])
+    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, versions(folder).keys() - previous)))
+
+    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
+    is_kept = previous and layout.is_replaceable and disk.can_rename(folder)
+    if is_kept:
+        (folder / PREVIOUS).mkdir()
+    records.write_marker(folder, marker)
+    if is_kept:
+        _move(sorted(previous), folder, folder / PREVIOUS)
+        disk.write_synced(folder / PREVIOUS / ALL_MOVED, b"")
+        disk.sync(folder / PREVIOUS)
+    else:
+        _remove(folder, previous)
+    return marker
+
+
+def put_back(folder: Path, layout: Layout) -> None:
+    """If a write over a finished one was interrupted. A kill in here leaves the rest to the next call."""
+    marker, previous = records.read_marker(folder), folder / PREVIOUS
+    if marker is None or not previous.is_dir() or not catalogue.is_interrupted(folder):
+        return
+    if (previous / ALL_MOVED).exists():
+        _remove(folder, _of_the_attempt(folder, marker, layout))
+        (previous / ALL_MOVED).unlink()
+    _move([*versions(previous), *[RECORD] * (previous / RECORD).exists()], previous, folder)
+    disk.sync(folder)
+    (folder / MARKER).unlink()
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def written(folder: Path, before: Versions, layout: Layout) -> tuple[dict[str, int], list[str]]:
+    """What upstream has written since: the sizes of the files that a resume needs, and the names of the others."""
+    sizes = {name: new[1] for name, new in versions(folder).items() if layout.has(name) and new != before.get(name)}
+    has_own_weights = any(map(checkpoints.holds_backends_weights, sizes))  # which the backend's loader reads
+    spare = [n for n in sizes if layout.is_of_the_model(n) and (has_own_weights or Path(n).name in _CONFIGS)]
+    return {name: size for name, size in sizes.items() if name not in spare}, spare
+
+
+def finish(folder: Path, record: Record | None) -> None:
+    if record:
+        records.write(folder, record)
+    (folder / MARKER).unlink(missing_ok=True)
+    disk.sync(folder)
+    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
+
+
+def _of_the_attempt(folder: Path, marker: Marker, layout: Layout) -> set[str]:
+    present = versions(folder).keys()
+    return set(filter(layout.has, present)) - set(marker.kept) if marker.nonces else _by_their_names(present, layout)
+
+
+def _by_their_names(present: Collection[str], layout: Layout) -> set[str]:
+    """Without a list of ours. An override may call its own files much as upstream does."""
+    return {name for name in present if layout.is_of_the_model(name) or checkpoints.is_upstreams_state(name, present)}
+
+
+def _move(names: list[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # a node that did not see our marker is doing the same
+            disk.move(source / name, target / name)
+    _remove_empty_folders(source, names)
+
+
+def _remove(folder: Path, names: Collection[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    _remove_empty_folders(folder, names)
+
+
+def _remove_empty_folders(folder: Path, names: Collection[str]) -> None:
+    """Upstream tells a backend's checkpoint by its folder."""
+    for name in {name.partition("/")[0] for name in names if "/" in name}:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder / name)
+
+
+def can_delete(folder: Path) -> bool:
+    probe = folder / _PROBE
+    with contextlib.suppress(FileExistsError):
+        probe.touch(exist_ok=False)
+    try:
+        probe.unlink(missing_ok=True)
+    except OSError as error:
+        _warn_once(error.strerror)
+        return False
+    return True
+
+
+@functools.cache
+def _warn_once(cause: str | None) -> None:
+    logger.warning(f"this filesystem cannot delete files ({cause}), so a torn checkpoint is known only by its files")

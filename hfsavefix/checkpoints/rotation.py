@@ -1,0 +1,20 @@
+"""Rotation stays upstream's. This edits the list from which it deletes, so that a run keeps a good checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hfsavefix.checkpoints import catalogue
+
+
+def offered(ordered: list[str], written: Path) -> list[str]:
+    """From upstream's list, which has the first to go first. `written` has just been finished."""
+    held = {name: catalogue.entry(Path(name)) for name in ordered}
+    own = catalogue.entry(written)
+    spared = set()
+    if not own.is_finite:
+        same_run, _ = catalogue.of_the_run(own.run, held.values())
+        spared = {next((each.path for each in same_run if each.is_finished and each.is_finite), None)}
+    rest = sorted((name for name in ordered if held[name].path not in spared), key=lambda name: held[name].is_finished)
+    # Upstream spares the last, which may be an earlier run's, with a higher step.
+    return [name for name in rest if name == rest[-1] or Path(name).resolve() != written.resolve()]

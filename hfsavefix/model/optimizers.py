@@ -1,0 +1,27 @@
+"""The model's own parameters that an optimizer trains."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from hfsavefix.model import wrappers
+
+_DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
+
+
+def _inner(optimizer: Any) -> Any:
+    return optimizer.optimizer if wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer") else optimizer
+
+
+def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
+    optimizer = _inner(optimizer)
+    own = next(filter(None, (getattr(optimizer, attribute, None) for attribute in _DEEPSPEEDS_GROUPS)), None)
+    return own or [group["params"] for group in getattr(optimizer, "param_groups", ())]
+
+
+def with_state(optimizer: object) -> set[int]:
+    """The ids of those for which it keeps state under the parameter itself."""
+    held = {id(parameter) for group in groups_of(optimizer) for parameter in group}
+    return {id(key) for key, slots in getattr(_inner(optimizer), "state", {}).items() if slots and id(key) in held}
