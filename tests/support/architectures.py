@@ -141,10 +141,19 @@ def distance(found, expected):
     return float((found - expected).abs().max() / expected.abs().max())
 
 
+def never_trained(model, inputs):
+    """The LoRA of layers whose weight the model reads without calling them. It gets no gradient, so it stays zero."""
+    idle = {module for name, module in model.named_modules() if name.endswith("lora_B.default")}
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: idle.discard(module)):
+        answer(model, inputs)
+    return {module.weight for module in idle}
+
+
 def perturb(parameters, model, inputs):
     before, generator = answer(model, inputs), torch.Generator().manual_seed(random.getrandbits(32))
+    skipped = never_trained(model, inputs)
     for parameter in parameters:
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter not in skipped:
             parameter.data += torch.randn(parameter.shape, generator=generator) / 10
     assert distance(answer(model, inputs), before) > 100 * TOLERANCE, "the perturbation hardly shows"
 
