@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from hfsavefix.errors import SaveError
-from hfsavefix.resume import restore
+from hfsavefix.resume import optimizer_slots, restore
 
 _OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
 
@@ -37,8 +37,9 @@ def save(trainer: Trainer, folder: Path) -> None:
     from transformers.distributed.checkpoint import save_optimizer_distributed
 
     assert trainer.lr_scheduler is not None
-    with _as_save_error(folder):
-        save_optimizer_distributed(*_model_and_optimizer(trainer), str(folder / _OPTIMIZER))
+    model, optimizer = _model_and_optimizer(trainer)
+    with _as_save_error(folder), optimizer_slots.at_step_zero(model, optimizer):
+        save_optimizer_distributed(model, optimizer, str(folder / _OPTIMIZER))
     if trainer.args.should_save:
         torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER)
 
@@ -50,16 +51,24 @@ def load(trainer: Trainer, folder: Path) -> bool:
     from transformers.distributed.checkpoint import load_optimizer_distributed
 
     assert trainer.lr_scheduler is not None
-    with _as_save_error(folder):
-        load_optimizer_distributed(*_model_and_optimizer(trainer), str(folder / _OPTIMIZER))
+    model, optimizer = _model_and_optimizer(trainer)
+    with _as_save_error(folder), optimizer_slots.only_for(_names_with_state(folder / _OPTIMIZER), model, optimizer):
+        load_optimizer_distributed(model, optimizer, str(folder / _OPTIMIZER))
     trainer.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
     return True
 
 
-def _model_and_optimizer(trainer: Trainer) -> tuple[torch.nn.Module, object]:
+def _names_with_state(shards: Path) -> set[str]:
+    from torch.distributed.checkpoint import FileSystemReader
+
+    keys, prefix = FileSystemReader(shards).read_metadata().state_dict_metadata, "optimizer.state."
+    return {key.removeprefix(prefix).rpartition(".")[0] for key in keys if key.startswith(prefix)}
+
+
+def _model_and_optimizer(trainer: Trainer) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     assert trainer.model is not None
     restore.reshard(trainer.model)  # state is named by the parameters, and an evaluation leaves gathered copies
-    return trainer.model, getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
+    return trainer.model, optimizer_slots.inner(trainer.optimizer)
 
 
 @contextlib.contextmanager

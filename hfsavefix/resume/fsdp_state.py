@@ -1,14 +1,13 @@
-"""Loads those parts of an FSDP checkpoint that accelerate leaves as they were, or refuses to read."""
+"""Loads those weights of an FSDP checkpoint that accelerate leaves as they were, or refuses to read."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
@@ -23,88 +22,61 @@ from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.resume import restore
+from hfsavefix.resume import fsdp_optimizer, prompt_encoders, restore
 
-if TYPE_CHECKING:
-    from accelerate.utils import FullyShardedDataParallelPlugin as Plugin
-
-OPTIMIZER = "optimizer_0"  # accelerate's names
-_MODEL = "pytorch_model_fsdp"
-
-
-def _is_fsdp2(plugin: Plugin) -> bool:
-    return getattr(plugin, "fsdp_version", 1) == 2
-
-
-def load_optimizer(
-    plugin: Plugin, optimizer: torch.optim.Optimizer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]
-) -> bool:
-    """Collective. Returns False, having changed nothing, where accelerate does it right.
-
-    `dcp.load` reads only what it is asked for, and accelerate asks for what a new optimizer has, which is nothing.
-    `holds` says whether the installed accelerate has a trait.
-    """
-    if plugin.state_dict_type == StateDictType.FULL_STATE_DICT or not (checkpoint / OPTIMIZER).is_dir():
-        return False
-    is_sharded = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
-    if is_sharded and holds("FSDP1's optimizer is initialised"):  # our diff
-        return False
-    reader = dcp.FileSystemReader(checkpoint / OPTIMIZER)
-    if "optimizer" in reader.read_metadata().state_dict_metadata:  # torch 2.2 stores one without tensors as a blob
-        return False
-    if _is_fsdp2(plugin):
-        if holds("FSDP2's optimizer is initialised"):
-            return False
-        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
-
-        inner = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's
-        state = {"optimizer": get_optimizer_state_dict(model, inner)}  # which first gives it a state of zeros
-        dcp.load(state, storage_reader=reader)
-        set_optimizer_state_dict(model, inner, state["optimizer"])
-        return True
-
-    # A local checkpoint's optimizer is sharded too.
-    with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
-        state = {"optimizer": {**FSDP.optim_state_dict(model, optimizer), "state": _room_for_state(model, reader)}}
-        dcp.load(state, storage_reader=reader)
-        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state["optimizer"]))
-    return True
-
-
-def _room_for_state(model: nn.Module, reader: dcp.FileSystemReader) -> dict[str, Any]:
-    """A place for each entry that the checkpoint has, cut as its parameter is."""
-    metadata, room = reader.read_metadata(), dict[str, Any]()
-    shards = {name.removeprefix("_orig_mod."): tensor for name, tensor in model.state_dict().items()}
-    for key, entry in metadata.state_dict_metadata.items():
-        _, part, *path = metadata.planner_data[key]
-        if part != "state":
-            continue
-        value, like = None, shards.get(path[0].removeprefix("_orig_mod."))
-        if isinstance(entry, dcp.TensorStorageMetadata):
-            dtype = entry.properties.dtype
-            fits = like is not None and len(entry.size) > 0 and (like.size(), like.dtype) == (entry.size, dtype)
-            value = like.clone() if like is not None and fits else torch.empty(entry.size, dtype=dtype)
-        holder = room
-        for name in path[:-1]:
-            holder = holder.setdefault(name, {})
-        holder[path[-1]] = value
-    return room
+_MODEL = "pytorch_model_fsdp"  # accelerate's name
 
 
 def load_model(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]) -> bool:
     """Collective. Returns False, having changed nothing, where transformers does it right."""
     plugin = trainer.accelerator.state.fsdp_plugin
     if wrappers.is_a(wrappers.bare(model), "peft", "PeftModel"):
-        # Older releases write one rank's shards of the adapter as its full state dict.
-        is_mixed = plugin.state_dict_type == StateDictType.FULL_STATE_DICT
-        is_mixed = is_mixed and not holds("FSDP2's adapter is gathered")
-        return (is_mixed or not _is_fsdp2(plugin)) and _load_adapters(model, checkpoint)
+        is_full = plugin.state_dict_type == StateDictType.FULL_STATE_DICT
+        if any(config.is_prompt_learning for config in wrappers.bare(model).peft_config.values()):  # type: ignore[operator]
+            is_gathered = fsdp_optimizer.is_fsdp2(plugin) and is_full and holds("FSDP2's adapter is gathered")
+            return _load_prompts(model, checkpoint, is_gathered)
+        if not fsdp_optimizer.is_fsdp2(plugin):
+            is_beyond_upstream = True
+        elif is_full:
+            # Older releases write one rank's shards of the adapter as its full state dict.
+            is_beyond_upstream = not holds("FSDP2's adapter is gathered")
+        else:
+            is_beyond_upstream = _has_weights_of_the_base(model, checkpoint)
+        return is_beyond_upstream and _load_adapters(model, checkpoint)
     local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
     # Before torch 2.6, the file opens only by unpickling all that it names.
     if plugin.state_dict_type != StateDictType.LOCAL_STATE_DICT or not local.is_file() or torch.__version__ < "2.6":
         return False
     _load_local(model, local)
     return True
+
+
+def _load_prompts(model: nn.Module, checkpoint: Path, is_gathered: bool) -> bool:
+    """Only a gathered FSDP2 checkpoint holds a prompt encoder, and torch fails on PEFT's second name for a tensor."""
+    if not is_gathered:
+        if prompt_encoders.of(wrappers.bare(model)):
+            raise SaveError(
+                f"{checkpoint} holds only the output of the prompt encoder, as FSDP saves it, so it cannot be loaded "
+                "into this model. For inference, use PeftModel.from_pretrained. To resume or load the best step, "
+                "train with DDP, DeepSpeed, or FSDP2 with FULL_STATE_DICT and the newest accelerate."
+            )
+        return False
+    weights, stored = claiming.claim(model).inventory(model).weights, torch_zip.read(checkpoint / f"{_MODEL}.bin")
+    names = [name for name in stored if name in weights]
+    if not names or any(stored[name].spec.shape != weights[name].spec.shape for name in names):
+        raise SaveError(f"{checkpoint} does not fit this model's prompts. Is it another model's checkpoint?")
+    restore.reshard(model)
+    for name in names:
+        restore.store(weights[name], stored[name].read())
+    return True
+
+
+def _has_weights_of_the_base(model: nn.Module, checkpoint: Path) -> bool:
+    """Whether an adapter's file holds weights that were unfrozen by hand. accelerate's shards leave those out."""
+    live = claiming.claim(model).inventory(model).weights  # PEFT renames its own tensors, but not the base's
+    return any(
+        live.keys() & stored.keys() for stored in restore.adapters_in(checkpoint, wrappers.bare(model)).values()
+    )
 
 
 @torch.no_grad()
@@ -156,7 +128,7 @@ def _sharded_tensors_allowed() -> contextlib.AbstractContextManager[object]:
 
 def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
     inventory, peft_model = claiming.claim(model).inventory(model), wrappers.bare(model)
-    if not inventory.weights or any(config.is_prompt_learning for config in peft_model.peft_config.values()):  # type: ignore[operator]
+    if not inventory.weights:
         return False
     values: Tensors = {}
     for adapter, stored in _stored_adapters(peft_model, checkpoint):

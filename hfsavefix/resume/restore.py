@@ -23,6 +23,7 @@ from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.plan import layout
 from hfsavefix.plan.layout import Step
+from hfsavefix.resume import prompt_encoders
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -147,9 +148,10 @@ def _restore_adapters(
     clean = {name: tensor_names.without_wrappers(stored, source.weights.keys()) for name, stored in found.items()}
     has_wrappers = wrappers.has_wrappers(model)
     is_wrapped = has_wrappers or any(clean[name].keys() != found[name].keys() for name in found)
+    encoders = {name: prompt_encoders.read(folder, model, name) for name in found}
     # Upstream loads right only a PeftModel's adapter that lies in the folder itself, and takes any names for it.
     is_beyond_upstream = not is_peft or any(
-        (folder / name).is_dir() or _is_foreign(clean[name], source) for name in found
+        (folder / name).is_dir() or encoders[name] or _is_foreign(clean[name], source) for name in found
     )
     if not found or not ((prefixes and is_wrapped) or (renames and is_beyond_upstream)):
         return False
@@ -157,6 +159,7 @@ def _restore_adapters(
     target = source.sharing if has_wrappers else model
     for adapter, stored in clean.items():
         values = {name if is_peft else name.removeprefix(_PEFT_PREFIX): each.read() for name, each in stored.items()}
+        values.update(encoders[adapter])
         result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
         if not values or len(result.unexpected_keys) >= len(values):
             raise SaveError(f"{folder} holds no tensors of the adapter {adapter!r}. Use another checkpoint.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -22,6 +23,15 @@ def build(setup: Setup, base: str, **overrides: Any) -> Any:
     settings = {"max_steps": STEPS, "optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
     settings.update({"save_strategy": "steps", "save_steps": 2, **overrides})
     return training.build(setup, base, model=model, rows=ROWS, **settings)
+
+
+def digest(model: Any) -> str:
+    """Of the bits of this rank's part of the weights."""
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # after an evaluation, FSDP2 shows gathered copies
+            module.reshard()
+    parts = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in model.parameters()]
+    return hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
 
 
 def train_through(setup: Setup, base: str) -> dict[str, Any]:

@@ -42,6 +42,9 @@ _SHARDING = (
     "torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel:XlaFullyShardedDataParallel",
     "deepspeed.runtime.engine:DeepSpeedEngine",
 )
+# Nor does this method, which is only handed an equal state that JSON can hold.
+_SAVE_STATE = "transformers.trainer_callback:TrainerState.save_to_json"
+_UNPINNED = (*_SHARDING, _SAVE_STATE)
 
 FIXES = {
     "ddp-unwrap": Fix("a model wrapped by DDP or torch.compile is saved with prefixed keys"),
@@ -81,6 +84,7 @@ _SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-f
 _LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint")
 _CHECKPOINT, _PRETRAINED, _XLA = ("safe-checkpoint",), ("save-pretrained",), ("xla-fsdp",)
 _SKIP_BATCHES = "accelerate.data_loader:skip_first_batches"
+_FSDP_IN = (_FSDP, "accelerate.utils", "accelerate.accelerator", _IN_TRAINER)
 _SKIP_BATCHES_IN = ("accelerate.data_loader", "accelerate", _IN_TRAINER)
 
 # Of two wrappers of one function, the earlier is the outer.
@@ -120,8 +124,14 @@ WRAPS = (
     Wrap(f"{_TRAINER}._load_best_model", "loading:load_best_model", (*_LOADING, *_XLA)),
     Wrap(f"{_TRAINER}._save_optimizer_and_scheduler", "loading:save_optimizer", _CHECKPOINT),
     Wrap(f"{_TRAINER}._load_optimizer_and_scheduler", "loading:load_optimizer", _CHECKPOINT),
-    Wrap(f"{_FSDP}:load_fsdp_optimizer", "loading:load_fsdp_optimizer", ("fsdp-resume",), (_IN_TRAINER,)),
-    Wrap(_SKIP_BATCHES, "loading:skip_first_batches", _CHECKPOINT, _SKIP_BATCHES_IN),
+    Wrap(f"{_TRAINER}._save_checkpoint", "loading:save_checkpoint", _CHECKPOINT),
+    Wrap(_SAVE_STATE, "loading:save_state", _CHECKPOINT),
+    Wrap(f"{_FSDP}:save_fsdp_optimizer", "fsdp_optimizer:save", ("fsdp-resume",), _FSDP_IN),
+    Wrap(f"{_FSDP}:load_fsdp_optimizer", "fsdp_optimizer:load", ("fsdp-resume",), _FSDP_IN),
+    # The position in the data. By now, `checkpointing:train` has chosen the checkpoint.
+    Wrap(f"{_TRAINER}.train", "positioning:train", _CHECKPOINT),
+    Wrap(f"{_TRAINER}._save_optimizer_and_scheduler", "positioning:save_optimizer", _CHECKPOINT),
+    Wrap(_SKIP_BATCHES, "positioning:skip_first_batches", _CHECKPOINT, _SKIP_BATCHES_IN),
     # Wrapped and compiled models
     Wrap(f"{_TRAINER}.__init__", "unwrapping:init", ("ddp-unwrap",)),
     Wrap(f"{_TRAINER}._wrap_model", "unwrapping:wrap_model", ("ddp-unwrap",)),
@@ -157,7 +167,7 @@ WRAPS = (
 
 def pinned(fix: str) -> list[str]:
     """The functions whose code decides whether the fix knows an installation."""
-    wrapped = {wrap.function for wrap in WRAPS if fix in wrap.fixes and not wrap.function.startswith(_SHARDING)}
+    wrapped = {wrap.function for wrap in WRAPS if fix in wrap.fixes and not wrap.function.startswith(_UNPINNED)}
     return sorted({*wrapped, *FIXES[fix].also_pins})
 
 

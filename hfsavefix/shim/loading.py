@@ -1,21 +1,16 @@
-"""The wrappers of resume and load-best."""
+"""The wrappers of resume and load-best, and of the saves that those need more from."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerState, TrainingArguments
 
 from hfsavefix import trainers
-from hfsavefix.resume import distributed_state, restore
+from hfsavefix.resume import distributed_state, prompt_encoders, restore, state_json
 from hfsavefix.shim import pins, registry
-
-if TYPE_CHECKING:
-    import torch
-    from accelerate import Accelerator
-    from accelerate.utils import FullyShardedDataParallelPlugin as Plugin
 
 
 def _restored(trainer: Trainer, model: Any, folder: Path) -> bool:
@@ -46,19 +41,17 @@ def load_best_model(wrapped: Callable, trainer: Trainer) -> None:
         wrapped(trainer)
 
 
-def load_fsdp_optimizer(
-    wrapped: Callable,
-    plugin: Plugin,
-    accelerator: Accelerator,
-    optimizer: torch.optim.Optimizer,
-    model: torch.nn.Module,
-    folder: str,
-    **newer: object,
-) -> None:
-    from hfsavefix.resume import fsdp_state
+def save_checkpoint(
+    wrapped: Callable, trainer: Trainer, model: object, trial: object, *args: object, **kwargs: object
+) -> object:
+    result = wrapped(trainer, model, trial, *args, **kwargs)
+    if trainers.has_stock_checkpoints(trainer):
+        prompt_encoders.save(trainer, trainers.checkpoint_folder(trainer, trial))
+    return result
 
-    if not fsdp_state.load_optimizer(plugin, optimizer, model, Path(folder), pins.holds):
-        wrapped(plugin, accelerator, optimizer, model, folder, **newer)
+
+def save_state(wrapped: Callable, state: TrainerState, *args: object, **kwargs: object) -> object:
+    return wrapped(state_json.with_plain_values(state), *args, **kwargs)
 
 
 def _is_cut(model: object) -> bool:
@@ -83,11 +76,3 @@ def save_optimizer(wrapped: Callable, trainer: Trainer, output_dir: str) -> None
 def load_optimizer(wrapped: Callable, trainer: Trainer, checkpoint: str | None) -> None:
     if checkpoint is None or not (_is_cut(trainer.model) and distributed_state.load(trainer, Path(checkpoint))):
         wrapped(trainer, checkpoint)
-
-
-def skip_first_batches(wrapped: Callable, dataloader: object, *args: object, **kwargs: object) -> object:
-    """Older releases of accelerate forget the epoch here, so a resume in a later epoch reads the first one's order."""
-    rest = wrapped(dataloader, *args, **kwargs)
-    if hasattr(rest, "iteration") and hasattr(dataloader, "iteration"):
-        rest.iteration = dataloader.iteration
-    return rest

@@ -79,11 +79,9 @@ def test_a_resume_is_exact_and_the_best_step_is_loaded(lab, name):
     setup = MATRIX[name]
     if name == "fsdp1-local:all" and version("torch") < (2, 6):
         pytest.skip("needs torch 2.6")
-    # Several ranks of accelerate 0.28 shuffle with the global RNG, whose state at an epoch's start is not saved.
-    step = 2 if version("accelerate") < (0, 29) and setup.ranks > 1 else 4
     through = lab.run(train, setup, fixed=True).results[0]
     assert through["end"] == through["best"] != through["last"]
-    resumed = lab.run(train, setup, fixed=True, resume=f"run/checkpoint-{step}").results[0]
+    resumed = lab.run(train, setup, fixed=True, resume="run/checkpoint-4").results[0]
     assert resumed["last"] == through["last"]
     assert resumed["end"] == through["best"]
 

@@ -1,0 +1,14 @@
+"""A count over the ranks, made in the training loop with the group that training uses."""
+
+from __future__ import annotations
+
+import torch
+from transformers import Trainer
+
+
+def ranks_that(agree: bool, trainer: Trainer) -> int:
+    """Collective. How many ranks have passed True."""
+    if trainer.args.world_size == 1:
+        return int(agree)
+    vote = torch.tensor(float(agree), device=trainer.accelerator.device)
+    return int(trainer.accelerator.reduce(vote, "sum").item())
