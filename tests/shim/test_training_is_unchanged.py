@@ -12,7 +12,7 @@ import torch
 from support import CHECKPOINTS, EVERY_BACKEND, FULL, GATHER, SHARDED, TRANSFORMERS, named, tensors, trained
 
 import hfsavefix
-from hfsavefix.selftest import scripts, training
+from hfsavefix.selftest import models, scripts, training
 from hfsavefix.selftest.setups import Setup
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 3}
@@ -157,7 +157,7 @@ def test_resume_with_renamed_tensors(lab, model):
 
 def count_calls_in_a_step(setup, base):
     hfsavefix.apply()
-    trainer, calls = training.build(setup, base, max_steps=3), []
+    trainer, calls = training.build(setup, base, max_steps=3, rows=3 * models.ROWS), []  # all in one epoch
     ours = tuple(str(path) for path in Path(hfsavefix.__file__).parent.iterdir() if path.name != "selftest")
 
     def watch(frame, event, _):
