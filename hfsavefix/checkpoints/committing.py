@@ -25,7 +25,7 @@ from hfsavefix.formats import checkpoints
 from hfsavefix.ranks.session import RanksMissingError, Session
 from hfsavefix.storage import disk
 
-_RANK_IN_NAME = re.compile(r"(?:rng_state_|random_states_|__|rank_?)(\d+)")
+_RANK_IN_NAME = re.compile(r"(?:rng_state_|_rng_|random_states_|__|rank_?)(\d+)")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,10 @@ OF_A_PROJECT = "checkpoints"  # the subfolder in which accelerate numbers them
 _ARGUMENTS = "training_args.bin"
 _SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(\.pt.*|\.bin|_\d+.*)?|global_step\d+")
-_OTHER_STATE = re.compile(r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json")
+_OTHER_STATE = re.compile(
+    r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json"
+    r"|epoch_start_rng_\d+\.json|prompt_encoder\.safetensors"  # these two are ours
+)
 _ACCELERATES_STATE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl|(scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
 )

@@ -18,7 +18,7 @@ import transformers
 from hfsavefix.selftest.launcher import NO_CLOUD
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OUR_RECORDS = {"hfsavefix.json", "hfsavefix-checkpoint.json"}
+OUR_RECORDS = {"hfsavefix.json", "hfsavefix-checkpoint.json", "epoch_start_rng_0.json"}
 ENVIRONMENT = {
     **NO_CLOUD,
     "HF_HUB_OFFLINE": "1",

@@ -722,7 +722,9 @@ def _read(path):
 
 
 def is_ours(path):
-    return path.name == MANIFEST or stale.ASIDE in path.parts
+    return (
+        path.name.startswith((MANIFEST, "hfsavefix-checkpoint.json", "epoch_start_rng_")) or stale.ASIDE in path.parts
+    )
 
 
 def contents(root):

@@ -16,7 +16,7 @@ from support import TRANSFORMERS, Lab, program_script, read_json, tensors
 from support.program_script import ADDED, DROPPED, UMASK
 from support.programs import OVERRIDES
 
-RECORDS = ("hfsavefix.json", "hfsavefix-checkpoint.json")
+RECORDS = ("hfsavefix.json", "hfsavefix-checkpoint.json", *(f"epoch_start_rng_{rank}.json" for rank in range(4)))
 ASIDE = "_replaced-hfsavefix"
 WEIGHTS = {
     "full": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
