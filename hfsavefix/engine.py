@@ -111,7 +111,7 @@ def _publish(save: Save, written: Written) -> int | None:
     has_files = written.specs or save.session.rank == save.roles.coordinator  # upstream may write on one node only
     publishes = save.publishes and has_files and not job.exporter.only_reads
     if publishes and isinstance(place, Stage):
-        base = job.base_record or base_settings.record(save.inventory.twin)
+        base = job.base_record or base_settings.record(save.inventory.twin, save.inventory.has_another_base)
         size = publish.seal(place, written.digests, job.step, _read_from(job), base)
     save.session.wait("sealed")  # so every publisher has a verified, durable copy before any is published
     if publishes and isinstance(place, Stage):

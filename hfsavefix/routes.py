@@ -26,7 +26,7 @@ from hfsavefix.job import Place, SaveJob
 from hfsavefix.model import fetching, schedule, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.plan import assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
+from hfsavefix.plan import against_the_base, assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
 from hfsavefix.plan.planning import Files, Plan, Share
 from hfsavefix.ranks.session import Session
 from hfsavefix.roles import Roles
@@ -61,7 +61,7 @@ class Save:
         if listed is not source and self.job.options.merge_lora:
             return merging.merged(listed)
         unfrozen.ask_the_optimizer(listed, self.job.optimizer)
-        return listed
+        return against_the_base.marked(listed) if self.publishes else listed
 
 
 def choose(job: SaveJob) -> list[str]:

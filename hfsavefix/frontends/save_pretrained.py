@@ -33,6 +33,7 @@ _STREAMED_WITH = {"safe_serialization": True, "save_original_format": True, "pus
 _NO_MATTER = ("max_shard_size", "save_function", "token", "save_peft_format")
 _gathered_elsewhere: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _fully_tuned: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of the model
 
 
 class _PretrainedExporter(Exporter):
@@ -82,8 +83,10 @@ def note_gathered_elsewhere(model: nn.Module) -> None:
     _gathered_elsewhere[id(wrappers.bare(model))] = wrappers.bare(model)
 
 
-def note_training(model: nn.Module) -> None:
-    """A model that is trained without an adapter is the base of none."""
+def note_training(model: nn.Module, trainer: object = None) -> None:
+    """A model that is trained without an adapter is the base of none. With one, the Trainer knows what is trained."""
+    if trainer is not None:
+        _trainers[id(wrappers.bare(model))] = trainer
     if wrappers.has_adapter(model := wrappers.bare(model)):
         for module in model.modules():
             _fully_tuned.pop(id(module), None)
@@ -107,7 +110,7 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     limit = all_options.parse(max_shard_size=size).max_shard_bytes if size and claim.is_split else None
     options = options._replace(dtype=None, max_shard_bytes=limit or options.max_shard_bytes)
     exporter = _PretrainedExporter(upstream, model, folder, arguments)
-    job = SaveJob(model, Path(folder).absolute(), options, exporter, claim)
+    job = SaveJob(model, Path(folder).absolute(), options, exporter, claim, optimizer=_optimizer_of(model))
     if now.kind is Kind.OVERRIDE:
         return _save_for_an_override(now, job, arguments)
     if id(model) not in _fully_tuned and not wrappers.has_adapter(model):  # it may be the base of an adapter there
@@ -121,6 +124,11 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
         engine.save(job, session_of(claim, options))
         return True
     return _save_sharded(job, claim.inventory(model), arguments) or _save_as_on_stock(upstream, job, folder, arguments)
+
+
+def _optimizer_of(model: nn.Module) -> object:
+    trainer = _trainers.get(id(wrappers.bare(model)))
+    return trainer.optimizer if trainer and wrappers.bare(trainer.model) is wrappers.bare(model) else None
 
 
 def _is_an_adapter(job: SaveJob) -> bool:

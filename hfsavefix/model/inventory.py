@@ -38,6 +38,7 @@ class Inventory:
     live: nn.Module | None = None
     computed: dict[Weight, Computed] = field(default_factory=dict)
     base_folder: Path | None = None  # of a merged model: its base's files, whose config it keeps
+    has_another_base: bool = False  # the model under its adapter is not the one in the files that it names
 
     @property
     def sharing(self) -> nn.Module | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import base_model, foreign
+from hfsavefix.formats import folder as folders
 
 _LARGE = (*foreign.SUFFIXES, ".ot", ".tflite", ".mlmodel", ".onnx_data", ".npz", ".tar", ".zip")
 
@@ -29,6 +31,10 @@ def with_weights(base: str | os.PathLike[str], revision: str | None = None) -> P
     """Of a model on the Hub, the weights in one format are downloaded too."""
     if os.path.isdir(base):
         return snapshot(Path(base))
+    cached = base_model.on_this_machine(base, revision)
+    with contextlib.suppress(SaveError, OSError):  # offline, the Hub's client would miss even the model card
+        if cached and any(map(folders.read_weights, folders.model_entries(cached)[:1])):
+            return cached
     patterns = ("model*.safetensors", "pytorch_model*.bin")
     for pattern in patterns:
         place = _download(base, revision, allow_patterns=[pattern])

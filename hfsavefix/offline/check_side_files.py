@@ -82,6 +82,9 @@ def _check_parts(files: Files, report: Report) -> None:
             if module["path"] and kind != "Normalize":  # it has no files
                 is_learnt = kind in ("Dense", "LayerNorm", "Transformer")
                 (needs_weights if is_learnt else needs_files)[module["path"]] = MODULES
+                config = f"{module['path']}/{folders.CONFIG}"
+                if kind == "Dense" and config not in files and any(n.startswith(module["path"]) for n in files):
+                    report.add("missing-file", f"{files[MODULES]} needs {config}, which is not there.", _NOT_COPIED)
     with contextlib.suppress(SaveError, OSError, LookupError):
         for part, kind in folders.read_json(files[PIPELINE]).items():
             if part.startswith("_"):  # not a part, but the pipeline's own class

@@ -62,7 +62,8 @@ def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
         for top in (place, place.parent):  # a named adapter lies in a subfolder of its save
             recorded = listed(top).get(entry.relative_to(top).as_posix())
             if recorded and state_of(entry, recorded, deep=True) is State.AS_SAVED:
-                return manifest.base_in(top)
+                record = manifest.base_in(top)
+                return record if record is None or top == place else {**record, "active": []}
     return None
 
 

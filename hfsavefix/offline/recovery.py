@@ -50,6 +50,7 @@ def recover(
             _guard(source, found, files, target, overwrite)
             _require_undamaged(found, files)
             if options.merge_lora:
+                _require_the_active_adapter(source, found)
                 engine.save(_merging_job(found, files, base, target.absolute(), options))
             else:
                 engine.save(_job(found, files, is_adapter, base_folder, target.absolute(), options))
@@ -153,6 +154,16 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
     return SaveJob(inventory, target, options, FilesExporter(write))
 
 
+def _require_the_active_adapter(source: Path, found: Found) -> None:
+    active = (records.base_of_adapter(found.stage, found.folder) or {}).get("active")
+    if isinstance(active, list) and active not in ([], ["default"]) and source.is_dir():
+        raise SaveError(
+            f"{found.folder} holds several adapters, and the model answered with {some(map(str, active))}. Name the "
+            f"subfolder of the one to merge, or {found.place.name} for the default one. To merge several, use "
+            "hfsavefix.save(..., merge_lora=True) on the live model."
+        )
+
+
 def _merging_job(
     found: Found, files: Files, base: str | os.PathLike[str] | None, target: Path, options: Options
 ) -> SaveJob:
@@ -178,8 +189,8 @@ def _merging_job(
         if not base:
             raise SaveError(f"{problem}. Pass --base with that model, or with this folder to merge into it anyway.")
         logger.warning(f"{problem}. They are merged into, as --base asks")
-    # Subfolders hold other adapters, and the model card speaks of this one.
-    own = {n: p for n, p in files.items() if not folders.entry_point(p.parent) or "/" not in n}
+    # Some subfolders hold other adapters, and the model card speaks of this one.
+    own = {n: p for n, p in files.items() if "/" not in n or not (p.parent / ADAPTER_CONFIG).exists()}
     own = side_files.completed(
         {n: p for n, p in own.items() if n not in (ADAPTER_CONFIG, CONFIG, "README.md")}, [place], CONFIG
     )

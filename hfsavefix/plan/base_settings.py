@@ -30,7 +30,7 @@ def base_folder(model: Any) -> Path | None:
     return base_model.on_this_machine(getattr(model, "name_or_path", None), revision)
 
 
-def record(adapted: Any) -> Settings | None:
+def record(adapted: Any, has_another_base: bool) -> Settings | None:
     """For the manifest of an adapter: a fingerprint of its base, and the changes to each config. See manifest.md."""
     model = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
     if not wrappers.has_adapter(adapted) or not isinstance(model, transformers.PreTrainedModel):
@@ -38,7 +38,13 @@ def record(adapted: Any) -> Settings | None:
     base = base_folder(model)
     configs = {CONFIG: model.config, GENERATION_CONFIG: getattr(model, "generation_config", None)}
     changes = {name: _changes_to(config, base, name) for name, config in configs.items() if config is not None}
-    return {"fingerprint": base and base_model.fingerprint(base), "changes": changes}
+    fingerprint = "unsaved" if has_another_base else base and base_model.fingerprint(base)
+    return {"fingerprint": fingerprint, "changes": changes, "active": _active_adapters(adapted)}
+
+
+def _active_adapters(adapted: Any) -> list[str]:
+    layers = (module for module in adapted.modules() if wrappers.is_a(module, "peft", "BaseTunerLayer"))
+    return sorted({name for layer in layers for name in getattr(layer, "active_adapters", ())})
 
 
 def _changes_to(config: Any, base: Path | None, file_name: str) -> Settings:

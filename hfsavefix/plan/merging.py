@@ -27,6 +27,11 @@ _PEFTS_LAYERS = ("BaseTunerLayer", "ModulesToSaveWrapper", "AuxiliaryTrainingWra
 
 
 def require_mergeable(model: Any) -> None:
+    if not wrappers.has_adapter(model) and any(map(wrappers.has_adapter, model.modules())):
+        raise SaveError(
+            f"only a part of this {type(model).__name__} has the adapter, so it cannot be merged as it is. Save it, "
+            "and run `hfsavefix recover FOLDER DST --merge-lora`"
+        )
     if not wrappers.has_adapter(model):
         raise SaveError(f"merge_lora=True needs a model with a LoRA adapter, and this {type(model).__name__} has none")
     for name, config in model.peft_config.items():
@@ -52,24 +57,32 @@ def _is_pefts(module: nn.Module) -> bool:
     return any(wrappers.is_a(module, "peft", kind) for kind in _PEFTS_LAYERS)
 
 
-def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
-    """`base_folder` has the base's files, if it is not the one that the model was loaded from."""
-    adapted: Any = inventory.twin
-    base = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
-    name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
+def _base_of(adapted: Any) -> Any:
+    return adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
+
+
+def without_the_adapter(adapted: nn.Module) -> Any:
+    """A twin of the plain model, with the same tensors."""
+    base = _base_of(adapted)
     # Copies, since a layer that PEFT has wrapped in one place may be used bare in another.
     layers = filter(_is_pefts, base.modules())
-    model: Any = twin.build(base, substitutes={id(layer): twin.shallow_copy(_unloaded(layer)) for layer in layers})
+    model = twin.build(base, substitutes={id(layer): twin.shallow_copy(_unloaded(layer)) for layer in layers})
     for attribute in ("peft_config", "_peft_config", "_hf_peft_config_loaded"):
         vars(model).pop(attribute, None)
+    return model
+
+
+def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
+    """`base_folder` has the base's files, if it is not the one that the model was loaded from."""
+    base = _base_of(inventory.twin)
+    model, name_of = without_the_adapter(base), {id(tensor): name for name, tensor in inventory.stand_ins.items()}
     held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     weights = {name: inventory.weights[name_of[id(tensor)]] for name, tensor in held if id(tensor) in name_of}
 
     inputs: dict[str, Weight] = {}
     computed: dict[Weight, Computed] = {}
-    results: dict[
-        tuple[int, frozenset[int]], Weight
-    ] = {}  # tied layers stay tied if they share their adapter's tensors too
+    # Tied layers stay tied if they share their adapter's tensors too.
+    results: dict[tuple[int, frozenset[int]], Weight] = {}
     paths = {id(module): path for path, module in base.named_modules()}
     units = list(dict.fromkeys(units_of(base)))
     for unit in units:

@@ -49,7 +49,10 @@ def ask_the_optimizer(inventory: Inventory, optimizer: Any) -> None:
 
 
 def names(model: Any, with_embeddings: bool = True) -> list[str]:
-    """Those that were trained, resized embeddings, and batch norm's statistics. One name of each tie."""
+    """Those that were trained, resized embeddings, and batch norm's statistics.
+
+    A tie has all its names, since transformers 5 undoes it when it loads an adapter.
+    """
     if not wrappers.has_adapter(model):
         return []
     base = model.get_base_model() if wrappers.is_a(model, "peft", "PeftModel") else model
@@ -62,8 +65,7 @@ def names(model: Any, with_embeddings: bool = True) -> list[str]:
         changed -= embeddings
     elif _is_resized(base):
         changed |= embeddings
-    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-    return [name for name, tensor in tensors.items() if id(tensor) in changed and first_names[id(tensor)] == name]
+    return [name for name, tensor in tensors.items() if id(tensor) in changed]
 
 
 def _embeddings(base: Any) -> set[int]:
@@ -89,16 +91,33 @@ def add_to_the_adapters(folder: Path, model: Any, wanted: list[str], state: Mapp
     """Rewrites each adapter file in a staging folder with those of these tensors that `state` holds."""
     tensors = _of_the_base(model) if wanted else {}
     values = {name: state[name] for name in wanted if getattr(state.get(name), "shape", None) == tensors[name].shape}
-    for place in (folder, *(folder / adapter for adapter in model.peft_config)) if values else ():
+    for adapter in model.peft_config if values else ():
+        own = {_name_under(adapter, name, model): value for name, value in values.items()}
+        place = folder / adapter if folders.present(folder / adapter, folders.ADAPTER_ENTRIES) else folder
         for entry in folders.present(place, folders.ADAPTER_ENTRIES):
             stored = folders.read_weights(entry)
             # transformers' own add_adapter() has no PeftModel around the model, but saves under such names.
             lacks_prefix = not wrappers.is_a(model, "peft", "PeftModel") and min(stored, default="").startswith(
                 "base_"
             )
-            named = {_PEFT_PREFIX * lacks_prefix + name: value for name, value in values.items()}
+            named = {_PEFT_PREFIX * lacks_prefix + name: value for name, value in own.items()}
             if stored and (added := {name: named[name].detach().cpu() for name in named.keys() - stored.keys()}):
                 _write(entry, {**{name: tensor.read() for name, tensor in stored.items()}, **added})
+
+
+def _name_under(adapter: str, name: str, model: Any) -> str:
+    """When that adapter is loaded by itself, the layers that only others wrap are bare."""
+    path, wrapped, rest = name.partition(".base_layer.")
+    if not wrapped:
+        return name
+    layer = model.get_submodule(path)
+    if layer.merged:
+        raise SaveError(
+            f"{path} was trained, and has its adapter merged in, which a load would apply again. Call "
+            "unmerge_adapter() first, or save with merge_lora=True"
+        )
+    is_its_own = any(adapter in each.split(".") for each, _ in layer.named_parameters())
+    return name if is_its_own else f"{path}.{rest}"
 
 
 def _write(entry: Path, tensors: Tensors) -> None:

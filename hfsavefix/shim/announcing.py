@@ -16,7 +16,7 @@ from hfsavefix.model import wrappers
 
 def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
     if trainer.model is not None:
-        save_pretrained.note_training(trainer.model)
+        save_pretrained.note_training(trainer.model, trainer)
     with context.entered(Context(Kind.TRAINING, trainer)):
         return wrapped(trainer, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import TRANSFORMERS, architectures
+from support import TRANSFORMERS, architectures, tensors
 from support.architectures import FAMILIES, TOLERANCE, TUNINGS, answer, draw
 
 import hfsavefix
@@ -60,6 +60,9 @@ def tune_and_save(seed):
         else:
             report = hfsavefix.check(folder)
             problems[folder] = "" if report.ok else f"; FAULT: check says {report.problems}"
+    if recipe[1] in ("lora", "modules_to_save") and "saved" in problems:
+        added = {name for name in tensors("saved").keys() - tensors("adapter").keys() if "running_" not in name}
+        problems["saved"] += f"; FAULT: adds {added}" * any("num_batches" not in name for name in added)
     return name, case, verdicts, problems
 
 

@@ -240,7 +240,6 @@ def save_odd_tensors(setup, base, kind):
     usual, found = problems(), {}  # a plain module has no config
     assert kind == "plain" or not usual
     for part in ODD_TENSORS:
-        print(f"next part: {part}", file=sys.stderr, flush=True)
         found[part] = oddities.compare(Case(kind, (part,)))
         if found[part] == []:
             found[part] = [f"check reports {code}" for code in problems() - usual]
@@ -253,12 +252,7 @@ def test_odd_tensors(lab, kind):
     found = {part: lines for part, lines in run.results[0].items() if lines is not None}
     assert len(found) >= 4, "stock saves too few of them"
     assert_no_difference([f"{part}: {line}" for part, lines in found.items() for line in lines])
-    for log in run.logs[0].split("next part: ")[1:]:
-        part = log.splitlines()[0]
-        if part == "conjugate view" and part in found:
-            assert ["conjugat" in warning for warning in warnings_in(log)] == [True]
-        else:
-            assert not warnings_in(log)
+    assert not warnings_in(run.logs[0])
 
 
 def resume_with_odd_tensors(setup, base, kinds, parts):

@@ -11,6 +11,7 @@ import transformers
 from support import read_json
 from support.model_folders import codes, copy_of, edit, shelf  # noqa: F401
 
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.formats import checkpoints, limits, trainer_state
 
 CAPPED = """
@@ -92,9 +93,9 @@ def test_a_long_trainer_state_is_never_refused(tmp_path, monkeypatch, indent):
     log = [{"loss": 0.5, "global_step": step} for step in range(5000)]
     text = json.dumps({"global_step": 7, "log_history": log, "max_steps": 9}, indent=indent)
     path.write_text(text + "\n")
-    assert checkpoints.step_of(path.parent) == 7 and "trainer_state" not in str(checkpoints.lacks(path.parent))
+    assert checkpoints.step_of(path.parent) == 7 and "trainer_state" not in str(catalogue.lacks(path.parent))
     if indent == 2:  # as Trainer writes it
         assert trainer_state.settings(path) == {"global_step": 7, "max_steps": 9}
         for end in (len(text) - 1, text.rindex("    }") + 5):
             path.write_text(text[:end])
-            assert "the end of trainer_state.json" in str(checkpoints.lacks(path.parent))
+            assert "the end of trainer_state.json" in str(catalogue.lacks(path.parent))

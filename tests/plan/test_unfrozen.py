@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import CHECKPOINTS, SINGLE, named, tensors, trained
+from support import CHECKPOINTS, SINGLE, TRANSFORMERS, named, tensors, trained
 
 import hfsavefix
 from hfsavefix.selftest import models, training
@@ -146,6 +146,8 @@ def save_signed_views(setup, base):
     model = models.load(base, "full")
     model.register_buffer("negative", torch._neg_view(torch.tensor([1.0, 2.0])))
     model.register_buffer("imaginary", torch.tensor([1 + 2j]).conj().imag)
+    if TRANSFORMERS >= (5,):  # an older safetensors has no complex numbers
+        model.register_buffer("conjugate", torch.tensor([1 + 2j]).conj())
     model.save_pretrained("pretrained")
     model.save_pretrained("given", state_dict=model.state_dict())
     training.build(setup, base, model=model).save_model("saved")
@@ -156,3 +158,4 @@ def test_a_negative_view_keeps_its_sign(lab):
     for folder in ("pretrained", "given", "saved"):
         saved = safetensors.torch.load_file(lab.folder / folder / "model.safetensors")
         assert (saved["negative"].tolist(), saved["imaginary"].tolist()) == ([-1, -2], [-2])
+        assert TRANSFORMERS < (5,) or saved["conjugate"].tolist() == [1 - 2j]

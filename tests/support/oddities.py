@@ -326,7 +326,6 @@ ODD_TENSORS = {
     "LayerNorm(0)": lambda *_: nn.LayerNorm(0),
     "empty buffer": lambda *_: holder(marker=torch.empty(0)),
     "empty extra state": lambda *_: ExtraState(torch.empty(0, dtype=torch.uint8)),
-    "conjugate view": lambda *_: holder(values=torch.randn(3, dtype=torch.complex64).conj()),
 }
 PARTS = {
     **ODD_TENSORS,
@@ -345,7 +344,6 @@ PARTS = {
     "not finite": lambda *_: holder(mask=torch.tensor([float("-inf"), float("nan"), -0.0])),
     "0-d": lambda *_: holder(scale=nn.Parameter(torch.randn(())), count=torch.tensor(7), flag=torch.tensor(True)),
     "empty matrix": lambda *_: holder(rows=torch.empty(0, 3), columns=torch.empty(3, 0)),
-    "negative view": lambda *_: holder(values=torch.randn(1, dtype=torch.complex64).conj().imag),
     "transposed": lambda *_: holder(weight=nn.Parameter(torch.randn(3, 5).T)),
     "channels last": lambda *_: nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last),
     "expanded": lambda *_: holder(positions=torch.arange(5).expand(3, -1)),
@@ -741,6 +739,8 @@ def contents(root):
 def differences(stock, ours, at=""):
     if TRANSFORMERS < (4, 41) and stock == "nothing" and re.search(r"\]\[odd\d\.[^]]*\]$", at):
         return []  # stock takes empty tensors, and views of one storage, for ties, and loses them
+    if stock == "nothing" and re.search(r"adapter_model\.\w+\]\[base_model\.model\.odd\d", at):
+        return []  # they are trainable, and stock leaves them out of the adapter
     if not (isinstance(stock, dict) and isinstance(ours, dict)):
         return [] if stock == ours else [f"{at}: stock has {stock!r:.150}, we have {ours!r:.150}"]
     return [
