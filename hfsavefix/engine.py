@@ -1,6 +1,6 @@
 """The one sequence that every save and recovery runs.
 
-1. (all ranks) Arrive, saying what kind of save this is.
+1. (all ranks) Arrive, saying what kind of save this is. Prove the backend's offsets.
 2. (coordinator) Choose the route, write the side files, find the writers, send the plan.
 3. (all ranks) Transfer; (writers) write.
 4. (publishers) Verify, publish. (all ranks) Return or raise together.
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix import context, roles, routes
+from hfsavefix import context, proving, roles, routes
 from hfsavefix.backends import rescue
 from hfsavefix.context import Kind
 from hfsavefix.errors import DiskError, SaveError, describe, some
@@ -90,6 +90,7 @@ def _run_or_rescue(job: SaveJob, session: Session) -> list[str]:
 def _run(job: SaveJob, session: Session) -> list[str]:
     """Returns, on every rank, a message for each side file that the published save lacks."""
     started = time.perf_counter()
+    job = proving.proven(job, session)
     with roles.elected(job, session) as (elected, place):
         save = Save(job, session, elected, place)
         chosen = session.tell("route", routes.choose(job), elected.coordinator)

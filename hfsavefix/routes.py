@@ -204,7 +204,7 @@ def _transfer(
     deliveries = schedule.agree_on([share.batches for share in plan.shares], inventory.weights, session, writers)
     share = plan.shares[writers.index(session.rank) if len(plan.shares) > 1 else 0]
     is_needed = any(delivery.batches for delivery in deliveries)
-    with session.bracket(save.job.claim.reading(writers) if is_needed else contextlib.nullcontext()):
+    with session.bracket(save.job.claim.reading() if is_needed else contextlib.nullcontext()):
         yield share, assembly.outputs(share.steps, inventory, fetching.stream(deliveries, inventory.weights, session))
 
 

@@ -23,17 +23,18 @@ def run_as_known(setup, **arguments):
 
 def main():
     fixes = sys.argv[1:]
-    outcome = {"stock": {}, "fixed": {}}
+    outcome = {"stock": {}, "fixed": {}, "fell_back": []}
     with tempfile.TemporaryDirectory() as temporary, contextlib.closing(Launcher()) as launcher:
         for number, scenario in enumerate(s for s in SCENARIOS if s.fix in fixes and not s.unavailable()):
             scenario = dataclasses.replace(scenario, runner="sweep_release:run_as_known")
             # Only on Neuron does the pins' table say where stock is right.
-            for mode in outcome if scenario.fix == "neuron-save" else ["fixed"]:
+            for mode in ["stock", "fixed"] if scenario.fix == "neuron-save" else ["fixed"]:
                 played = play(
                     scenario, mode == "fixed", launcher, Path(temporary), Path(temporary, f"{number}-{mode}")
                 )
                 outcome[mode][scenario.name] = played.symptom
-            if played.symptom != RIGHT:
+            outcome["fell_back"] += [scenario.name] * bool(played.result.get("fell_back"))
+            if played.symptom != RIGHT or played.result["fell_back"]:
                 print(scenario.name, played.detail[-1200:], file=sys.stderr)
     print(json.dumps(outcome))
 

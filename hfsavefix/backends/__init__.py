@@ -14,14 +14,11 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
-    # "module:function" of the library's code that lays out the private attributes which `claim` reads.
-    INTERNALS: tuple[str, ...]
-
     def claim(self, model: nn.Module) -> Taken | None:
         """What this backend has taken, if it runs the model. Changes nothing, and is not collective."""
 
-    def reading(self, model: nn.Module, writers: tuple[int, ...]) -> AbstractContextManager[object]:
-        """Whatever must surround reading them. Entered on every rank, if any of them is split."""
+    def reading(self, model: nn.Module, gathers: bool) -> AbstractContextManager[object]:
+        """Whatever must surround reading them. Entered on every rank. `gathers`: some come from its own gather."""
 
     def rescue(self, model: nn.Module, folder: Path) -> None:
         """Write the backend's own checkpoint, after a failed save. Called on every rank."""

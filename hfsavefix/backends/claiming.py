@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from hfsavefix import backends
-from hfsavefix.backends import fsdp1, internals, whole
-from hfsavefix.errors import SaveError
+from hfsavefix.backends import fsdp1, whole
+from hfsavefix.errors import SaveError, describe
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
@@ -39,10 +39,10 @@ class Claim:
         marked = self.unclaimed is not None and self.unclaimed.is_split
         return marked or self.error is not None or any(weight.is_split for weight in self.weights.values())
 
-    def reading(self, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
+    def reading(self) -> contextlib.AbstractContextManager[object]:
         if self.model is None or not self.weights:
             return contextlib.nullcontext()
-        return self.backend.reading(self.model, writers)
+        return self.backend.reading(self.model, any(weight.gather for weight in self.weights.values()))
 
     def sample(self) -> list[list[float]]:
         """A few values of each of this rank's shards, which show whether a model has changed."""
@@ -85,10 +85,10 @@ def _ask_the_backends(model: nn.Module) -> Claim:
             taken = backend.claim(model)
         except UnknownCutError as error:
             return Claim(model, backend, unclaimed=Mark(str(error), hides_parts=whole.hides_parts(model)))
+        except (AttributeError, LookupError, TypeError) as error:  # its private attributes have changed
+            way = f"this release of its backend ({describe(error)})"
+            return Claim(model, backend, unclaimed=Mark(way, hides_parts=whole.hides_parts(model)))
         except Exception as error:
-            if isinstance(error, (AttributeError, LookupError, TypeError)) and not internals.known(backend.INTERNALS):
-                way = "a release of its backend that hfsavefix does not know"
-                return Claim(model, backend, unclaimed=Mark(way, hides_parts=whole.hides_parts(model)))
             return Claim(model, backend, error=error)
         if taken is not None:
             return Claim(model, backend, taken, None if backend is whole else whole.mark_on(model, taken))

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import math
+import types
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import internals, zero
+from hfsavefix.backends import proofs, zero
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Chunk, Cut, Shape, Taken, UnknownCutError, Weight
+from hfsavefix.model.tensors import Chunk, Cut, Proof, Shape, Taken, UnknownCutError, Weight
 
 if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
     from torch import nn
 
-INTERNALS: tuple[str, ...] = (
-    "deepspeed.module_inject.layers:_mark_uc_metadata",
-    "deepspeed.module_inject.layers:uneven_partition",
-    "deepspeed.module_inject.layers:_partition_logical_tensor",
-    "deepspeed.moe.ep_repack:_local_expert_range",
-    "deepspeed.moe.ep_repack:_repack_fused_3d",
-    "deepspeed.moe.ep_repack:_repack_module_list",
-)
 # These permute or transpose what they cut, and their metadata does not say so.
 _IRREGULAR = ("conv_LinearLayer", "Conv_LinearALlreduce", "Yuan_LinearAllreduce", "Yuan_LinearLayer")
 # A live parameter, and which of its values, in which shape, are one of this rank's chunks.
@@ -74,7 +69,8 @@ def _ranks(group: dist.ProcessGroup | None, way: str) -> list[int]:
 def _weight(shape: Shape, cut: Cut, sources: Sequence[Source], group: dist.ProcessGroup, like: torch.Tensor) -> Weight:
     spec = Spec(shape, Spec.of(like).dtype)
     if any(hasattr(parameter, "ds_tensor") for parameter, _ in sources):
-        return Weight(spec, like, is_split=True, gather=partial(_gather_twice, spec, cut, sources, group))
+        gather, why = partial(_gather_twice, spec, cut, sources, group), "ZeRO-3 has cut their shards again"
+        return Weight(spec, like, is_split=True, gather=gather, why_gathered=why)
     return Weight(spec, like, True, cut, tuple(view(parameter.detach()) for parameter, view in sources), group)
 
 
@@ -100,9 +96,10 @@ def _tensor_parallel(layer: Any, name: str, parameter: torch.Tensor) -> Weight |
     if meta["replicated"] or axis is None:
         return None
     widths = meta["sub_param_shard_widths"] or [meta["partition_sizes"]]  # of each packed part, on each rank
-    if not internals.known(INTERNALS) or None in widths:
-        gather = partial(_gather_layer, layer, name)
-        return Weight(Spec(shape, Spec.of(parameter).dtype), parameter, is_split=True, gather=gather)
+    gather = partial(_gather_layer, layer, name, parameter)
+    if None in widths:
+        why = f"a {type(layer).__name__} does not say how wide its shards are"
+        return Weight(Spec(shape, Spec.of(parameter).dtype), parameter, True, gather=gather, why_gathered=why)
     holders, chunks, start = _ranks(layer.mp_group, "tensor parallelism"), [], 0
     for width, holder in (pair for part in widths for pair in zip(part, holders)):
         offsets = tuple(start if dim == axis else 0 for dim in range(len(logical)))
@@ -114,16 +111,30 @@ def _tensor_parallel(layer: Any, name: str, parameter: torch.Tensor) -> Weight |
         return held.reshape(*logical[:axis], sum(own), *logical[axis + 1 :]).split(own, axis)[number]
 
     sources = [(parameter, partial(packed, number)) for number in range(len(own))]
-    return _weight(shape, Cut(logical, tuple(chunks)), sources, layer.mp_group, parameter)
+    weight = _weight(shape, Cut(logical, tuple(chunks)), sources, layer.mp_group, parameter)
+    kind = type(layer).__name__, name, axis, len(widths)
+    proof = Proof(kind, partial(_proof_holds, layer, name, parameter), gather)
+    return dataclasses.replace(weight, proof=proof)
 
 
-def _gather_layer(layer: Any, name: str, _: bool) -> torch.Tensor:
+def _proof_holds(layer: Any, name: str, like: Any) -> bool:
+    """On a byte for each element, since a layer gathers only tensors of its own shape."""
+    import torch
+
+    shape = tuple(getattr(like, "ds_shape", like.shape))
+    small: Any = proofs.pattern(shape, torch.uint8, like.device, 50 * layer.tp_index)
+    small.ds_autotp_universal_checkpoint_meta = like.ds_autotp_universal_checkpoint_meta
+    whole, weight = _gather_layer(layer, name, small, True), _tensor_parallel(layer, name, small)
+    return weight is not None and proofs.holds(weight, whole)
+
+
+def _gather_layer(layer: Any, name: str, parameter: torch.Tensor, _: bool) -> torch.Tensor:
     """DeepSpeed's own gather replaces a parameter's data, so it gets a copy of the layer."""
     from torch import nn
 
     from hfsavefix.model.stand_ins.twin import shallow_copy
 
-    copy = nn.Parameter(zero.gather(layer._parameters[name]), requires_grad=False)
+    copy = nn.Parameter(zero.gather(parameter), requires_grad=False)
     shallow_copy(layer, _parameters={**layer._parameters, name: copy}).gather_params([copy])
     return copy
 
@@ -159,8 +170,8 @@ def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
     from hfsavefix.model.stand_ins import twin
 
     engine, live = zero.engine_of(model), wrappers.bare(model)
-    if engine is None or not wrappers.is_a(live, "transformers", "PreTrainedModel") or not internals.known(INTERNALS):
-        raise UnknownCutError("DeepSpeed's AutoEP in this model or release")
+    if engine is None or not wrappers.is_a(live, "transformers", "PreTrainedModel"):
+        raise UnknownCutError("DeepSpeed's AutoEP in this model")
     blank = twin.blank(live)
     for spec in AutoEP(blank, engine._config.expert_parallel_config).ep_parser():
         layer: Any = live.get_submodule(spec.moe_module_name)
@@ -171,6 +182,8 @@ def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
         ):
             if getattr(layer, kept) is not None:
                 block._modules[name] = getattr(layer, kept)
+        if not _repacks_as_expected(layer, block.get_submodule(spec.experts_name), spec):
+            raise UnknownCutError("DeepSpeed's AutoEP in this release")
         _take_experts(layer, block.get_submodule(spec.experts_name), spec, taken)
         routers = {f"{spec.router_name}.{name}": (layer.router.gate, name) for name in ("weight", "bias")}
         for path, tensor in block.state_dict(keep_vars=True).items():
@@ -182,6 +195,30 @@ def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
                 if held is None or layer.expert_bias is not None:
                     raise UnknownCutError(f"DeepSpeed's AutoEP with a router that {type(live).__name__} does not have")
                 taken.weights[place] = taken.weights.get((id(module), attribute)) or Weight(Spec.of(held), held)
+
+
+def _repacks_as_expected(layer: Any, experts: nn.Module, spec: Any) -> bool:
+    """AutoEP has no gather. So it packs small experts with known values, and we must find those again."""
+    import torch
+    import torch.distributed as dist
+    from deepspeed.moe.ep_repack import repack_expert_weights
+
+    from hfsavefix.model.stand_ins import twin
+
+    # Sizes that are equal stay so, since DeepSpeed tells the layout by them.
+    factor, firsts = math.gcd(*(size for each in experts.parameters() for size in each.shape[-2:])), itertools.count()
+
+    def shrunk(tensor: torch.Tensor) -> torch.Tensor:
+        shape = (*tensor.shape[:-2], *(2 * size // factor for size in tensor.shape[-2:]))
+        return proofs.pattern(shape, torch.float32, "cpu", next(firsts))
+
+    small = twin.build(experts, lambda m: ({name: shrunk(p) for name, p in m.named_parameters(recurse=False)}, {}))
+    place = dist.get_rank(layer.ep_group), dist.get_world_size(layer.ep_group)
+    packed = types.SimpleNamespace(**dict(zip(("w1", "w2", "w3"), repack_expert_weights(small, spec, *place))))
+    found = Taken()
+    _take_experts(twin.shallow_copy(layer, experts=packed), small, spec, found)
+    modules = {id(module): module for module in small.modules()}
+    return all(proofs.holds(weight, getattr(modules[owner], name)) for (owner, name), weight in found.weights.items())
 
 
 def _take_experts(layer: Any, experts: Any, spec: Any, taken: Taken) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import checkpoint_files, internals, placements
+from hfsavefix.backends import checkpoint_files, placements, proofs
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec, Stored, are_counts
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Taken, UnknownCutError, Weight
+from hfsavefix.model.tensors import Proof, Shape, Taken, UnknownCutError, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
     from torch.distributed.tensor import DTensor
 
-INTERNALS: tuple[str, ...] = (
-    "torch.distributed.fsdp._fully_shard._fsdp_param:_init_sharded_param",
-    "torch.distributed.fsdp._fully_shard._fsdp_param:to_sharded",
-    "torch.distributed.tensor.placement_types:_split_tensor",
-)
 _SHARDS = "pytorch_model_fsdp_0"  # accelerate's name
 
 
@@ -69,14 +64,30 @@ def weight_of(tensor: DTensor, layout_of: Callable[..., placements.Layout | None
     import torch
 
     spec, local = Spec.of(tensor), tensor._local_tensor
-    is_plain = internals.known(INTERNALS) and type(local) in (torch.Tensor, torch.nn.Parameter)
+    gather = functools.partial(_full_tensor, tensor)
+    is_plain = type(local) in (torch.Tensor, torch.nn.Parameter)
     layout = layout_of(spec.shape, tensor.placements, tensor.device_mesh) if is_plain else None
     if layout is None:
-        return Weight(spec, tensor, is_split=True, gather=functools.partial(_full_tensor, tensor))
+        why = f"only torch can read a {type(local).__name__} that is cut as {tensor.placements}"
+        return Weight(spec, tensor, is_split=True, gather=gather, why_gathered=why)
     if layout.local_boxes and local.shape != layout.local_shape:
         raise SaveError(f"a shard of shape {list(local.shape)} does not fit {spec} cut as {tensor.placements}")
     held = tuple(local.detach()[box] for box in layout.local_boxes)
-    return Weight(spec, tensor, is_split=True, cut=layout.cut, local=held, group=layout.group)
+    kind = layout.small_shape, tensor.placements, tensor.device_mesh
+    proof = Proof(kind, functools.partial(_proof_holds, *kind), gather)
+    return Weight(spec, tensor, is_split=True, cut=layout.cut, local=held, group=layout.group, proof=proof)
+
+
+def _proof_holds(shape: Shape, placed: tuple[Any, ...], mesh: Any) -> bool:
+    import torch
+    import torch.distributed as dist
+    from torch.distributed._tensor import empty  # its only name before torch 2.5
+
+    small = empty(shape, dtype=torch.float32, device_mesh=mesh, placements=placed)
+    local = small._local_tensor
+    local.copy_(proofs.pattern(tuple(local.shape), local.dtype, local.device) + 256 * dist.get_rank())
+    whole = _full_tensor(small, True)  # first, since the next line may raise on one rank alone
+    return proofs.holds(weight_of(small), whole)
 
 
 def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
@@ -84,7 +95,7 @@ def _full_tensor(tensor: Any, is_wanted: bool) -> torch.Tensor:
     return whole.wait() if wrappers.is_a(whole, "torch", "AsyncCollectiveTensor") else whole
 
 
-def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, gathers: bool) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

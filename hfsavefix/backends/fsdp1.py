@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import checkpoint_files, dtensor, internals
+from hfsavefix.backends import checkpoint_files, dtensor, proofs
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Chunk, Claims, Cut, Taken, UnknownCutError, Weight
+from hfsavefix.model.tensors import Chunk, Claims, Cut, Proof, Taken, UnknownCutError, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -20,17 +21,6 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-INTERNALS: tuple[str, ...] = tuple(
-    f"torch.distributed.fsdp._flat_param:{function}"
-    for function in (
-        "_init_metadata",
-        "_init_flat_param_and_metadata",
-        "flatten_tensors",
-        "_get_unpadded_shard",
-        "_get_shard",
-        "init_flat_param_attributes",
-    )
-)
 _LOCAL = "an FSDP local checkpoint, one flat file per rank"
 
 
@@ -65,24 +55,41 @@ def _flat_parameters(handle: FlatParamHandle) -> Claims:
     if any(flat._param_extensions):
         raise UnknownCutError("FSDP1 over tensor parallelism")
     claims: Claims = {}
-    if internals.known(INTERNALS):
-        weights = _in_shards(handle)
-    else:
-        dtype = Spec.of(_shard(handle)).dtype
-        weights = [
-            Weight(
-                Spec(tuple(shape), dtype),
-                flat._params[index] if flat._params else flat,
-                is_split=handle.uses_sharded_strategy,
-                gather=partial(_summoned, info.module, info.param_name),
-            )
-            for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes))
-        ]
-    for info, weight in zip(flat._param_infos, weights):
-        claims[id(info.module), info.param_name] = dataclasses.replace(weight, is_gathered=_is_summoned(handle))
+    is_split, kind = handle.uses_sharded_strategy, (handle.process_group, handle._use_orig_params)
+    for info, weight in zip(flat._param_infos, _in_shards(handle)):
+        gather = partial(_summoned, info.module, info.param_name, weight.spec, is_split)
+        proof = Proof(kind, partial(_proof_holds, handle), gather)
+        claims[id(info.module), info.param_name] = dataclasses.replace(
+            weight, is_gathered=_is_summoned(handle), proof=proof
+        )
     for tie in flat._shared_param_infos:
         claims[id(tie.module), tie.param_name] = claims[id(tie.prim_module), tie.prim_param_name]
     return claims
+
+
+def _proof_holds(like: FlatParamHandle) -> bool:
+    """On a unit that is sharded as `like` is. Its parameters span ranks, and their sizes call for padding."""
+    import torch
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    shapes, dtype = [(7,), (like.world_size + 2, 5), (3, 3)], _shard(like).dtype
+    small = torch.nn.Module()
+    for number, shape in enumerate(shapes):
+        values = proofs.pattern(shape, dtype, like.device, 50 * number)
+        small.register_parameter(f"p{number}", torch.nn.Parameter(values))
+    unit: Any = FullyShardedDataParallel(
+        small,
+        like.process_group,
+        ShardingStrategy.FULL_SHARD if like.uses_sharded_strategy else ShardingStrategy.NO_SHARD,
+        device_id=like.device,
+        use_orig_params=like._use_orig_params,
+    )
+    with FullyShardedDataParallel.summon_full_params(unit, writeback=False):
+        wholes = [getattr(small, f"p{number}").detach().clone() for number in range(len(shapes))]
+    return all(
+        proofs.holds(weight, whole) if weight.is_split else torch.equal(whole, weight.tensor)  # type: ignore[arg-type]
+        for weight, whole in zip(_in_shards(unit._handle), wholes)
+    )
 
 
 def _is_summoned(handle: FlatParamHandle) -> bool:
@@ -177,20 +184,35 @@ def _buffers(unit: FullyShardedDataParallel) -> Claims:
     return claims
 
 
-def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
-    """On a torch that is not known, FSDP gathers the whole model onto the writers' hosts, as stock's save does."""
+@contextlib.contextmanager
+def reading(model: nn.Module, gathers: bool) -> Iterator[None]:
+    """If the offsets are in doubt, FSDP gathers the whole model onto rank 0's host alone, as stock's save does."""
+    import torch
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    if internals.known(INTERNALS):
-        return contextlib.nullcontext()
     is_split = all(unit._handle.uses_sharded_strategy for unit in _units(model) if unit._handle)
-    return FullyShardedDataParallel.summon_full_params(
-        model, writeback=False, rank0_only=is_split and writers == (0,), offload_to_cpu=is_split
-    )
+    with contextlib.ExitStack() as entered:
+        if gathers:
+            entered.enter_context(torch.no_grad())  # or the copy back to the device joins the autograd graph
+            where = {"rank0_only": is_split, "offload_to_cpu": is_split}
+            entered.enter_context(FullyShardedDataParallel.summon_full_params(model, writeback=False, **where))
+        yield
 
 
-def _summoned(module: nn.Module, name: str, is_wanted: bool) -> torch.Tensor | None:
-    return getattr(module, name).detach().clone() if is_wanted else None
+def _summoned(module: nn.Module, name: str, spec: Spec, is_split: bool, is_wanted: bool) -> torch.Tensor | None:
+    """Rank 0 passes it on, since another node's disk may need it too."""
+    import torch
+    import torch.distributed as dist
+
+    from hfsavefix.ranks import transport
+
+    if not is_split:
+        return getattr(module, name).detach().clone()
+    whole = torch.empty(spec.shape, dtype=spec.torch_dtype, device=transport.device_of(None))
+    if dist.get_rank() == 0:
+        whole.copy_(getattr(module, name).detach())
+    dist.broadcast(whole.view(-1).view(torch.uint8), 0)
+    return whole if is_wanted else None
 
 
 def rescue(model: nn.Module, folder: Path) -> None:

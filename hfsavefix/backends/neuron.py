@@ -19,7 +19,6 @@ from hfsavefix.model.tensors import Taken, UnknownCutError, Weight
 if TYPE_CHECKING:
     from torch import nn
 
-INTERNALS: tuple[str, ...] = ()
 _KIND = "Neuron tensor-parallel shards"
 _CONSOLIDATORS = (
     ("models.training.checkpointing", "consolidate_model_parallel_checkpoints_to_unified_checkpoint"),

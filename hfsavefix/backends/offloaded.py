@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-INTERNALS: tuple[str, ...] = ()
 reading, rescue, read_checkpoint = whole.reading, whole.rescue, whole.read_checkpoint
 
 

@@ -15,7 +15,6 @@ from hfsavefix.model.tensors import Taken, Tensors, UnknownCutError, Weight
 if TYPE_CHECKING:
     from torch import nn
 
-INTERNALS: tuple[str, ...] = ()  # each stage checks that it holds just the tensors that the others expect of it
 reading, rescue, read_checkpoint = dtensor.reading, dtensor.rescue, dtensor.read_checkpoint
 
 

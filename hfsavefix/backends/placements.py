@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     group: dist.ProcessGroup | None
     local_shape: Shape
     local_boxes: list[tuple[slice, ...]]  # where this rank's chunks are in its local tensor
+    small_shape: Shape  # that leaves the same remainders when it is cut in this way
 
 
 def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layout | None:
@@ -34,9 +35,10 @@ def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layou
     cuts = {dim: p for dim, p in enumerate(placements) if not p.is_replicate() and mesh.size(dim) > 1}
     if not _is_plain(shape, cuts, mesh):
         return None
+    small = _small_shape(shape, cuts, mesh)
     group = mesh.get_group(*cuts) if len(cuts) == 1 else None
     if group is None and 0 not in ranks:  # another mesh has a copy, and sends it
-        return Layout(tensors.all_on(shape, 0), None, (), [])
+        return Layout(tensors.all_on(shape, 0), None, (), [], small)
     # Of the copies that the mesh holds, take the one in this rank's group, or else the first.
     holders = ranks[tuple(slice(None) if dim in cuts else here[dim] if group else 0 for dim in range(mesh.ndim))]
     chunks: list[Chunk] = []
@@ -53,12 +55,19 @@ def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layou
     cut = Cut(shape, tuple(chunks))
     ends = [list(itertools.accumulate(map(len, runs), initial=0)) for runs in own]
     boxes = list(itertools.product(*([slice(a, b) for a, b in zip(axis, axis[1:])] for axis in ends)))
-    return Layout(cut, group, tuple(axis[-1] for axis in ends), boxes if cut.held_by(dist.get_rank()) else [])
+    return Layout(cut, group, tuple(axis[-1] for axis in ends), boxes if cut.held_by(dist.get_rank()) else [], small)
 
 
 def _stride(placement: object) -> int:
     """A strided shard cuts each of this many packs of an axis, such as a fused gate and up projection."""
     return int(getattr(placement, "split_factor", 1))
+
+
+def _small_shape(shape: Shape, cuts: dict[int, Any], mesh: DeviceMesh) -> Shape:
+    parts = [1] * len(shape)
+    for dim, placement in cuts.items():
+        parts[placement.dim] *= mesh.size(dim) * _stride(placement)
+    return tuple(min(size, 2 * count + size % count) for size, count in zip(shape, parts))
 
 
 def _is_plain(shape: Shape, cuts: dict[int, Any], mesh: DeviceMesh) -> bool:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-INTERNALS: tuple[str, ...] = ()
 # Their tensor classes change how values are stored, not who holds them.
 _LOCAL_TENSORS = {"torch", "torch_xla", "accelerate", "bitsandbytes", "optimum", "peft", "torchao", "transformers"}
 # (package, class name, an attribute that counts the parts or None, the way of cutting)
@@ -74,7 +73,7 @@ def _mark_on_tensor(tensor: torch.Tensor, has_others: bool) -> Mark | None:
     return None
 
 
-def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, gathers: bool) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

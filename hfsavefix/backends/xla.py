@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch import nn
     from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
-INTERNALS: tuple[str, ...] = ()  # values come from its own all-gather
 _RANK_FILES = "rank*-of-*-pytorch_model.bin"
 
 
@@ -129,7 +128,7 @@ def _parameters(unit: XlaFullyShardedDataParallel, gatherer: _Gatherer) -> Claim
     return claims
 
 
-def reading(model: nn.Module, writers: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
+def reading(model: nn.Module, gathers: bool) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 

@@ -11,22 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import checkpoint_files, internals
+from hfsavefix.backends import checkpoint_files, proofs
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import tensors, wrappers
-from hfsavefix.model.tensors import Taken, Weight
+from hfsavefix.model.tensors import Proof, Taken, Weight
 
 if TYPE_CHECKING:
     import torch
     from deepspeed import DeepSpeedEngine
     from torch import nn
 
-INTERNALS: tuple[str, ...] = tuple(
-    f"deepspeed.runtime.zero.partition_parameters:{function}"
-    for function in ("_convert_to_deepspeed_param", "_partition_param", "_aligned_size", "_padding_size")
-)
 _MAX_RANKS = 2**16
 
 
@@ -58,16 +54,27 @@ def _weight(parameter: Any) -> Weight:
     import torch.distributed as dist
 
     spec = Spec(tuple(parameter.ds_shape), Spec.of(parameter).dtype)
-    if internals.known(INTERNALS):
-        shard, group = parameter.ds_tensor, parameter.ds_process_group or dist.group.WORLD
-        holders = tuple(dist.get_process_group_ranks(group))
-        step = -(-spec.numel // len(holders))
-        in_memory = getattr(shard, "final_location", None) != "nvme" and shard.dtype == parameter.dtype  # or quantized
-        if in_memory and shard.ds_numel == step:
-            local = shard.detach().reshape(-1)[: max(spec.numel - holders.index(dist.get_rank()) * step, 0)]
-            cut = tensors.cut_evenly((spec.numel,), 0, step, holders)
-            return Weight(spec, parameter, is_split=True, cut=cut, local=(local,), group=group)
-    return Weight(spec, parameter, is_split=True, gather=partial(gather, parameter))
+    shard, group = parameter.ds_tensor, parameter.ds_process_group or dist.group.WORLD
+    holders, own_gather = tuple(dist.get_process_group_ranks(group)), partial(gather, parameter)
+    step = -(-spec.numel // len(holders))
+    if getattr(shard, "final_location", None) == "nvme" or shard.dtype != parameter.dtype or shard.ds_numel != step:
+        why = "ZeRO-3 keeps them on NVMe, quantized or padded"
+        return Weight(spec, parameter, is_split=True, gather=own_gather, why_gathered=why)
+    local = shard.detach().reshape(-1)[: max(spec.numel - holders.index(dist.get_rank()) * step, 0)]
+    cut = tensors.cut_evenly((spec.numel,), 0, step, holders)
+    proof = Proof(group, partial(_proof_holds, parameter, len(holders)), own_gather)
+    return Weight(spec, parameter, is_split=True, cut=cut, local=(local,), group=group, proof=proof)
+
+
+def _proof_holds(like: Any, ranks: int) -> bool:
+    """On a parameter that does not divide evenly, which DeepSpeed partitions as it did `like`."""
+    import torch
+
+    small: Any = torch.nn.Parameter(proofs.pattern((3 * ranks + 1,), like.dtype, "cpu"), False)
+    small.ds_zero_partition_process_group = like.ds_process_group  # experts have their own
+    like.convert_to_zero_parameters([small])
+    whole = gather(small)
+    return proofs.holds(_weight(small), whole)
 
 
 def gather(parameter: torch.Tensor, is_wanted: bool = True) -> torch.Tensor:
@@ -78,7 +85,7 @@ def gather(parameter: torch.Tensor, is_wanted: bool = True) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def reading(model: nn.Module, writers: tuple[int, ...]) -> Iterator[None]:
+def reading(model: nn.Module, gathers: bool) -> Iterator[None]:
     """Settle prefetches before, and bring persistent parameters back after, as DeepSpeed's own saves do."""
     is_split = any(hasattr(parameter, "ds_tensor") for parameter in model.parameters())
     optimizer = getattr(engine_of(model), "optimizer", None) if is_split else None

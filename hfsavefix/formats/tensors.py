@@ -79,7 +79,7 @@ class Stored:
         import torch
 
         span = self.spec.numel if self.stride is None else extent(self.spec.shape, self.stride)
-        flat = torch.empty(span, dtype=self.spec.torch_dtype)
+        flat = torch.empty(span, dtype=self.spec.torch_dtype, device="cpu")
         self.read_into(flat)
         if self.stride is None:
             return flat.view(self.spec.shape)

@@ -1,7 +1,8 @@
 """Brings batches of pieces to the ranks that write them, with collectives on the groups that training uses.
 
-Each rank puts its own chunks into a buffer of zeros, where they belong, and the buffers are summed as integers. So one
-`reduce` serves any way of cutting, opens no new connection, and leaves the writer nothing to do for each other rank.
+In a small group the holders send their chunks straight to the writer, so each byte moves once. In a large one that
+would cost the writer an NCCL connection for each rank. There each rank puts its own chunks into a buffer of zeros,
+where they belong, and the buffers are summed as integers.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Optional
+from typing import Optional, cast
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from hfsavefix.ranks.session import Session
 
 Group = Optional["dist.ProcessGroup"]
 Arrival = Callable[[], Batch]  # waits for a batch to reach the host
+MOST_RANKS_THAT_SEND = 32
 _MAX_BLOCK_BYTES = 32 * 2**20
 
 
@@ -57,6 +59,7 @@ class _Fetcher:
         blocks = 0 if not writes else 3 if self.downloads else 2
         self.host = Arena(blocks, size, pinned=on_gpu and torch.cuda.is_available())
         self.incoming = Arena(2, size, self.device) if self.downloads else self.host
+        self.opened: set[Group] = set()
         self.scratch = Arena(int(session.has_process_group), size, self.device)
 
     @torch.no_grad()
@@ -135,15 +138,11 @@ class _Fetcher:
         return flat
 
     def _transfer(self, parts: list[Piece], group: Group, receivers: list[int]) -> torch.Tensor:
-        rank, members = self.session.rank, self.members(group)
-        memory = self.incoming if rank in receivers else self.scratch.next_block()
-        wire = memory.take(Spec((_size(parts),), "uint8"))
+        is_receiver, scratch = self.session.rank in receivers, self.scratch.next_block()
+        wire = (self.incoming if is_receiver else scratch).take(Spec((_size(parts),), "uint8"))
         tally, *flats = _laid_out(wire, parts)
-        if len(members) <= 2 and len(receivers) == 1:  # nothing to sum: the other's chunks go straight to their places
-            count = sum(map(self._fill, parts, flats)) if rank in receivers else 0
-            for sender in members - {*receivers}:
-                count += sum(self._broadcast(part, flat, sender, group) for part, flat in zip(parts, flats))
-            tally.fill_(count)
+        if len(self.members(group)) <= MOST_RANKS_THAT_SEND:
+            tally.fill_(self._exchange(dict(zip(parts, flats)), group, receivers))
             return wire
         wire.zero_()
         tally.fill_(sum(map(self._fill, parts, flats)))
@@ -163,22 +162,40 @@ class _Fetcher:
                 count += target.numel()
         return count
 
-    def _broadcast(self, piece: Piece, flat: torch.Tensor, sender: int, group: Group) -> int:
-        (cut, local), count = self._held(piece), 0
-        sends = self.session.rank == sender
-        for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(sender)):
-            place = local[number][within] if sends else target
-            wire = place
-            if not (place.is_contiguous() and place.device == flat.device and place.dtype == flat.dtype):
-                wire = self.scratch.next_block().take(Spec.of(target))
-            if sends and wire is not place:
-                with self._carrying_on():
-                    pieces.copy(wire, place)
-            dist.broadcast(wire.as_strided((wire.numel(),), (1,)).view(torch.uint8), sender, group=group)
-            if not sends and wire is not place:
-                place.copy_(wire)
-            count += target.numel()
+    def _exchange(self, flats: dict[Piece, torch.Tensor], group: Group, receivers: list[int]) -> int:
+        """Returns how many elements a receiver has in `flats` afterwards."""
+        if group not in self.opened:  # NCCL sets a group up in its first call, which every member must join
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            self.opened.add(group)
+        rank, messages, unpacked, count = self.session.rank, list[dist.P2POp](), [], 0
+        for piece, flat in flats.items():
+            cut, local = self._held(piece)
+            own = cut.held_by(rank)
+            for number, within, target in pieces.overlaps(piece, flat, cut.shape, own if receivers != [rank] else ()):
+                wire = self._for_sending(local[number][within], target)
+                messages += [dist.P2POp(dist.isend, _bytes(wire), peer, group) for peer in receivers if peer != rank]
+            others = [chunk for chunk in cut.chunks if chunk.holder != rank] if rank in receivers else []
+            for number, _, target in pieces.overlaps(piece, flat, cut.shape, others):
+                wire = target if target.is_contiguous() else self.scratch.take(Spec.of(target))
+                messages.append(dist.P2POp(dist.irecv, _bytes(wire), cast(int, others[number].holder), group))
+                unpacked += [] if wire is target else [(target, wire)]
+                count += target.numel()
+        # As a batch, NCCL uses the group's own communicator. Single sends would make one for each pair.
+        requests = dist.batch_isend_irecv(messages) if messages else []
+        count += sum(map(self._fill, flats, flats.values())) if rank in receivers else 0
+        for request in requests:
+            request.wait()
+        for target, wire in unpacked:
+            target.copy_(wire)
         return count
+
+    def _for_sending(self, part: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        if part.is_contiguous() and (part.device, part.dtype) == (target.device, target.dtype):
+            return part
+        wire = self.scratch.take(Spec.of(target))
+        with self._carrying_on():
+            pieces.copy(wire, part)
+        return wire
 
     def _held(self, piece: Piece) -> tuple[Cut, list[torch.Tensor]]:
         """The weight's cut, and this rank's chunks of it. What is not cut comes from rank 0."""
@@ -187,6 +204,11 @@ class _Fetcher:
         local = weight.local if weight.cut or weight.tensor is None else (weight.tensor,)
         held = zip(cut.held_by(self.session.rank), (part for part in local if part.numel()))
         return cut, [part.detach().reshape(chunk.sizes) for chunk, part in held]
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """NCCL and gloo know few dtypes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _size(parts: list[Piece]) -> int:

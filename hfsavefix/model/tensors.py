@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -113,6 +113,14 @@ def cut_evenly(shape: Shape, axis: int, step: int, holders: tuple[int, ...], sta
     return Cut(shape, tuple(chunks))
 
 
+class Proof(NamedTuple):
+    """How to show that a weight's offsets, which come from a library's private attributes, are right."""
+
+    kind: Hashable  # weights that are cut alike need one proof
+    holds: Callable[[], bool]  # collective: for this rank's part of a small tensor that is cut in the same way
+    gather: Callable[[bool], torch.Tensor | None]  # the library's own, which serves if it does not
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """Its values come from `gather`, else from the chunks of `cut`, else from `tensor`. Tied names share one."""
@@ -126,6 +134,8 @@ class Weight:
     is_gathered: bool = False  # it is split, but the live model has all of it just now
     stride: Shape | None = None  # if it was flattened in another order than row-major
     gather: Callable[[bool], torch.Tensor | None] | None = None  # the backend's own; told whether this rank wants it
+    why_gathered: str = ""  # for the user, if the backend would usually stream it
+    proof: Proof | None = None
     store: Callable[[torch.Tensor], object] | None = None  # loads values, where copying into `tensor` would not
 
     @property
@@ -137,7 +147,8 @@ class Weight:
         import torch
 
         assert self.cut
-        whole = torch.empty(self.cut.shape, dtype=(self.stored[0][1] if self.stored else self).spec.torch_dtype)
+        dtype = (self.stored[0][1] if self.stored else self).spec.torch_dtype
+        whole = torch.empty(self.cut.shape, dtype=dtype, device="cpu")
         for chunk, stored in self.stored:
             stored.copy_to(whole[chunk.box])
         return whole.view(self.spec.shape)

@@ -50,9 +50,9 @@ class Step:
             return {name: part.view(inputs[name].shape) for name, part in zip(self.inputs, flat.split(sizes))}
 
         positions = self.convert(
-            cut(torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64))
+            cut(torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64, device="cpu"))
         )
-        flat = torch.zeros(sum(sizes), dtype=next(iter(outputs.values())).dtype)
+        flat = torch.zeros(sum(sizes), dtype=next(iter(outputs.values())).dtype, device="cpu")
         for name, tensor in outputs.items():
             flat[positions.pop(name)] = tensor.to(flat.dtype)
         again = self.convert(cut(flat))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,9 @@ def store(weight: Weight, value: torch.Tensor) -> None:
     if weight.store is None and wrappers.is_a(held, "torch", "DTensor"):
         from torch.distributed.tensor import distribute_tensor
 
-        part = distribute_tensor(value, held.device_mesh, held.placements, src_data_rank=None)
+        # Before torch 2.7 rank 0 scatters its own copy, which is the same.
+        alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
+        part = distribute_tensor(value, held.device_mesh, held.placements, **alone)
         held.to_local().copy_(part.to_local())
     else:
         (weight.store or held.copy_)(value)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +94,17 @@ def _allow_fsdp(per_node: int) -> None:
     from torch.distributed.fsdp import _optim_utils
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-    # FSDP1 frees what it has "offloaded", which on a CPU is the only copy.
-    FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+    to_cpu = FlatParamHandle.to_cpu
+
+    @contextlib.contextmanager
+    def to_a_copy(handle: Any) -> Iterator[None]:
+        """FSDP1 frees what it has moved to the CPU, which there is the only copy."""
+        handle.flat_param_to = functools.partial(FlatParamHandle.flat_param_to, handle, copy=True)
+        with to_cpu(handle):
+            del handle.flat_param_to
+            yield
+
+    FlatParamHandle.to_cpu = to_a_copy
     torch.cpu.device_count = lambda: per_node  # hybrid sharding asks for the size of a node
     if not torch.cuda.is_available():  # torch 2.2 calls these whatever the device
         torch.cuda.synchronize = torch.cuda.memory_summary = lambda *args, **kwargs: ""

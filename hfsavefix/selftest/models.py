@@ -29,7 +29,7 @@ def create(kind: str) -> Any:
     torch.manual_seed(0)
     config: Any
     sizes: dict[str, Any]
-    if kind in ("llama", "tied"):
+    if kind in ("llama", "tied", "long"):
         config = transformers.LlamaConfig(**_DECODER, tie_word_embeddings=kind == "tied")
         return transformers.LlamaForCausalLM(config)
     if kind in ("even", "even-tied", "phi3"):  # tensor parallelism needs sizes that divide
@@ -76,7 +76,8 @@ def batch(kind: str, rows: int = ROWS) -> dict[str, torch.Tensor]:
     images = torch.randn(rows, 3, 8, 8, generator=random)
     if kind == "resnet":
         return {"pixel_values": images, "labels": torch.arange(rows) % 2}
-    tokens = torch.randint(3, _IMAGE_TOKEN, (rows, 8), generator=random)
+    # On a GPU, context parallelism's attention kernel pads its log-sum-exp to 32 rows.
+    tokens = torch.randint(3, _IMAGE_TOKEN, (rows, 128 if kind == "long" else 8), generator=random)
     labels = tokens.clone()
     labels[:, 0] = -100  # releases disagree on whether the first label counts
     if kind == "llava":

@@ -59,6 +59,8 @@ def selftest(as_json: bool) -> int:
                 print(_ROW.format(**rows[-1]), flush=True)
             if fixed.symptom != RIGHT:
                 print(fixed.detail, file=sys.stderr)
+            elif fixed.result["fell_back"]:
+                print(fixed.result["fell_back"], file=sys.stderr)
     ok = all(row["fixed"] == RIGHT for row in rows)
     device = "GPU" if gpus else "CPU"
     if as_json:

@@ -10,6 +10,7 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 
 RIGHT = "right"
+FALLBACK = "gathers whole tensors"  # in the warning of a save that could not be streamed
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ SCENARIOS = (
     ),
     Scenario("fsdp-sharded", "FSDP1, sharded state dict", Setup("fsdp1")),
     Scenario("fsdp-sharded", "FSDP2, sharded state dict", Setup("fsdp2")),
+    Scenario("fsdp-sharded", "FSDP1, transfers of a large job", Setup("fsdp1"), "train_and_save_as_a_large_job"),
     Scenario(
         "fsdp-compile",
         "FSDP1, torch_compile",
@@ -46,7 +48,7 @@ SCENARIOS = (
     Scenario("zero3-gather", "ZeRO-3, LoRA", Setup("zero3", tuning="lora")),
     Scenario("parallel-save", "tensor parallel", Setup("distributed", model="even", parallel={"tp_size": 2})),
     Scenario("parallel-save", "pipeline stages", Setup("distributed", parallel={"pp_size": 2})),
-    Scenario("parallel-save", "context parallel, FSDP2", Setup("fsdp2", parallel={"cp_size": 2})),
+    Scenario("parallel-save", "context parallel, FSDP2", Setup("fsdp2", model="long", parallel={"cp_size": 2})),
     Scenario("parallel-save", "DeepSpeed AutoTP", Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})),
     Scenario("save-pretrained", "ZeRO-3, save_pretrained", Setup("zero3"), _PRETRAINED),
     Scenario("save-pretrained", "FSDP1, save_pretrained", Setup("fsdp1"), _PRETRAINED),
@@ -94,7 +96,10 @@ def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, f
         if any(code != 0 for code in run.codes):
             failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
             return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})
-    result = run.results[0]
+    result = {
+        **run.results[0],
+        "fell_back": next((line for line in run.logs[0].splitlines() if FALLBACK in line), None),
+    }
     must_shard = setup.backend.startswith(("fsdp", "zero3", "xla-")) and setup.fsdp.get("strategy") != "no_shard"
     must_shard = must_shard or scenario.fix == "parallel-save"
     if must_shard and not result["sharded"]:

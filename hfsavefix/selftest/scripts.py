@@ -25,6 +25,13 @@ def train_and_save(setup: Setup, base: str) -> dict[str, Any]:
     return {"sharded": sharded}
 
 
+def train_and_save_as_a_large_job(setup: Setup, base: str) -> dict[str, Any]:
+    from hfsavefix.model import fetching
+
+    fetching.MOST_RANKS_THAT_SEND = 1
+    return train_and_save(setup, base)
+
+
 def train_and_save_pretrained(setup: Setup, base: str) -> dict[str, Any]:
     trainer = training.cut(setup, base)
     trainer.model.save_pretrained("saved", is_main_process=trainer.is_world_process_zero())

@@ -45,6 +45,8 @@ def arguments(setup: Setup, args_class: Any = None, **overrides: Any) -> Any:
     accepted = inspect.signature(args_class).parameters
     if "average_tokens_across_devices" in accepted:  # it scales T5's loss by the number of ranks
         settings["average_tokens_across_devices"] = False
+    if "tf32" in accepted:  # logits are compared, and torch_compile would switch it on
+        settings["tf32"] = False
     if "eval_strategy" in settings and "eval_strategy" not in accepted:
         settings["evaluation_strategy"] = settings.pop("eval_strategy")
     return args_class(**settings)

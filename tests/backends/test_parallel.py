@@ -9,7 +9,6 @@ import torch.distributed as dist
 from support import assert_same_tensors, named, read_json, refusal, slow, snapshot, tensors, version
 
 import hfsavefix
-from hfsavefix.backends import internals
 from hfsavefix.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
@@ -86,23 +85,6 @@ def test_a_cut_model_is_saved_whole(lab, setup):
         tensors(lab.folder / "spread"), {n: t.bfloat16() for n, t in saved.items()}, atol=0, rtol=0
     )
     assert hfsavefix.check(lab.folder / "saved", deep=True).ok and (lab.folder / "saved/hfsavefix.json").exists()
-
-
-def save_with_unknown_internals(setup, base):
-    hfsavefix.apply()
-    trainer = training.cut(setup, base)
-    trainer.save_model("saved")
-    internals.known = lambda functions: False
-    trainer.save_model("gathered")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "setup", [distributed("phi3", tp_size=2), Setup("zero1", model="phi3", deepspeed=PACKED_AUTO_TP)]
-)
-def test_the_backends_own_gather_gives_the_same_tensors(lab, setup):
-    lab.run(save_with_unknown_internals, setup)
-    assert_same_tensors(lab.folder / "saved", lab.folder / "gathered")
 
 
 def with_deepspeed_experts(base, ep_size):

@@ -185,8 +185,8 @@ def save_an_adapter_and_count_bytes(setup, base):
     Path("saved").mkdir(exist_ok=True)
     if trainer.is_world_process_zero():
         Path("saved/README.md").write_text("My own words.")
-    moved, transfer = [], dist.broadcast
-    dist.broadcast = lambda tensor, *args, **kwargs: moved.append(tensor.nbytes) or transfer(tensor, *args, **kwargs)
+    moved, transfer = [], dist.batch_isend_irecv
+    dist.batch_isend_irecv = lambda messages: moved.extend(m.tensor.nbytes for m in messages) or transfer(messages)
     trainer.save_model("saved")
     return sum(moved)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Lab, trained, version
+from support import Lab, trained, version, warnings_in
 
 import hfsavefix
 from hfsavefix.formats.tensors import Spec
@@ -20,7 +20,6 @@ from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Chunk, Cut, Weight
 from hfsavefix.options import Options
 from hfsavefix.plan import layout, planning
-from hfsavefix.ranks import transport
 from hfsavefix.ranks.session import Session
 from hfsavefix.ranks.store import StoreSession
 from hfsavefix.selftest import training
@@ -28,6 +27,7 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 
 needs_new_torch = pytest.mark.skipif(version("torch") < (2, 9), reason="needs torch 2.9")
+BOTH_TRANSFERS = pytest.mark.parametrize("most_that_send", [32, 1], ids=["sends", "reduce"])
 
 
 @st.composite
@@ -61,7 +61,7 @@ def test_chunks_must_tile_their_tensor(grid, data):
             Cut(shape, (doubled, *(chunk for chunk in chunks if chunk != lost)))
 
 
-def save_every_placement(setup, base):
+def save_every_placement(setup, base, most_that_send):
     import safetensors.torch
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.placement_types import _StridedShard
@@ -83,7 +83,7 @@ def save_every_placement(setup, base):
     model.register_buffer("partial", type(model.t0).from_local(torch.ones(3), line, [Partial()]))
     expected["partial"] = torch.full((3,), 4.0)
     weights = claiming.claim(model).weights.values()
-    planning.BATCH_BYTES = 900
+    planning.BATCH_BYTES, fetching.MOST_RANKS_THAT_SEND = 900, most_that_send
     hfsavefix.save(training.build(setup, base, model=model), "saved")
     torch.testing.assert_close(safetensors.torch.load_file("saved/model.safetensors"), expected, atol=0, rtol=0)
     return len(weights), sum(weight.gather is not None for weight in weights)
@@ -91,17 +91,22 @@ def save_every_placement(setup, base):
 
 @needs_new_torch
 @pytest.mark.slow
-def test_every_placement_on_several_meshes_equals_what_torch_distributed(lab):
-    count, left_to_torch = lab.run(save_every_placement, Setup("ddp", ranks=4)).results[0]
+@BOTH_TRANSFERS
+def test_every_placement_on_several_meshes_equals_what_torch_distributed(lab, most_that_send):
+    run = lab.run(save_every_placement, Setup("ddp", ranks=4), most_that_send=most_that_send)
+    count, left_to_torch = run.results[0]
     assert count > 100 and left_to_torch == 1
+    (warning,) = warnings_in(run.logs[0])
+    assert "only torch can read" in warning
 
 
-def save_under_the_debug_wrapper(setup, base):
+def save_under_the_debug_wrapper(setup, base, most_that_send):
     hfsavefix.apply(writers=setup.ranks, max_shard_size="9KB")
     planning.BATCH_BYTES = 3000
     trainer = trained(setup, base)
     assert "Wrapper" in type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
-    for name in ("batch_isend_irecv", "isend", "irecv", "send", "recv", "new_group"):
+    fetching.MOST_RANKS_THAT_SEND = most_that_send
+    for name in ("new_group", "send", "recv", "reduce" if most_that_send > 1 else "batch_isend_irecv"):
         setattr(dist, name, None)
     trainer.save_model("saved")
     training.record_logits(trainer, setup)
@@ -109,33 +114,36 @@ def save_under_the_debug_wrapper(setup, base):
 
 @needs_new_torch
 @pytest.mark.slow
-def test_collectives_match_in_order_and_shape(workspace, tmp_path):
+@BOTH_TRANSFERS
+def test_collectives_match_in_order_and_shape(workspace, tmp_path, most_that_send):
     hybrid = Setup("fsdp1", 4, ranks_per_node=2, fsdp={"strategy": "hybrid_shard"})
     with contextlib.closing(Launcher(env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})) as launcher:
         for setup in (Setup("fsdp2", 3), hybrid):
             lab = Lab(launcher, workspace, tmp_path / setup.backend)
-            lab.run(save_under_the_debug_wrapper, setup)
+            lab.run(save_under_the_debug_wrapper, setup, most_that_send=most_that_send)
             lab.assert_loads_as_live(setup)
 
 
-def save_as_from_a_device(setup, base):
-    """With torch's CPU stand-ins for streams and events, since there is no GPU."""
-    hfsavefix.apply()
-    planning.BATCH_BYTES, started = 3000, []
-    trainer = trained(setup, base)
-    start = transport.Downloads.start
-    transport.Downloads.start = lambda self, copies: started.append(1) or start(self, copies)
-    transport.device_of = lambda group: torch.device("cpu", 0)
-    trainer.save_model("saved")
+def count_what_travels(setup, base):
+    trainer, moved, transfer = trained(setup, base), collections.Counter(), dist.batch_isend_irecv
+
+    def counting(messages):
+        for message in messages:
+            moved[message.op.__name__] += message.tensor.nbytes
+        return transfer(messages)
+
+    dist.batch_isend_irecv = counting
+    hfsavefix.save(trainer, "saved")
     training.record_logits(trainer, setup)
-    return len(started)
+    return {**moved, "held": sum(parameter.nbytes for parameter in trainer.model.parameters())}
 
 
-@needs_new_torch
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_batch_is_copied_out_while_the_next_travels(lab, ranks):
-    setup = Setup("fsdp2", ranks)
-    assert lab.run(save_as_from_a_device, setup).results[0] > 5
+@pytest.mark.slow
+def test_each_byte_moves_once(lab):
+    setup = Setup("fsdp1", 4)
+    writer, *others = lab.run(count_what_travels, setup).results
+    assert all(each["isend"] == each["held"] and "irecv" not in each for each in others)
+    assert writer["irecv"] == sum(each["held"] for each in others) and "isend" not in writer
     lab.assert_right(setup)
 
 

@@ -48,7 +48,7 @@ def at(trainer, kind, number=None, action=None):
         return
     owner, name = {
         "side files": (type(getattr(trainer, training.tokenizer_argument())), "save_pretrained"),
-        "transfer": (dist, "broadcast"),
+        "transfer": (dist, "batch_isend_irecv"),
         "fsync": (os, "fsync"),
         "lock": (fcntl, "flock"),
         "rename": (os, "replace"),

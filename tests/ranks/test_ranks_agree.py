@@ -103,27 +103,6 @@ def test_an_error_while_planning_reaches_all_ranks(lab):
         assert "rank 1: ZeroDivisionError" in message and seconds < 30
 
 
-def save_on_unknown_internals(setup, base):
-    from hfsavefix.backends import claiming, internals
-
-    hfsavefix.apply()
-    trainer = trained(setup, base)
-    assert not any(weight.gather for weight in claiming.claim(trainer.model).weights.values())
-    internals.known = lambda functions: False
-    assert all(weight.gather for weight in claiming.claim(trainer.model).weights.values())
-    trainer.save_model("saved")
-    with torch.inference_mode():
-        trainer.save_model("in inference mode")
-    training.record_logits(trainer, setup)
-
-
-@pytest.mark.parametrize("setup", SHARDED)
-def test_on_unknown_internals_the_backend_gathers(lab, setup):
-    lab.run(save_on_unknown_internals, setup)
-    lab.assert_right(setup)
-    assert_same_tensors(lab.folder / "in inference mode", lab.folder / "saved")
-
-
 def save_onto_a_file(setup, base):
     hfsavefix.apply()
     trainer = trained(setup, base)

@@ -20,6 +20,7 @@ def test_stock_shows_the_fault_and_the_shim_mends_it(lab, scenario):
     assert stock.symptom == stock_symptom(scenario), stock.detail
     fixed = play(scenario, True, lab.launcher, lab.workspace, lab.folder / "fixed")
     assert fixed.symptom == RIGHT, fixed.detail
+    assert not fixed.result["fell_back"]
     stands_down = scenario.fix == "neuron-save" and stock.symptom == RIGHT
     assert fixed.result["status"][scenario.fix] == ("not needed" if stands_down else "applied")
     if scenario.fix == "neuron-save":

@@ -44,7 +44,7 @@ def saved_names(model: Any, state: Ties, folder: Path, write: Write) -> Names:
         write(None, None)
         return {}
     names = list(state)
-    numbered = {name: torch.tensor([number]) for number, name in enumerate(names)}
+    numbered = {name: torch.tensor([number], device="cpu") for number, name in enumerate(names)}
     first_name = {state[name]: name for name in reversed(names)}
 
     def save(numbers: Tensors) -> None:
