@@ -36,7 +36,7 @@ def play(torch: str) -> dict[str, str]:
         subprocess.run(["uv", "venv", "-q", "--python", "3.11", environment], check=True)
         python = f"{environment}/bin/python"
         for command in install_commands(stack_of(torch), python):
-            subprocess.run(command, check=True, cwd=ROOT)
+            subprocess.run([*command, "--no-cache"], check=True, cwd=ROOT)  # each torch takes several GB
         script = str(Path(__file__).with_name("sweep_release.py"))
         played = json.loads(subprocess.run([python, script, *FIXES], stdout=subprocess.PIPE, check=True).stdout)
     return {**played["fixed"], **dict.fromkeys(played["fell_back"], "not streamed")}
