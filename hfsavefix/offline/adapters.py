@@ -20,7 +20,7 @@ from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import names, wrappers
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.plan import architecture
+from hfsavefix.plan import architecture, unfrozen
 from hfsavefix.plan.architecture import BadConfigError, NotBuiltError
 
 Specs = Mapping[str, Spec]
@@ -237,6 +237,8 @@ def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[
             continue
         state = architecture.state_of(model)
         live = _selected(model, name, embeddings=True if is_resized else "auto")
+        for key in unfrozen.of_the_embeddings(model) if is_resized else ():  # PEFT 0.10 leaves them out even so
+            live.setdefault(key, [alias for alias in state if state[alias] is state[key]])
         chosen = {key: next((alias for alias in group if alias in specs), "") for key, group in live.items()}
         lacking = [key for key, alias in chosen.items() if not alias or specs[alias].shape != state[alias].shape]
         if not lacking and own <= state.keys():

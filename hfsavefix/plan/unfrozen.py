@@ -68,6 +68,12 @@ def names(model: Any, with_embeddings: bool = True) -> list[str]:
     return [name for name, tensor in tensors.items() if id(tensor) in changed]
 
 
+def of_the_embeddings(model: Any) -> list[str]:
+    """Of a `PeftModel`'s base."""
+    embeddings = _embeddings(model.get_base_model())
+    return [name for name, tensor in _of_the_base(model).items() if id(tensor) in embeddings]
+
+
 def _embeddings(base: Any) -> set[int]:
     found: set[int] = set()
     for getter in ("get_input_embeddings", "get_output_embeddings"):

@@ -84,7 +84,10 @@ def _loopback_store(rank: int, size: int, port_file: Path) -> Any:
         port = listener.getsockname()[1]
         port_file.with_suffix(".new").write_text(str(port))
         port_file.with_suffix(".new").replace(port_file)
-        return dist.TCPStore("127.0.0.1", port, size, True, TIMEOUT, False, master_listen_fd=listener.detach())
+        server: dict[str, Any] = {"master_listen_fd": listener.detach()}
+        if version("torch") < (2, 9):  # there libuv's server may take no socket
+            server["use_libuv"] = False
+        return dist.TCPStore("127.0.0.1", port, size, True, TIMEOUT, False, **server)
     while not port_file.exists():
         time.sleep(0.005)
     return dist.TCPStore("127.0.0.1", int(port_file.read_text()), size, False, TIMEOUT)

@@ -41,10 +41,11 @@ class Setup:
             return "needs transformers 4.37"
         if self.backend == "fsdp2" and (version("transformers") < (4, 53) or version("accelerate") < (1, 6)):
             return "needs transformers 4.53 and accelerate 1.6"
-        if (self.parallel or self.deepspeed.keys() & {"tensor_parallel", "expert_parallel"}) and version(
-            "transformers"
-        ) < (5, 27):
+        cuts_layers = self.deepspeed.keys() & {"tensor_parallel", "expert_parallel"}
+        if (self.parallel or cuts_layers) and version("transformers") < (5, 27):
             return "needs transformers 5.27"
+        if cuts_layers and version("deepspeed") < (0, 20):
+            return "needs DeepSpeed 0.20"
         if self.backend == "xla-spmd" and version("torch-xla") < (2, 3):
             return "needs torch-xla 2.3"
         return None

@@ -88,6 +88,7 @@ def test_a_tied_embedding_loads_through_transformers_too():
 def test_several_adapters():
     model = adapted()
     model.add_adapter("second", lora("v_proj"))
+    model.set_adapter("default")
     model.base_model.model.model.layers[0].self_attn.v_proj.base_layer.weight.requires_grad_().data += 0.1
     hfsavefix.save(model, "saved")
     assert_same_answers(loaded("saved"), model)

@@ -108,6 +108,12 @@ def train_by_hand(kind, tuning, steps, base, where):
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(where)
+    if "resized" in tuning:  # PEFT 0.10 leaves the new rows out
+        embeddings = {
+            n: t for n, t in model.state_dict().items() if n.endswith(("embed_tokens.weight", "lm_head.weight"))
+        }
+        with_rows = {name: tensor.clone() for name, tensor in {**embeddings, **tensors(where)}.items()}
+        safetensors.torch.save_file(with_rows, Path(where, "adapter_model.safetensors"))
 
 
 def trained(setup, base, **overrides):

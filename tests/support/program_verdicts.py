@@ -344,6 +344,7 @@ def _has_same_content(theirs, mine):
 
 def _settings(path):
     settings = read_json(path)
+    settings.pop("transformers_version", None)  # the diffs are against a later patch release
     if path.name == "adapter_config.json":
         settings["target_modules"].sort()  # a set, in the order of its hashes
     if path.name.endswith(".index.json") and TRANSFORMERS < (4, 53):  # later releases write it, and so do we
