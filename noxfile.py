@@ -52,6 +52,7 @@ SELECTED = {
         "adapters": "",
         "folders_with_a_history": "not fsdp2 and not zero3",
         "loops": "single or names",
+        "beside_stock": "",
         "proofs": "not three",
         "unfrozen": "single or fsdp1 or views or filtered",
         "against_the_base": "",

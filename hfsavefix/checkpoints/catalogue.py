@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.record import Record, Run
+from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, STATE, Lack
 from hfsavefix.storage import manifest
 
-ALL_MOVED = ".all-moved"  # in PREVIOUS: it holds the whole earlier write, and what lies around it is newer
+# In PREVIOUS: it holds the whole earlier write, and what lies around it is newer. The file may list other code's
+# files, which belong to that write for as long as they are unchanged.
+ALL_MOVED = ".all-moved"
 
 
 class AmbiguousError(SaveError):
@@ -34,7 +37,7 @@ class Entry:
     @property
     def contents(self) -> Path:
         """Where the finished write's files are, until they are put back."""
-        is_aside = (self.path / PREVIOUS / ALL_MOVED).exists() and is_interrupted(self.path)
+        is_aside = self.is_finished and (self.path / PREVIOUS / ALL_MOVED).exists() and is_interrupted(self.path)
         return self.path / PREVIOUS if is_aside else self.path
 
 
@@ -51,12 +54,39 @@ def is_interrupted(folder: Path) -> bool:
     if marker is None:
         return False
     record = records.read(folder)
-    return record is None or not set(marker.nonces) <= set(record.nonces)
+    is_outlived = record is not None and set(marker.nonces) <= set(record.nonces)
+    return not (is_outlived or _is_stocks_by_now(folder, marker))
+
+
+def _is_stocks_by_now(folder: Path, marker: Marker) -> bool:
+    """A run without hfsavefix knows nothing of the marker, and may have written the checkpoint to its end since."""
+    is_half_moved = (folder / PREVIOUS).is_dir() and not (folder / PREVIOUS / ALL_MOVED).exists()
+    if not marker.last or marker.last in marker.kept or "/" in marker.last or is_half_moved:
+        return False
+    has_another_end = records.tails(folder, [marker.last]) not in ({}, marker.tails)
+    return has_another_end and not checkpoints.lacks_by_its_files(folder, None)
+
+
+def is_overwritten(folder: Path) -> bool:
+    """By a run without hfsavefix, so that the files which only hfsavefix writes are left over from another run."""
+    return records.is_outdated(folder) or ((folder / MARKER).exists() and records.read(folder) is None)
+
+
+def can_be_put_back(folder: Path) -> bool:
+    """Whether an interrupted write has left all of the one before."""
+    try:
+        others = json.loads(folders.read_bytes(folder / PREVIOUS / ALL_MOVED) or "{}")
+    except FileNotFoundError:
+        return (folder / PREVIOUS).is_dir()
+    except (SaveError, OSError, ValueError):
+        return False
+    now = records.versions(folder)
+    return isinstance(others, dict) and all(now.get(name) == version for name, version in others.items())
 
 
 def entry(path: Path) -> Entry:
     marker, is_torn = records.read_marker(path), is_interrupted(path)
-    has_previous = is_torn and (path / PREVIOUS).is_dir()
+    has_previous = is_torn and can_be_put_back(path)
     record = (records.read(path / PREVIOUS) if has_previous else None) or records.read(path)
     step = checkpoints.step_in_name(path)
     step = (checkpoints.step_of(path) or 0) if step is None else step
@@ -153,6 +183,8 @@ def lacks(checkpoint: Path, rank: int | None = None) -> list[Lack]:
 def _lacks(folder: Path, record: Record, names: list[str]) -> Iterator[Lack]:
     absent = [name for name in names if not (folder / name).is_file()]
     present = set(names) - set(absent)
+    if _has_other_weights(folder, record):
+        absent = [name for name in absent if not folders.is_any_weight_file(Path(name))]
     if cut := [name for name in present if checkpoints.is_cut_short(folder / name, record.files[name])]:
         yield Lack(f"the end of {some(cut)}", True)
     if absent:
@@ -160,6 +192,14 @@ def _lacks(folder: Path, record: Record, names: list[str]) -> Iterator[Lack]:
         begun = {name.partition("/")[0] for name in present if "/" in name}
         is_fatal = any(n == STATE or n.partition("/")[0] in begun or "-of-" in n for n in absent)
         yield Lack(some(absent), is_fatal)
+
+
+def _has_other_weights(folder: Path, record: Record) -> bool:
+    """As when they have been cut into shards, or converted to the other format."""
+    entry = folders.entry_point(folder)
+    kind = next((kind for kind in (folders.MODEL_ENTRIES, folders.ADAPTER_ENTRIES) if record.files.keys() & kind), ())
+    is_new = entry is not None and entry.name in kind and entry.name not in record.files
+    return is_new and not checkpoints.lacks_by_its_files(folder, 0)
 
 
 def describe(found: list[Lack]) -> str:

@@ -33,6 +33,7 @@ class Chooser:
     lists: bool = True  # this rank does, for its node
     rank: int | None = None  # whose files it asks for; None for those of all
     has_own_loader: bool = False  # so the names of the files say nothing, where there is no record
+    needs_only_weights: bool = False
     lacking: dict[Path, list[Lack]] = dataclasses.field(default_factory=dict)
 
     def held(self) -> list[Entry]:
@@ -46,7 +47,8 @@ class Chooser:
             is_recorded = catalogue.entry(checkpoint).run is not None
             # A record lists the files of a whole disk.
             mine = catalogue.lacks(checkpoint, self.rank) if self.lists or not is_recorded else []
-            mine = [lack for lack in mine if lack.is_fatal or is_recorded or not self.has_own_loader]
+            is_lenient = self.needs_only_weights or (self.has_own_loader and not is_recorded)
+            mine = [lack for lack in mine if lack.is_fatal or not is_lenient]
             found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)
             self.lacking[checkpoint] = [Lack(*lack) for lack in found]
         return self.lacking[checkpoint]

@@ -72,9 +72,11 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     leaders, run, nonce = session.step("begun", checkpoint.leads_its_node or None, begin_on_rank_0)
     if session.rank in leaders[1:] and nonce not in (records.read_marker(folder) or Marker()).nonces:
         begin(Run(**run), nonce)  # this node has another disk
-    before = replacing.versions(folder) if markers else {}
+    before = records.versions(folder) if markers else {}
     session.wait("marked")
     yield
+    for marker in markers:
+        replacing.note_the_end(folder, marker)
     is_finite = session.step("written", None if checkpoint.is_finite() else True, lambda failed: not failed)
     if session.rank in leaders:
         end = next((rank for rank in leaders if rank > session.rank), session.size)
@@ -87,7 +89,11 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
         spare = sorted({name for _, names in disks.values() for name in names})
         parts = {str(rank): sorted(sizes) for rank, (sizes, _) in disks.items()} if len(disks) > 1 else {}
         facts = dataclasses.replace(checkpoint.facts(), run=Run(**run), finite=is_finite)
-        made.append(dataclasses.replace(facts, files=files, spare_files=spare, disks=parts))
+        own = disks[0][0] if 0 in disks else {}
+        tails = records.tails(
+            folder, [*filter(checkpoints.is_written_last, own), *sorted(own, key=own.__getitem__)[-1:]]
+        )
+        made.append(dataclasses.replace(facts, files=files, tails=tails, spare_files=spare, disks=parts))
         return dataclasses.asdict(made[0]) if parts else None  # on a shared disk no other rank needs it
 
     if len(leaders) > 1:
@@ -96,7 +102,7 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     for marker in markers:
         record = dataclasses.replace(made[0] if made else records.from_json(Record, told), nonces=marker.nonces)
         # An override may have written somewhere else.
-        replacing.finish(folder, record if any(map(checkpoints.is_written_last, record.files)) else None)
+        replacing.finish(folder, record if any(map(checkpoints.is_written_last, record.files)) else None, layout)
     if told:
         session.wait("recorded")
 
@@ -111,7 +117,7 @@ def marked(folder: Path) -> Iterator[None]:
     yield
     _sync(folder, None)
     if can_mark:
-        replacing.finish(folder, None)
+        replacing.finish(folder, None, replacing.TRAINERS)
 
 
 def _sync(folder: Path, ranks: range | None) -> None:

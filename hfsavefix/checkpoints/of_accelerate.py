@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -48,7 +49,7 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
     session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if accelerator.num_processes > 1 else Session()
     plain = copy.copy(project)
     plain.automatic_checkpoint_naming = False  # upstream would delete the older checkpoints first
-    layout = replacing.Layout(() if _is_sharded(accelerator) else _WEIGHTS, not accelerator._save_model_state_pre_hook)
+    layout = _layout_of(accelerator)
     checkpoint = committing.Checkpoint(
         folder,
         layout,
@@ -66,6 +67,13 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
         if is_numbered and accelerator.is_main_process:
             _rotate(folder, project.total_limit)
     return result
+
+
+def _layout_of(accelerator: Any) -> replacing.Layout:
+    count = len(accelerator._custom_objects)
+    last = f"custom_checkpoint_{count - 1}.pkl" if count else "random_states_0.pkl"
+    has_hooks = bool(accelerator._save_model_state_pre_hook)
+    return replacing.Layout(() if _is_sharded(accelerator) else _WEIGHTS, last, has_hooks, shadows=False)
 
 
 def _facts(accelerator: Any) -> Record:
@@ -107,19 +115,25 @@ def _rotate(written: Path, limit: int | None) -> None:
 
 
 def to_load(accelerator: Any, given: Folder | None, timeout: float | None) -> Folder | None:
-    """What `load_state` gets in place of its `input_dir`. Nothing is moved, since the ranks need not meet."""
+    """What `load_state` gets in place of its `input_dir`."""
     project = accelerator.project_configuration
     run = Path(project.project_dir or "", checkpoints.OF_A_PROJECT)
     chosen = None if given is None else Path(given).expanduser()
     if not (chosen or run).is_dir() or not _is_ours(accelerator, chosen or run):
         return given
-    if chosen is None and project.automatic_checkpoint_naming:
+    # Stock takes the highest number in any name.
+    has_usual_names = chosen or all(re.fullmatch(r"checkpoint_\d+|\D*", path.name) for path in run.iterdir())
+    if chosen is None and project.automatic_checkpoint_naming and has_usual_names:
         meets = _is_sharded(accelerator) and accelerator.num_processes > 1
         session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if meets else Session(accelerator.process_index)
+        chooser = choosing.Chooser(run, choosing.ACCELERATES, session, rank=accelerator.process_index)
+        chooser.needs_only_weights = not accelerator._optimizers
         with committing.meeting(session, "load_state()", run):
-            chosen = choosing.Chooser(run, choosing.ACCELERATES, session, rank=accelerator.process_index).choose(None)
+            chosen = chooser.choose(None)
     if chosen is None:
         return None
+    if accelerator.num_processes == 1:  # several need not meet, so they read the earlier write where it lies
+        replacing.put_back(chosen, _layout_of(accelerator))
     found = catalogue.entry(chosen)
     if catalogue.is_interrupted(chosen) and not found.is_finished:
         raise SaveError(f"{chosen} is incomplete: its save did not end. Load an earlier checkpoint.")

@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import secrets
+import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +19,7 @@ from hfsavefix.storage import disk
 
 FORMAT_VERSION = 1
 _NOTICE = "This checkpoint is being written, or its run died. Do not resume from it.\n"
+_TAIL_BYTES = 2**16
 T = TypeVar("T")
 
 
@@ -48,6 +51,7 @@ class Record:
     parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
     finite: bool = True
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
+    tails: dict[str, str] = field(default_factory=dict)  # of the largest, and of the state. See `is_outdated`
     spare_files: list[str] = field(default_factory=list)  # the other weights and configs that upstream wrote
     disks: dict[str, list[str]] = field(default_factory=dict)  # if there are several: by first rank, the files on each
 
@@ -65,6 +69,32 @@ class Marker:
     run: Run = field(default_factory=Run)
     nonces: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)  # files that were there already, and are not upstream's
+    last: str = ""  # the file that upstream writes last
+    tails: dict[str, str] = field(default_factory=dict)  # of that file, once upstream has written it
+
+
+Versions = dict[str, list[int]]
+
+
+def versions(folder: Path) -> Versions:
+    """Of its files, and of those one level down."""
+    found = {}
+    for path in (*folder.glob("[!_]*"), *folder.glob("[!_]*/*")):
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.name not in (MARKER, RECORD):
+                status = path.stat()
+                found[path.relative_to(folder).as_posix()] = [status.st_ino, status.st_size, status.st_mtime_ns]
+    return found
+
+
+def tails(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """A checksum of the end of each that is there. The end of a torch file lists checksums of all the rest."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(OSError), open(folder / name, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_BYTES, 0))
+            found[name] = f"{zlib.crc32(file.read(_TAIL_BYTES)):08x}"
+    return found
 
 
 def from_json(kind: type[T], values: object) -> T:
@@ -81,11 +111,27 @@ def from_json(kind: type[T], values: object) -> T:
 
 
 def read(folder: Path) -> Record | None:
-    """None if there is none that this release can read. The checkpoint is then judged by its files."""
+    """None if it is absent, unreadable or outdated. The checkpoint is then judged by its files."""
+    record = _read(folder)
+    return None if record is None or _is_outdated(folder, record) else record
+
+
+def is_outdated(folder: Path) -> bool:
+    """Whether a run without hfsavefix has written the checkpoint again. An edit by hand changes only one file."""
+    record = _read(folder)
+    return record is not None and _is_outdated(folder, record)
+
+
+def _is_outdated(folder: Path, record: Record) -> bool:
+    now = tails(folder, record.tails)
+    return len(now) > 1 and all(tail != record.tails[name] for name, tail in now.items())
+
+
+def _read(folder: Path) -> Record | None:
     with contextlib.suppress(SaveError, OSError, LookupError, ValueError, TypeError):
         values = folders.read_json(folder / RECORD)
         record = from_json(Record, values)
-        for name in (*record.files, *record.spare_files):
+        for name in (*record.files, *record.spare_files, *record.tails):
             folders.inside(folder, name, folder / RECORD)
         is_consistent = all(
             int(rank) >= 0 and set(names) <= record.files.keys() for rank, names in record.disks.items()

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import json
 import os
 import shutil
 from collections.abc import Collection
@@ -17,16 +18,16 @@ from pathlib import Path
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.catalogue import ALL_MOVED
-from hfsavefix.checkpoints.record import Marker, Record, Run
+from hfsavefix.checkpoints.record import Marker, Record, Run, Versions, versions
+from hfsavefix.errors import some
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, RECORD
 from hfsavefix.log import logger
-from hfsavefix.storage import disk
+from hfsavefix.storage import disk, stale
 from hfsavefix.storage.manifest import MANIFEST
 
 _PROBE = "_probe-hfsavefix"
-Versions = dict[str, tuple[int, int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Layout:
     """What one kind of upstream save writes, beside the state of training."""
 
     model_files: tuple[str, ...]  # patterns
-    is_replaceable: bool = True  # other code writes nothing that belongs to one step, and would not be put back
+    last: str  # the file that it writes last
+    has_hooks: bool = False  # other code writes with it, and what that overwrites cannot be put back
+    shadows: bool = True  # its loader goes by the files that it finds, so those of an earlier write would mislead it
 
     def has(self, name: str) -> bool:
         return checkpoints.is_training_state(name.partition("/")[0]) or self.is_of_the_model(name)
@@ -46,19 +49,9 @@ class Layout:
 _WEIGHTS = (*folders.MODEL_ENTRIES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *folders.ADAPTER_ENTRIES)
 _CONFIGS = (folders.CONFIG, folders.ADAPTER_CONFIG, MANIFEST)
 TRAINERS = Layout(
-    (*_WEIGHTS, *_CONFIGS, *(f"*/{name}" for name in (*folders.ADAPTER_ENTRIES, folders.ADAPTER_CONFIG)))
+    (*_WEIGHTS, *_CONFIGS, *(f"*/{name}" for name in (*folders.ADAPTER_ENTRIES, folders.ADAPTER_CONFIG))),
+    checkpoints.STATE,
 )
-
-
-def versions(folder: Path) -> Versions:
-    """Of its files, and of those one level down."""
-    found = {}
-    for path in (*folder.glob("[!_]*"), *folder.glob("[!_]*/*")):
-        with contextlib.suppress(OSError):
-            if path.is_file() and path.name not in (MARKER, RECORD):
-                status = path.stat()
-                found[path.relative_to(folder).as_posix()] = status.st_ino, status.st_size, status.st_mtime_ns
-    return found
 
 
 def begin(folder: Path, run: Run, layout: Layout, nonce: str) -> Marker | None:
@@ -77,27 +70,34 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str) -> Marker | None:
         previous |= set(filter(layout.is_of_the_model, present)) if record.run.id != run.id else set()
     else:
         previous = _by_their_names(present, layout) if checkpoints.has_ended(folder) else set()
+        (folder / RECORD).unlink(missing_ok=True)
+    _clear_what_was_aside(folder, layout)
+    others = {name: version for name, version in versions(folder).items() if name not in previous}
     nonces = dict.fromkeys([*(record.nonces if record else ()), *(old.nonces if old else ()), nonce])
-    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, versions(folder).keys() - previous)))
+    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, others)), layout.last)
 
-    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
-    is_kept = previous and layout.is_replaceable and disk.can_rename(folder)
+    is_kept = previous and disk.can_rename(folder)
     if is_kept:
         (folder / PREVIOUS).mkdir()
     records.write_marker(folder, marker)
     if is_kept:
         _move(sorted(previous), folder, folder / PREVIOUS)
-        disk.write_synced(folder / PREVIOUS / ALL_MOVED, b"")
+        disk.write_synced(folder / PREVIOUS / ALL_MOVED, json.dumps(others).encode() if layout.has_hooks else b"")
         disk.sync(folder / PREVIOUS)
     else:
-        _remove(folder, previous)
+        _remove(folder, previous & {RECORD, layout.last, *_listed_in(record)})
     return marker
+
+
+def note_the_end(folder: Path, marker: Marker) -> None:
+    """So that our own write, which is not yet synced, is told from one that stock has made since."""
+    records.write_marker(folder, dataclasses.replace(marker, tails=records.tails(folder, [marker.last])))
 
 
 def put_back(folder: Path, layout: Layout) -> None:
     """If a write over a finished one was interrupted. A kill in here leaves the rest to the next call."""
     marker, previous = records.read_marker(folder), folder / PREVIOUS
-    if marker is None or not previous.is_dir() or not catalogue.is_interrupted(folder):
+    if marker is None or not catalogue.can_be_put_back(folder) or not catalogue.is_interrupted(folder):
         return
     if (previous / ALL_MOVED).exists():
         _remove(folder, _of_the_attempt(folder, marker, layout))
@@ -116,12 +116,31 @@ def written(folder: Path, before: Versions, layout: Layout) -> tuple[dict[str, i
     return {name: size for name, size in sizes.items() if name not in spare}, spare
 
 
-def finish(folder: Path, record: Record | None) -> None:
+def finish(folder: Path, record: Record | None, layout: Layout) -> None:
     if record:
         records.write(folder, record)
     (folder / MARKER).unlink(missing_ok=True)
     disk.sync(folder)
-    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
+    _clear_what_was_aside(folder, layout)
+
+
+def _listed_in(record: Record | None) -> set[str]:
+    return {*record.files, *record.spare_files} if record else set()
+
+
+def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
+    """A file that only had one of upstream's names, and has not been replaced, may be the user's."""
+    previous = folder / PREVIOUS
+    unlisted = versions(previous).keys() - _listed_in(records.read(previous)) - {ALL_MOVED}
+    left = sorted(name for name in unlisted if not (folder / name).exists() and not checkpoints.is_only_ours(name))
+    has_safetensors = (folder / folders.SINGLE_FILE).exists()  # which the loaders prefer
+    harmless = [n for n in left if not layout.shadows or (n == "pytorch_model.bin" and has_safetensors)]
+    _move(harmless, previous, folder)
+    if misleading := [name for name in left if name not in harmless]:
+        (folder / stale.ASIDE).mkdir(exist_ok=True)
+        _move(misleading, previous, folder / stale.ASIDE)
+        logger.warning(f"moved {some(misleading)} to {folder / stale.ASIDE}: a resume might have read them")
+    shutil.rmtree(previous, ignore_errors=True)
 
 
 def _of_the_attempt(folder: Path, marker: Marker, layout: Layout) -> set[str]:

@@ -23,9 +23,10 @@ OF_A_PROJECT = "checkpoints"  # the subfolder in which accelerate numbers them
 _ARGUMENTS = "training_args.bin"
 _SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(\.pt.*|\.bin|_\d+.*)?|global_step\d+")
+_ONLY_OURS = re.compile(r"epoch_start_rng_\d+\.json|prompt_encoder\.safetensors|hfsavefix\.json")
 _OTHER_STATE = re.compile(
     r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json"
-    r"|epoch_start_rng_\d+\.json|prompt_encoder\.safetensors"  # these two are ours
+    r"|epoch_start_rng_\d+\.json|prompt_encoder\.safetensors"
 )
 _ACCELERATES_STATE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl|(scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
@@ -84,10 +85,16 @@ def is_training_state(name: str) -> bool:
     return any(each.fullmatch(name) for each in (_OPTIMIZER, _OTHER_STATE, _ACCELERATES_STATE, _BACKENDS_WEIGHTS))
 
 
+def is_only_ours(name: str) -> bool:
+    return bool(_ONLY_OURS.fullmatch(name))
+
+
 def is_upstreams_state(name: str, beside: Collection[str]) -> bool:
     """As `is_training_state`, without the names that upstream would not have used beside those files."""
     if re.fullmatch(r"optimizer(_\d+)?\.bin", name):
         return any(each.startswith(("pytorch_model_fsdp", "random_states_")) for each in beside)
+    if _ACCELERATES_STATE.fullmatch(name):
+        return _ACCELERATES_LAST in beside
     return not re.fullmatch(r"optimizer_\d[^/]*", name) and is_training_state(name.partition("/")[0])
 
 

@@ -17,6 +17,7 @@ import wrapt
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.log import logger
 from hfsavefix.resume import generators, stream
 from hfsavefix.resume.voting import ranks_that
@@ -68,7 +69,8 @@ class Position(TrainerCallback):
         """Collective. Sets the generators as they were when the checkpoint's epoch began, if every rank can."""
         assert self.checkpoint is not None
         self.has_skipped, file = True, self._file_in(self.checkpoint)
-        if self.epoch_start is not None and not ranks_that(not file.is_file(), self.trainer):
+        is_lacking = not file.is_file() or catalogue.is_overwritten(self.checkpoint)
+        if self.epoch_start is not None and not ranks_that(is_lacking, self.trainer):
             self.epoch_start = json.loads(file.read_text(encoding="utf-8"))
             generators.restore(self.epoch_start)
 

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import Trainer
 
 from hfsavefix import trainers
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors
@@ -51,7 +52,8 @@ def read(checkpoint: Path, model: Any, adapter: str) -> Tensors:
     names = _state_of(model, adapter).keys()
     if not names:
         return {}
-    stored = safetensors.torch.load_file(checkpoint / FILE) if (checkpoint / FILE).is_file() else {}
+    is_there = (checkpoint / FILE).is_file() and not catalogue.is_overwritten(checkpoint)
+    stored = safetensors.torch.load_file(checkpoint / FILE) if is_there else {}
     if not names <= stored.keys():
         logger.warning(
             f"{checkpoint} holds only the output of the prompt encoder {adapter!r}, which cannot be restored from it. "

@@ -71,15 +71,15 @@ def train_on_stock(setup, base):
 
 @pytest.mark.parametrize("setup", CASES)
 def test_a_run_folder_gives_the_live_models_values(lab, setup):
+    if "resized" in setup.tuning and TRANSFORMERS < (4, 45):
+        pytest.skip("with PEFT 0.10, no file of stock's checkpoint has the new rows")
     lab.run(train_on_stock, setup)
     before = snapshot(lab.folder / "run")
     for name in ("config.json", "adapter_config.json"):  # all that --base is asked for
         if (lab.folder / "live" / name).exists():
             (lab.folder / "base").mkdir()
             shutil.copy(lab.folder / "live" / name, lab.folder / "base")
-    # The adapter that PEFT 0.10 has put into the checkpoint lacks the new rows.
-    source = "run/checkpoint-2/global_step2" if "resized" in setup.tuning and TRANSFORMERS < (4, 45) else "run"
-    place = hfsavefix.recover(lab.folder / source, lab.folder / "saved", base=lab.folder / "base")
+    place = hfsavefix.recover(lab.folder / "run", lab.folder / "saved", base=lab.folder / "base")
     assert "checkpoint-2" in place.parts
     assert_same_tensors(lab.folder / "saved", lab.folder / "live")
     lab.assert_loads_as_live(setup, tolerance=0.03 if setup.args.get("bf16") else 1e-5)
