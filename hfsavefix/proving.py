@@ -20,8 +20,7 @@ def proven(job: SaveJob, session: Session) -> SaveJob:
     given = job.exporter.given
     weights: Mapping[Any, Weight] = {} if job.claim.unclaimed else job.claim.weights if given is None else given
     # A rank that saves alone reads no other rank's part.
-    proofs = _one_of_each_kind(weight for weight in weights.values() if session.size > 1 or not weight.is_split)
-    doubt = _first_doubt(proofs, session)
+    doubt = doubt_about((weight for weight in weights.values() if session.size > 1 or not weight.is_split), session)
     if doubt:
         gathered = functools.cache(functools.partial(_gathered, doubt))  # tied names go on sharing one
         weights = {place: gathered(weight) for place, weight in weights.items()}
@@ -46,7 +45,10 @@ def _one_of_each_kind(weights: Iterable[Weight]) -> list[Proof]:
     return list(first.values())
 
 
-def _first_doubt(proofs: list[Proof], session: Session) -> str | None:
+def doubt_about(weights: Iterable[Weight], session: Session) -> str | None:
+    """Collective. Why their offsets cannot be trusted, if so."""
+    proofs = _one_of_each_kind(weights)
+
     def doubt_of(proof: Proof) -> str | None:
         try:
             return None if proof.holds() else "their shards are not where hfsavefix expects them in this release"

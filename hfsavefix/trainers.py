@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers.trainer
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hfsavefix import context
 from hfsavefix.backends import whole
@@ -134,3 +136,27 @@ def target(trainer: Trainer, output_dir: Folder | None) -> Folder:
         local = Path(text).absolute()
         logger.warning(f"{text!r} is taken literally, as transformers takes it: the model goes to the local {local}")
     return given
+
+
+@contextlib.contextmanager
+def replacing(owner: object, **attributes: object) -> Iterator[None]:
+    """Sets these on one object meanwhile. Its class is left alone."""
+    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            delattr(owner, name)
+        vars(owner).update(own)
+
+
+@contextlib.contextmanager
+def calling_first(trainer: Trainer, callback: TrainerCallback) -> Iterator[None]:
+    """Meanwhile this is the Trainer's first callback."""
+    handler = trainer.callback_handler
+    handler.callbacks = [callback, *handler.callbacks]
+    try:
+        yield
+    finally:
+        handler.callbacks = [each for each in handler.callbacks if each is not callback]

@@ -115,20 +115,56 @@ def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Weight]:
+    # accelerate saves {"model": state_dict}.
+    return {name.removeprefix("model."): weight for name, weight in _tensors(path, _metadata(path)).items()}
+
+
+def read_nested(path: Path) -> dict[str, Any]:
+    """As it was before torch flattened it, with a `Weight` for each tensor. For an optimizer's checkpoint."""
+    metadata, nested = _metadata(path), dict[str, Any]()
+    leaves: dict[str, Any] = dict(_tensors(path, metadata))
+    with checkpoint_files.understood(path, "an FSDP checkpoint"):
+        for index, place in metadata.storage_data.items():
+            if index.fqn not in leaves:
+                leaves[index.fqn] = _item(path, place)
+        for name, leaf in leaves.items():
+            *parents, last = metadata.planner_data[name]
+            functools.reduce(lambda holder, key: holder.setdefault(key, {}), parents, nested)[last] = leaf
+    return _with_lists(nested)
+
+
+def _with_lists(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value and value.keys() == set(range(len(value))):
+        return [_with_lists(value[index]) for index in range(len(value))]
+    return {key: _with_lists(each) for key, each in value.items()}
+
+
+def _metadata(path: Path) -> Any:
     index_file = path / ".metadata"
     checkpoint_files.require([index_file])
     if index_file.stat().st_size > pickles.MAX_BYTES:
         raise SaveError(f"{index_file} is too large to be a checkpoint's metadata.")
-    metadata = pickles.loads(index_file.read_bytes(), index_file)
+    return pickles.loads(index_file.read_bytes(), index_file)
+
+
+def _tensors(path: Path, metadata: Any) -> dict[str, Weight]:
     with checkpoint_files.understood(path, "an FSDP checkpoint"):
         shapes = {name: entry.size for name, entry in metadata.state_dict_metadata.items() if hasattr(entry, "size")}
         places = [(index, place) for index, place in metadata.storage_data.items() if index.fqn in shapes]
-        checkpoint_files.require({folders.inside(path, place.relative_path, index_file) for _, place in places})
+        checkpoint_files.require({_file_of(path, place) for _, place in places})
         blocks: dict[str, list[tuple[tuple[int, ...], Stored]]] = {name: [] for name in shapes}
         for index, place in places:
-            if not are_counts([place.offset, place.length]):
-                raise ValueError(f"{index.fqn} has a damaged offset")
-            stored = torch_zip.read(path / place.relative_path, place.offset, place.length)
-            blocks[index.fqn].append((index.offset, stored))
-        # accelerate saves {"model": state_dict}.
-        return {name.removeprefix("model."): tensors.in_blocks(shapes[name], blocks[name]) for name in shapes}
+            blocks[index.fqn].append((index.offset, _item(path, place)))
+        return {name: tensors.in_blocks(shapes[name], blocks[name]) for name in shapes}
+
+
+def _file_of(path: Path, place: Any) -> Path:
+    return folders.inside(path, place.relative_path, path / ".metadata")
+
+
+def _item(path: Path, place: Any) -> Any:
+    if not are_counts([place.offset, place.length]):
+        raise ValueError(f"an entry of {place.relative_path} has a damaged offset")
+    return torch_zip.read(_file_of(path, place), place.offset, place.length)

@@ -215,6 +215,13 @@ def _summoned(module: nn.Module, name: str, spec: Spec, is_split: bool, is_wante
     return whole if is_wanted else None
 
 
+def reshard(model: nn.Module) -> None:
+    """Frees what an evaluation has left gathered, which a load into the shards would leave stale."""
+    for unit in _units(model):
+        if unit._handle and hasattr(unit._handle.flat_param, "_local_shard"):
+            unit._handle.reshard(True)
+
+
 def rescue(model: nn.Module, folder: Path) -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 

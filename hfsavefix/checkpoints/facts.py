@@ -40,6 +40,20 @@ def backend_of(accelerator: Any) -> str:
     return "xla" if kind in ("XLA", "TPU") else "ddp" if accelerator.num_processes > 1 else "single"
 
 
+def splits_batches(trainer: Any) -> bool:
+    """Whether the ranks share each batch, instead of having one each."""
+    return bool(trainer.accelerator.split_batches)
+
+
+def replicas_of(trainer: Any) -> int:
+    """How many batches the ranks take at once. Those that share a layer or a sequence take one together."""
+    args = trainer.args
+    if splits_batches(trainer) or not hasattr(trainer, "get_total_train_batch_size"):
+        return 1 if splits_batches(trainer) else args.world_size
+    rows = trainer._train_batch_size * args.gradient_accumulation_steps
+    return max(trainer.get_total_train_batch_size(args) // rows, 1)
+
+
 def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None]]:
     """None for one that is not the model's."""
     known = {id(each): name for name, each in names.without_wrappers(dict(model.named_parameters())).items()}

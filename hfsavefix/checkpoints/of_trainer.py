@@ -17,6 +17,7 @@ from hfsavefix.context import Context, Kind
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
+from hfsavefix.model import optimizers
 from hfsavefix.plan import planning
 from hfsavefix.ranks.session import Session
 
@@ -55,26 +56,20 @@ def _facts(trainer: Trainer) -> Record:
         ranks=args.world_size,
         batch_size=int(trainer._train_batch_size),
         accumulation=int(args.gradient_accumulation_steps),
+        global_batch=int(trainer._train_batch_size * args.gradient_accumulation_steps * facts.replicas_of(trainer)),
+        optimizer=optimizers.class_of(trainer.optimizer),
         parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),
     )
 
 
-@contextlib.contextmanager
-def _postponing(trainer: Trainer, postponed: list[Callable[[], object]]) -> Iterator[None]:
+def _postponing(trainer: Trainer, postponed: list[Callable[[], object]]) -> contextlib.AbstractContextManager[None]:
     """Notes the calls to rotate and to push. On the instance, so that an override's own work waits too."""
 
     def note(method: Callable, *args: object, **kwargs: object) -> None:
         postponed.append(functools.partial(method, *args, **kwargs))
 
     names = [name for name in ("_rotate_checkpoints", "_push_from_checkpoint") if hasattr(trainer, name)]
-    own = {name: vars(trainer)[name] for name in names if name in vars(trainer)}
-    vars(trainer).update({name: functools.partial(note, getattr(trainer, name)) for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            delattr(trainer, name)
-        vars(trainer).update(own)
+    return trainers.replacing(trainer, **{name: functools.partial(note, getattr(trainer, name)) for name in names})
 
 
 def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
@@ -94,12 +89,8 @@ def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator
     asked = Path(given) if is_named else None  # type: ignore[arg-type]
     chosen = _chosen(trainer, asked, timeout) if is_named or given is True else None
     facts.note_start(trainer, chosen)
-    handler, finder = trainer.callback_handler, _FindsTheBest(chosen)
-    handler.callbacks = [finder, *handler.callbacks] if chosen else handler.callbacks
-    try:
+    with trainers.calling_first(trainer, _FindsTheBest(chosen)) if chosen else contextlib.nullcontext():
         yield given if chosen in (None, asked) else str(chosen)
-    finally:
-        handler.callbacks = [callback for callback in handler.callbacks if callback is not finder]
 
 
 def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path | None:

@@ -48,6 +48,8 @@ class Record:
     ranks: int = 1
     batch_size: int = 0  # on each rank; 0 if unknown
     accumulation: int = 1
+    global_batch: int = 0  # the rows of one step, over all ranks; 0 if unknown
+    optimizer: str = ""  # the name of its class
     parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
     finite: bool = True
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs

@@ -33,6 +33,10 @@ _ACCELERATES_STATE = re.compile(
 )
 _BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*|pytorch_model(_\d+)?")  # accelerate's ZeRO has the second
 _ACCELERATES_LAST = "random_states_0.pkl"
+_OF_A_STEP = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "auto_find_batch_size", "split_batches"),
+    *("_n_gpu", "tp_size", "cp_size", "sp_size"),
+)
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp", ".pkl")
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 
@@ -215,10 +219,23 @@ def _absent_state(checkpoint: Path, names: set[str], job: _Job) -> Iterator[str]
             yield f"{job.ranks - count} of {job.ranks} ZeRO files *_{kind}_states.pt"
 
 
+def saved_arguments(checkpoint: Path) -> dict[str, int]:
+    """Those that say how large a step was. Stock leaves them out of a sharded FSDP checkpoint."""
+    return _numbers_in(checkpoint / _ARGUMENTS, _OF_A_STEP)
+
+
+def ranks_of(checkpoint: Path) -> int:
+    """Of the job that wrote it."""
+    return _job(checkpoint, [*checkpoint.glob("*"), *checkpoint.glob("*/*")]).ranks
+
+
 def _job(checkpoint: Path, files: list[Path]) -> _Job:
     """From the saved arguments, which stock leaves out of a sharded FSDP checkpoint, and from the ranks' files."""
     recorded = _numbers_in(checkpoint / _ARGUMENTS, ("num_processes", "save_on_each_node"))
-    numbered = (re.fullmatch(r"(?:rng_state_|__)(\d{1,6})(?:\.pth|_0\.distcp)", path.name) for path in files)
+    numbered = (
+        re.fullmatch(r"(?:rng_state_|__|.*zero_pp_rank_)(\d{1,6})(?:\.pth|_0\.distcp|_mp.*)", path.name)
+        for path in files
+    )
     ranks = recorded.get("num_processes") or max((int(match[1]) + 1 for match in numbered if match), default=1)
     return _Job(ranks, bool(recorded.get("save_on_each_node")))
 

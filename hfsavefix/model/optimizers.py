@@ -15,6 +15,13 @@ def _inner(optimizer: Any) -> Any:
     return optimizer.optimizer if wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer") else optimizer
 
 
+def class_of(optimizer: Any) -> str:
+    """The name of the one that steps, inside accelerate's and DeepSpeed's wrappers."""
+    while hasattr(getattr(optimizer, "optimizer", None), "param_groups"):
+        optimizer = optimizer.optimizer
+    return type(optimizer).__name__
+
+
 def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
     optimizer = _inner(optimizer)
     own = next(filter(None, (getattr(optimizer, attribute, None) for attribute in _DEEPSPEEDS_GROUPS)), None)

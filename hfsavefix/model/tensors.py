@@ -153,6 +153,23 @@ class Weight:
             stored.copy_to(whole[chunk.box])
         return whole.view(self.spec.shape)
 
+    def read_run(self, start: int, count: int) -> torch.Tensor:
+        """These elements, in row-major order. From files it reads only the rows that hold them."""
+        import torch
+
+        if self.cut is None or not self.cut.shape:
+            whole = self.gather(True) if self.gather else self.read()
+            return whole.reshape(-1)[start : start + count]  # type: ignore[union-attr]
+        row = math.prod(self.cut.shape[1:])
+        first, end = start // row, -(-(start + count) // row)
+        rows = torch.empty((end - first, *self.cut.shape[1:]), dtype=self.stored[0][1].spec.torch_dtype, device="cpu")
+        for chunk, stored in self.stored:
+            top, low, high = chunk.offsets[0], max(first, chunk.box[0].start), min(end, chunk.box[0].stop)
+            if low < high:
+                wanted = stored.part((slice(low - top, high - top), *(slice(0, size) for size in chunk.sizes[1:])))
+                wanted.copy_to(rows[(slice(low - first, high - first), *chunk.box[1:])])
+        return rows.view(-1)[start - first * row :][:count]
+
 
 def in_blocks(shape: Sequence[int], blocks: Sequence[tuple[Sequence[int], Stored]]) -> Weight:
     """From stored blocks, each with the index of its first element."""

@@ -58,9 +58,8 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
     stored = whole.read_checkpoint(entry)
     find = architecture.finder(plain, stored)
     saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
-    result = merging.merged(
-        _listed(adapted, _in_memory_names(steps, saved, state), _as_loaded(adapted, adapter)), base
-    )
+    in_memory = layout.in_memory_names(steps, saved, {name: Spec.of(tensor) for name, tensor in state.items()})
+    result = merging.merged(_listed(adapted, in_memory, _as_loaded(adapted, adapter)), base)
     never_saved = getattr(plain, "_keys_to_ignore_on_save", None) or ()
     needed = [each for name in result.stand_ins if name not in never_saved for each in _inputs(result, name)]
     if lacking := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
@@ -81,24 +80,6 @@ def _attached(adapter: Weights, config: Path, base: Path, changes: Settings, scr
 def _inputs(result: Inventory, name: str) -> tuple[str, ...]:
     computed = result.computed.get(result.weights[name])
     return computed.inputs if computed else (name,)
-
-
-def _in_memory_names(steps: list[Step], saved: Weights, state: Tensors) -> Weights:
-    """transformers 5 renames tensors as it loads them, and fuses some."""
-    weights = {name: saved[name] for name in state if name in saved}
-    for step in (step for step in steps if step.outputs.keys() <= saved.keys()):
-        first = saved[next(iter(step.outputs))]
-        for name in step.inputs:
-            fused = Weight(
-                Spec(tuple(state[name].shape), first.spec.dtype), gather=partial(_fused, step, saved, state, name)
-            )
-            weights[name] = fused if step.convert else first
-    return weights
-
-
-def _fused(step: Step, saved: Weights, state: Tensors, name: str, _: bool) -> torch.Tensor:
-    specs = {each: Spec.of(state[each]) for each in step.inputs}
-    return step.undo({output: saved[output].read() for output in step.outputs}, specs)[name]
 
 
 def _as_loaded(adapted: Any, adapter: Weights) -> Weights:

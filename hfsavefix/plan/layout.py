@@ -17,7 +17,7 @@ from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names, Ties, UnplannableError
-from hfsavefix.model.tensors import Tensors
+from hfsavefix.model.tensors import Tensors, Weight
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,21 @@ def specs_of(steps: list[Step]) -> dict[str, Spec]:
 
 def as_named(specs: Mapping[str, Spec]) -> list[Step]:
     return [Step((name,), {name: spec}) for name, spec in specs.items()]
+
+
+def in_memory_names(steps: list[Step], saved: Mapping[str, Weight], state: Mapping[str, Spec]) -> dict[str, Weight]:
+    """Stored weights under the names of `state`. transformers 5 renames tensors as it loads them, and fuses some."""
+    weights = {name: saved[name] for name in state if name in saved}
+    for step in (step for step in steps if step.outputs.keys() <= saved.keys()):
+        first = saved[next(iter(step.outputs))]
+        for name in step.inputs:
+            fused = Weight(Spec(state[name].shape, first.spec.dtype), gather=partial(_fused, step, saved, state, name))
+            weights[name] = fused if step.convert else first
+    return weights
+
+
+def _fused(step: Step, saved: Mapping[str, Weight], state: Mapping[str, Spec], name: str, _: bool) -> torch.Tensor:
+    return step.undo({output: saved[output].read() for output in step.outputs}, state)[name]
 
 
 def steps_for(model: nn.Module | None, names: Names, specs: Mapping[str, Spec]) -> list[Step]:

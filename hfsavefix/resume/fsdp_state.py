@@ -13,14 +13,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
-from hfsavefix.backends import claiming, dtensor
+from hfsavefix.backends import claiming, dtensor, fsdp1
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
 from hfsavefix.log import logger
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
-from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.resume import fsdp_optimizer, prompt_encoders, restore
 
@@ -86,9 +85,7 @@ def _load_local(model: nn.Module, path: Path) -> None:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     with FSDP.state_dict_type(model, StateDictType.LOCAL_STATE_DICT):
         live = model.state_dict()  # views of the shards
-    for unit in FSDP.fsdp_modules(model):
-        if unit._handle:
-            unit._handle.reshard(True)  # frees what an evaluation left gathered, which would go stale
+    fsdp1.reshard(model)
 
     def parts(state: dict[str, Any]) -> Tensors:
         shards = {n: t.local_shards() for n, t in state.items() if hasattr(t, "local_shards")}
@@ -132,7 +129,7 @@ def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
         return False
     values: Tensors = {}
     for adapter, stored in _stored_adapters(peft_model, checkpoint):
-        names = _live_names(inventory, adapter)
+        names = restore.live_names(inventory, adapter)
         clean = tensor_names.without_wrappers(stored, names.keys())
         values.update({names[name]: clean[name].read() for name in clean.keys() & names.keys()})
     if not values:
@@ -171,15 +168,3 @@ def _stored_adapters(model: Any, checkpoint: Path) -> Iterator[tuple[str, Mappin
     elif (checkpoint / f"{_MODEL}.bin").is_file():
         content = torch_zip.read(checkpoint / f"{_MODEL}.bin")
         yield model.active_adapter, {name: value for name, value in content.items() if isinstance(value, Stored)}
-
-
-def _live_names(inventory: Inventory, adapter: str) -> dict[str, str]:
-    """The model's name for each name in an adapter's file. PEFT says which, by picking from the model's stand-ins."""
-    import peft
-
-    name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
-    picked = peft.get_peft_model_state_dict(
-        inventory.twin, dict(inventory.stand_ins), adapter, save_embedding_layers=False
-    )
-    renamed = {saved: name_of[id(tensor)] for saved, tensor in picked.items() if id(tensor) in name_of}
-    return {**{name: name for name in inventory.stand_ins}, **renamed}

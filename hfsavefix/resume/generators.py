@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import random
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import broadcast_object_list
+from transformers import Trainer, set_seed
 
 from hfsavefix.model import wrappers
+from hfsavefix.resume.voting import ranks_that
 
 State = dict[str, Any]  # plain, so that JSON can hold it
 
@@ -36,3 +41,16 @@ def are_used_by(loader: Any) -> bool:
     sampler = getattr(loader, "sampler", None)
     is_seeded = wrappers.is_a(sampler, "accelerate", "SeedableRandomSampler")
     return not (is_seeded or isinstance(sampler, torch.utils.data.SequentialSampler))
+
+
+def seed_unless_saved(trainer: Trainer, checkpoint: Path) -> None:
+    """Collective. A rank that has no RNG file would draw again what it drew at step 0."""
+    args = trainer.args
+    own = f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+    is_lacking = not (checkpoint / own).is_file()
+    if is_lacking:
+        set_seed(zlib.crc32(f"{args.seed} {trainer.state.global_step} {args.process_index}".encode()))
+    # Each rank draws the whole order of rows, and takes its share. So they must draw the same.
+    must_agree = args.world_size > 1 and are_used_by(trainer.callback_handler.train_dataloader)
+    if must_agree and ranks_that(is_lacking, trainer):
+        restore(broadcast_object_list([state()])[0])

@@ -17,10 +17,13 @@ import wrapt
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
+from hfsavefix import trainers
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.log import logger
 from hfsavefix.resume import generators, stream
 from hfsavefix.resume.voting import ranks_that
+
+_EPOCH_START = "epoch_start_rng_{}.json"
 
 
 class Position(TrainerCallback):
@@ -55,7 +58,7 @@ class Position(TrainerCallback):
             self._file_in(checkpoint).write_text(json.dumps(self.epoch_start), encoding="utf-8")
 
     def _file_in(self, checkpoint: Path) -> Path:
-        return checkpoint / f"epoch_start_rng_{self.trainer.args.process_index}.json"
+        return checkpoint / _EPOCH_START.format(self.trainer.args.process_index)
 
     def is_resuming(self, loader: object) -> bool:
         """Whether it is the training loop that asks to skip batches of this loader."""
@@ -69,6 +72,7 @@ class Position(TrainerCallback):
         """Collective. Sets the generators as they were when the checkpoint's epoch began, if every rank can."""
         assert self.checkpoint is not None
         self.has_skipped, file = True, self._file_in(self.checkpoint)
+        file = file if file.is_file() else self.checkpoint / _EPOCH_START.format(0)  # the job has more ranks now
         is_lacking = not file.is_file() or catalogue.is_overwritten(self.checkpoint)
         if self.epoch_start is not None and not ranks_that(is_lacking, self.trainer):
             self.epoch_start = json.loads(file.read_text(encoding="utf-8"))
@@ -138,17 +142,13 @@ def followed(trainer: Trainer, checkpoint: Path | None) -> Iterator[None]:
     if saved is not None:
         replacements["get_train_dataloader"] = partial(position.loader_for_trainer, trainer.get_train_dataloader)
         replacements["_load_rng_state"] = position.load_rng_state_for_trainer
-    replaced = {name: value for name, value in vars(trainer).items() if name in replacements}
-    vars(trainer).update(replacements)
     trainer.callback_handler.callbacks.append(position)
     try:
-        yield
+        with trainers.replacing(trainer, **replacements):
+            yield
     finally:
         _remove(trainer, position, position.stream)
         position.is_finished, position.stream = False, None  # the callback handler keeps the loader
-        for name in replacements:
-            delattr(trainer, name)
-        vars(trainer).update(replaced)
 
 
 def _remove(trainer: Trainer, *ours: TrainerCallback | None) -> None:

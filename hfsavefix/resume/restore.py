@@ -26,7 +26,7 @@ from hfsavefix.plan import layout
 from hfsavefix.plan.layout import Step
 from hfsavefix.resume import prompt_encoders
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
@@ -139,6 +139,18 @@ def adapters_in(folder: Path, model: Any) -> dict[str, dict[str, Stored]]:
     }
 
 
+def live_names(inventory: Inventory, adapter: str) -> dict[str, str]:
+    """The model's name for each name in an adapter's file. PEFT says which, by picking from the model's stand-ins."""
+    import peft
+
+    name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
+    picked = peft.get_peft_model_state_dict(
+        inventory.twin, dict(inventory.stand_ins), adapter, save_embedding_layers=False
+    )
+    renamed = {saved: name_of[id(tensor)] for saved, tensor in picked.items() if id(tensor) in name_of}
+    return {**{name: name for name in inventory.stand_ins}, **renamed}
+
+
 def _restore_adapters(
     wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool
 ) -> bool:
@@ -161,7 +173,7 @@ def _restore_adapters(
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
     target = source.sharing if has_wrappers else model
     for adapter, stored in clean.items():
-        values = {name if is_peft else name.removeprefix(_PEFT_PREFIX): each.read() for name, each in stored.items()}
+        values = {name if is_peft else name.removeprefix(PEFT_PREFIX): each.read() for name, each in stored.items()}
         values.update(encoders[adapter])
         result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
         if not values or len(result.unexpected_keys) >= len(values):

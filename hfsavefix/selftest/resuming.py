@@ -13,13 +13,15 @@ from hfsavefix.selftest.setups import Setup
 
 STEPS = 6
 ROWS = 3 * models.ROWS  # three steps an epoch
+# Other ranks draw other masks, and round a gradient near 0 differently, which Adam's usual epsilon would magnify.
+_ON_ANY_RANKS: dict[str, Any] = {"dropout": 0.0, "adam_epsilon": 1e-5}
 
 
-def build(setup: Setup, base: str, **overrides: Any) -> Any:
+def build(setup: Setup, base: str, dropout: float = 0.3, **overrides: Any) -> Any:
     model = overrides.pop("model", None) or training.load(setup, base)
     for module in model.modules():
         if hasattr(module, "attention_dropout"):
-            module.attention_dropout = 0.3
+            module.attention_dropout = dropout
     settings = {"max_steps": STEPS, "optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
     settings.update({"save_strategy": "steps", "save_steps": 2, **overrides})
     return training.build(setup, base, model=model, rows=ROWS, **settings)
@@ -34,9 +36,9 @@ def digest(model: Any) -> str:
     return hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
 
 
-def train_through(setup: Setup, base: str) -> dict[str, Any]:
+def train_through(setup: Setup, base: str, **overrides: Any) -> dict[str, Any]:
     """The uninterrupted run. It leaves its answers, and the checkpoint of step 2."""
-    trainer = build(setup, base)
+    trainer = build(setup, base, **overrides)
     trainer.train()
     training.record_logits(trainer, setup)
     trainer.accelerator.wait_for_everyone()
@@ -55,9 +57,9 @@ def tear_a_checkpoint(setup: Setup, base: str) -> dict[str, Any]:
     return {}
 
 
-def resume_and_save(setup: Setup, base: str) -> dict[str, Any]:
+def resume_and_save(setup: Setup, base: str, **overrides: Any) -> dict[str, Any]:
     """In new processes. A last checkpoint is not written, so that only the resume can go wrong."""
-    trainer = build(setup, base, save_strategy="no")
+    trainer = build(setup, base, save_strategy="no", **overrides)
     trainer.train(resume_from_checkpoint=True)
     sharded = training.is_sharded(trainer, base)
     if trainer.is_fsdp_enabled:  # stock saves nothing otherwise, which is another fault
@@ -66,3 +68,11 @@ def resume_and_save(setup: Setup, base: str) -> dict[str, Any]:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model("saved")
     return {"sharded": sharded}
+
+
+def train_through_without_dropout(setup: Setup, base: str) -> dict[str, Any]:
+    return train_through(setup, base, **_ON_ANY_RANKS)
+
+
+def resume_elsewhere_and_save(setup: Setup, base: str) -> dict[str, Any]:
+    return resume_and_save(setup, base, **_ON_ANY_RANKS)

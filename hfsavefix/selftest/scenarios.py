@@ -21,14 +21,21 @@ class Scenario:
     script: str = "train_and_save"
     runner: str = "hfsavefix.selftest.scripts:run"
     before: str | None = None  # a script that runs first, in processes of its own
+    setup_before: Setup | None = None  # for that script, if it has another
 
     def unavailable(self) -> str | None:
-        return self.setup.unavailable()
+        return self.setup.unavailable() or (self.setup_before or self.setup).unavailable()
 
 
 TOLERANCE = 1e-5  # on the logits
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
 _RESUME, _PRETRAINED = "resume_and_save", "train_and_save_pretrained"
+_MOVED, _ALONE = "resume_elsewhere_and_save", Setup("single", ranks=1)
+
+
+def _from(setup: Setup) -> dict[str, Any]:
+    return {"before": "train_through_without_dropout", "setup_before": setup}
+
 
 SCENARIOS = (
     Scenario(
@@ -70,6 +77,8 @@ SCENARIOS = (
         _RESUME,
         before="train_through",
     ),
+    Scenario("resume-anywhere", "ZeRO-2, resumed in one process", _ALONE, _MOVED, **_from(Setup("zero2"))),
+    Scenario("resume-anywhere", "one process, resumed with FSDP1", Setup("fsdp1"), _MOVED, **_from(_ALONE)),
 )
 
 
@@ -91,8 +100,9 @@ def base_model(launcher: Launcher, workspace: Path, kind: str) -> Path:
 def play(scenario: Scenario, fixed: bool, launcher: Launcher, workspace: Path, folder: Path) -> Outcome:
     setup = scenario.setup
     base = base_model(launcher, workspace, setup.model)
-    for script in filter(None, (scenario.before, scenario.script)):
-        run = launcher.call(scenario.runner, folder, setup, script=script, base=base, fixed=fixed)
+    first = [(scenario.before, scenario.setup_before or setup)] if scenario.before else []
+    for script, its_setup in (*first, (scenario.script, setup)):
+        run = launcher.call(scenario.runner, folder, its_setup, script=script, base=base, fixed=fixed)
         if any(code != 0 for code in run.codes):
             failed = next((rank for rank, code in enumerate(run.codes) if code), 0)
             return Outcome("crashes" if run.codes[failed] else "hangs", run.logs[failed][-4000:], folder, {})

@@ -8,7 +8,13 @@ import transformers
 
 import hfsavefix
 from hfsavefix.selftest import models, training
-from hfsavefix.selftest.resuming import resume_and_save, tear_a_checkpoint, train_through  # noqa: F401
+from hfsavefix.selftest.resuming import (  # noqa: F401
+    resume_and_save,
+    resume_elsewhere_and_save,
+    tear_a_checkpoint,
+    train_through,
+    train_through_without_dropout,
+)
 from hfsavefix.selftest.setups import Setup
 
 

@@ -30,6 +30,7 @@ _TRAINER = f"{_IN_TRAINER}:Trainer"
 _UTILS = "transformers.trainer_utils"
 _JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
 _LOGGERS = "transformers.integrations.integration_utils"
+_DEEPSPEED_LOAD = "transformers.integrations.deepspeed:deepspeed_load_checkpoint"
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 _FSDP = "accelerate.utils.fsdp_utils"
 _NEURON_TRAINERS = (
@@ -81,11 +82,13 @@ FIXES = {
         "accelerate",
         (f"{_FSDP}:_set_model_state_dict",),
     ),
+    "resume-anywhere": Fix("on other ranks or under another backend, a resume raises, loses state or repeats rows"),
 }
 
 _SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint")
 _CHECKPOINT, _PRETRAINED, _XLA = ("safe-checkpoint",), ("save-pretrained",), ("xla-fsdp",)
+_ELSEWHERE = ("resume-anywhere",)
 _SKIP_BATCHES = "accelerate.data_loader:skip_first_batches"
 _FSDP_IN = (_FSDP, "accelerate.utils", "accelerate.accelerator", _IN_TRAINER)
 _SKIP_BATCHES_IN = ("accelerate.data_loader", "accelerate", _IN_TRAINER)
@@ -106,7 +109,7 @@ WRAPS = (
     Wrap(f"{_ACCELERATOR}.save_state", "loops:save_state", _CHECKPOINT),
     Wrap(f"{_ACCELERATOR}.load_state", "loops:load_state", _CHECKPOINT),
     # These change nothing. They tell the wrappers below what kind of call is under way.
-    Wrap(f"{_TRAINER}.train", "announcing:train", (*_SAVING, *_CHECKPOINT)),
+    Wrap(f"{_TRAINER}.train", "announcing:train", (*_SAVING, *_CHECKPOINT, *_ELSEWHERE)),
     Wrap(f"{_TRAINER}._save_checkpoint", "announcing:checkpoint", _SAVING),
     Wrap(f"{_TRAINER}._tune_save_checkpoint", "announcing:tuning_checkpoint", _SAVING),
     Wrap(f"{_LOGGERS}:WandbCallback.on_train_end", "announcing:logger", _SAVING),
@@ -125,6 +128,14 @@ WRAPS = (
     Wrap(f"{_ACCELERATOR}.save_model", "loops:save_model", _PRETRAINED),
     *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
     *(Wrap(function, wrapper, ("safe-write",), (_IN_TRAINER,)) for function, wrapper in _UPLOADS.items()),
+    # A checkpoint of another shape. What these do not load themselves goes on to the wrappers below.
+    Wrap(f"{_TRAINER}.train", "resuming_elsewhere:train", _ELSEWHERE),
+    Wrap(f"{_TRAINER}._load_from_checkpoint", "resuming_elsewhere:load_from_checkpoint", _ELSEWHERE),
+    Wrap(_DEEPSPEED_LOAD, "resuming_elsewhere:deepspeed_load_checkpoint", _ELSEWHERE, (_IN_TRAINER,)),
+    Wrap(f"{_TRAINER}._load_optimizer_and_scheduler", "resuming_elsewhere:load_optimizer", _ELSEWHERE),
+    Wrap(f"{_TRAINER}._load_scaler", "resuming_elsewhere:load_scaler", _ELSEWHERE),
+    Wrap(f"{_TRAINER}._load_rng_state", "resuming_elsewhere:load_rng_state", _ELSEWHERE),
+    Wrap(f"{_TRAINER}._load_best_model", "resuming_elsewhere:load_best_model", _ELSEWHERE),
     # Resume and load-best
     Wrap(f"{_TRAINER}.__init__", "loading:init", _CHECKPOINT),
     Wrap(f"{_TRAINER}._load_from_checkpoint", "loading:load_from_checkpoint", _LOADING),

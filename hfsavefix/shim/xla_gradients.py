@@ -9,6 +9,7 @@ from typing import Any
 from accelerate.state import GradientState
 from torch import Tensor, nn
 
+from hfsavefix import trainers
 from hfsavefix.model import wrappers
 
 
@@ -33,14 +34,8 @@ def train(wrapped: Callable, trainer: Any, *args: object, **kwargs: object) -> o
         "prepare_optimizer": partial(_prepare_optimizer, accelerator.prepare_optimizer),
         "clip_grad_norm_": partial(_clip_grad_norm, accelerator.clip_grad_norm_, trainer),
     }
-    replaced = {name: value for name, value in vars(accelerator).items() if name in replacements}
-    vars(accelerator).update(replacements)
-    try:
+    with trainers.replacing(accelerator, **replacements):
         return wrapped(trainer, *args, **kwargs)
-    finally:
-        for name in replacements:
-            delattr(accelerator, name)
-        vars(accelerator).update(replaced)
 
 
 def _prepare_optimizer(wrapped: Callable, *args: object, **kwargs: object) -> object:

@@ -93,6 +93,8 @@ def loads_as(folder, kind, base, expected):
         if Exception not in (type(error), type(error.__context__)):
             raise
         return False
+    if any(parameter.is_meta for parameter in model.parameters()):  # 4.57 leaves those that a shard lacks
+        return False
     return torch.allclose(logits(model), expected, atol=1e-5)
 
 

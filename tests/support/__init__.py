@@ -191,4 +191,6 @@ def stock_symptom(scenario):
         "resume after a torn checkpoint": "crashes",
         "FSDP1, optimizer on resume": scenarios.RIGHT if old else "wrong weights",
         "FSDP1, LoRA on resume": "wrong weights" if v5 else scenarios.RIGHT,
+        "ZeRO-2, resumed in one process": "wrong weights",
+        "one process, resumed with FSDP1": "crashes",
     }[scenario.name]
