@@ -5,6 +5,7 @@ Importing this package patches nothing, and imports neither torch nor transforme
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -34,6 +35,8 @@ def apply(
     timeout: float | None = None,
     save_at_end: bool = False,
     writers: int | None = None,
+    auto_resume: bool = False,
+    mirror: str | os.PathLike[str] | None = None,
 ) -> dict[str, Status]:
     """Turn the fixes on, before or after importing transformers, on every rank. The latest call's options hold.
 
@@ -45,10 +48,16 @@ def apply(
         timeout: seconds to wait for the other ranks to call `save_model`. None means `args.ddp_timeout`.
         save_at_end: also save to `args.output_dir` when `train()` ends.
         writers: how many ranks write a sharded model's files. None means one on each node that sees the folder.
+        auto_resume: `train()` goes on from its latest checkpoint, and SIGTERM or SIGUSR1 ends it with a new one.
+        mirror: a folder, or any URL that fsspec opens, that keeps a copy of the checkpoints and saves in `output_dir`.
     """
     from hfsavefix.shim import registry
 
-    registry.apply(skip, strict, _options.parse(dtype, max_shard_size, timeout, save_at_end, writers))
+    # A script's own call must not switch off what `hfsavefix run` was told.
+    of_run = json.loads(os.environ.get("HFSAVEFIX_OPTIONS", "{}"))
+    auto_resume, mirror = auto_resume or of_run.get("auto_resume", False), mirror or of_run.get("mirror") or mirror
+    chosen = _options.parse(dtype, max_shard_size, timeout, save_at_end, writers, auto_resume, mirror)
+    registry.apply(skip, strict, chosen)
     return status()
 
 
@@ -87,14 +96,17 @@ def save(
     import torch
 
     from hfsavefix.frontends import unpatched
-    from hfsavefix.shim import pins
+    from hfsavefix.shim import pins, surviving
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
     if not isinstance(trainer, torch.nn.Module):
-        return unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
-    if path is None:
+        with surviving.around_a_save(trainer.args.output_dir if path is None else path, trainer):
+            unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
+    elif path is None:
         raise ValueError("path is needed to save a model without a Trainer.")
-    return unpatched.save_model_alone(trainer, path, options, processing_class)
+    else:
+        with surviving.around_a_save(path):
+            unpatched.save_model_alone(trainer, path, options, processing_class)
 
 
 def check(path: str | os.PathLike[str], base: str | os.PathLike[str] | None = None, *, deep: bool = False) -> Report:

@@ -23,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     status.set_defaults(command=_status)
     selftest = commands.add_parser("selftest", help="train a tiny model on each backend, with and without the fixes")
     selftest.set_defaults(command=_selftest)
+    selftest.add_argument("--dir", metavar="FOLDER", help="save on this mount, and say what it cannot do")
     check = commands.add_parser("check", help="say whether a folder loads as a complete model, and if not, why")
     check.set_defaults(command=_check)
     check.add_argument("path", metavar="PATH")
@@ -59,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
     run.add_argument("--writers", type=int, metavar="N", help="how many ranks write a sharded model (one per node)")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")
+    run.add_argument("--auto-resume", action="store_true", help="resume by itself, and checkpoint on SIGTERM")
+    run.add_argument("--mirror", metavar="URL", help="keep a copy of checkpoints and saves there, and resume from it")
     run.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as with python -m")
     # One positional, since argparse drops a "--" between two.
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script, or a command like torchrun")
@@ -103,7 +106,7 @@ def _status(args: argparse.Namespace) -> int:
 def _selftest(args: argparse.Namespace) -> int:
     from hfsavefix.selftest.report import selftest
 
-    return selftest(args.json)
+    return selftest(args.json, args.dir)
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -136,13 +139,13 @@ def _recover(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from hfsavefix.shim import launching
+    from hfsavefix.shim import launching, registry
 
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         return _fail("run needs a script, module or command", 2)
     program, *arguments = words
-    names = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers")
+    names = ("skip", "strict", "dtype", "max_shard_size", "timeout", "save_at_end", "writers", "auto_resume", "mirror")
     chosen = {name: getattr(args, name) for name in names}
     try:
         command = [*launching.python(), "-m", program] if args.is_module else launching.command_for(program)
@@ -151,7 +154,7 @@ def _run(args: argparse.Namespace) -> int:
         logger.disabled = True  # this apply() only checks; the program's own gives the warnings
         hfsavefix.apply(**chosen)
         print(f"hfsavefix: {hfsavefix.__version__} is active in {program}", file=sys.stderr, flush=True)
-        launching.become(command, chosen)
+        launching.become(command, {**chosen, "mirror": registry.options.mirror})
     except ValueError as error:
         return _fail(error, 2)
     except hfsavefix.SaveError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +21,8 @@ class Options(NamedTuple):
     writers: int | None = None
     merge_lora: bool = False
     progress: bool = True
+    auto_resume: bool = False
+    mirror: str | None = None
     rescue_in: Path | None = None  # where the backend's own checkpoint goes if a save fails
 
     def for_checkpoints(self) -> Options:
@@ -33,6 +36,8 @@ def parse(
     timeout: float | None = None,
     save_at_end: bool = False,
     writers: int | None = None,
+    auto_resume: bool = False,
+    mirror: object = None,
 ) -> Options:
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype_name not in (None, *DTYPES):
@@ -43,8 +48,18 @@ def parse(
         raise ValueError(f"max_shard_size={max_shard_size!r} is not a size. Use a number of bytes, '500MB' or '5GB'.")
     if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
         raise ValueError(f"timeout={timeout!r} is not a positive number of seconds. Use None for args.ddp_timeout.")
-    if not isinstance(save_at_end, bool):
-        raise ValueError(f"save_at_end={save_at_end!r} must be True or False.")
+    for name, value in (("save_at_end", save_at_end), ("auto_resume", auto_resume)):
+        if not isinstance(value, bool):
+            raise ValueError(f"{name}={value!r} must be True or False.")
     if writers is not None and not (type(writers) is int and writers > 0):
         raise ValueError(f"writers={writers!r} is not a positive whole number. Use None for one on each node.")
-    return Options(dtype_name, max_shard_bytes, timeout, save_at_end, writers)
+    chosen = Options(dtype_name, max_shard_bytes, timeout, save_at_end, writers)
+    return chosen._replace(auto_resume=auto_resume, mirror=None if mirror is None else _mirror(mirror))
+
+
+def _mirror(given: object) -> str:
+    """A folder is made absolute, since the script may change directory. A URL may hold a password."""
+    text = os.fspath(given) if isinstance(given, (str, os.PathLike)) else None
+    if not text or re.match(r"(s3|gs|gcs|az|abfs|hf):/(?!/)", text):  # as Path("s3://...") leaves it
+        raise ValueError("mirror must be a folder, or a string with a URL such as 's3://bucket/my-run'.")
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))

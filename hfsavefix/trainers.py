@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -160,3 +161,26 @@ def calling_first(trainer: Trainer, callback: TrainerCallback) -> Iterator[None]
         yield
     finally:
         handler.callbacks = [each for each in handler.callbacks if each is not callback]
+
+
+class _EpochEnds(TrainerCallback):
+    has_ended = False
+
+    def on_epoch_end(self, *_: object, **__: object) -> None:
+        self.has_ended = True
+
+
+@contextlib.contextmanager
+def between_steps(trainer: Trainer, hook: Callable[[Callable[[], object], bool], None]) -> Iterator[None]:
+    """Meanwhile, after each step and each epoch, `hook` is given Trainer's call that logs, evaluates and saves.
+
+    It is also told whether an epoch has ended. The loop ends the epoch before it stops.
+    """
+    upstream, epoch = trainer._maybe_log_save_evaluate, _EpochEnds()
+
+    def replacement(*args: Any, **kwargs: Any) -> None:
+        has_ended, epoch.has_ended = epoch.has_ended, False
+        hook(functools.partial(upstream, *args, **kwargs), has_ended)
+
+    with calling_first(trainer, epoch), replacing(trainer, _maybe_log_save_evaluate=replacement):
+        yield

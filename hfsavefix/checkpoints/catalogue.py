@@ -20,6 +20,7 @@ from hfsavefix.storage import manifest
 # In PREVIOUS: it holds the whole earlier write, and what lies around it is newer. The file may list other code's
 # files, which belong to that write for as long as they are unchanged.
 ALL_MOVED = ".all-moved"
+UNFINISHED = Lack(f"the end of its save ({MARKER} is still there)", True)
 
 
 class AmbiguousError(SaveError):
@@ -164,17 +165,17 @@ def _share_a_history(earlier: Entry, later: Entry) -> bool:
     return True
 
 
-def lacks(checkpoint: Path, rank: int | None = None) -> list[Lack]:
-    """Empty if it can resume exactly. Given a `rank`, only what that rank reads is asked for."""
+def lacks(checkpoint: Path, rank: int | None = None, ranks: int = 0) -> list[Lack]:
+    """Empty if it can resume exactly. Given a `rank` of so many `ranks`, only what that one reads is asked for."""
     if not checkpoint.is_dir():
         return [Lack("its folder", True)]
     try:
         found = entry(checkpoint)
         if not found.is_finished:
-            return [Lack(f"the end of its save ({MARKER} is still there)", True)]
+            return [UNFINISHED]
         if (record := records.read(found.contents)) is None:
             return checkpoints.lacks_by_its_files(found.contents, rank)
-        each_disk = ([*_lacks(found.contents, record, names)] for names in record.files_of(rank))
+        each_disk = ([*_lacks(found.contents, record, names)] for names in record.files_of(rank, ranks))
         return min(each_disk, key=len)
     except OSError as error:
         return [Lack(f"files that can be read ({error})", True)]

@@ -46,7 +46,7 @@ class Chooser:
         if checkpoint not in self.lacking:
             is_recorded = catalogue.entry(checkpoint).run is not None
             # A record lists the files of a whole disk.
-            mine = catalogue.lacks(checkpoint, self.rank) if self.lists or not is_recorded else []
+            mine = catalogue.lacks(checkpoint, self.rank, self.session.size) if self.lists or not is_recorded else []
             is_lenient = self.needs_only_weights or (self.has_own_loader and not is_recorded)
             mine = [lack for lack in mine if lack.is_fatal or not is_lenient]
             found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)

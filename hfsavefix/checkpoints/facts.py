@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,38 @@ from hfsavefix.checkpoints.catalogue import Entry
 from hfsavefix.checkpoints.record import Run
 from hfsavefix.model import names, optimizers
 
-# By Trainer or Accelerator: what it has resumed from, and then its start in each folder.
-_starts: weakref.WeakKeyDictionary[object, tuple[Entry | None, dict[Path, Run]]] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class Start:
+    """One call of `train()`, or a loop since its `load_state`."""
+
+    resumed: Entry | None = None
+    runs: dict[Path, Run] = dataclasses.field(default_factory=dict)  # its start in each folder
+    written: list[Path] = dataclasses.field(default_factory=list)  # each checkpoint that all ranks have committed
+    # `auto_resume` sets the rest.
+    named: str = ""
+    is_over: bool = False  # the run had ended before this start
+    has_ended: Callable[[], bool] = bool  # asked for each record
+
+
+_starts: weakref.WeakKeyDictionary[object, Start] = weakref.WeakKeyDictionary()  # by Trainer or Accelerator
 
 
 def note_start(owner: object, resumed: Path | None) -> None:
-    _starts[owner] = None if resumed is None else catalogue.entry(resumed), {}
+    start = start_of(owner)
+    start.resumed, start.runs, start.written = None if resumed is None else catalogue.entry(resumed), {}, []
+
+
+def start_of(owner: object) -> Start:
+    return _starts.setdefault(owner, Start())
 
 
 def run_of(owner: object, folder: Path) -> Run:
     """Worked out at the first checkpoint, when the folder still holds what it held at the start."""
-    resumed, runs = _starts.setdefault(owner, (None, {}))
-    if folder not in runs:
-        runs[folder] = catalogue.next_run(folder, resumed)
-    return runs[folder]
+    start = start_of(owner)
+    if folder not in start.runs:
+        start.runs[folder] = dataclasses.replace(catalogue.next_run(folder, start.resumed), named=start.named)
+    return start.runs[folder]
 
 
 def backend_of(accelerator: Any) -> str:

@@ -29,7 +29,8 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
     """Surrounds upstream's `_save_checkpoint`. Its calls to rotate and to push wait for the commit."""
     args, folder = trainer.args, trainers.checkpoint_folder(trainer, trial)
     session = trainers.session_of(trainer, timeout)
-    if session.size > 1 and not _all_ranks_come(trainer, trial, session):
+    has_a_record = session.size == 1 or _all_ranks_come(trainer, trial, session)
+    if not has_a_record:
         session, steps = Session(), committing.marked(folder) if args.should_save else contextlib.nullcontext()
     else:
         # Without the optimizer and the RNG, only a rank that saves writes to its disk.
@@ -43,6 +44,7 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
         writing = Context(Kind.CHECKPOINT, trainer, folder, postponed)
         with steps, context.entered(writing), _postponing(trainer, postponed):
             yield
+        facts.start_of(trainer).written.extend([folder] * has_a_record)
         with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
             for call in postponed:
                 call()
@@ -57,6 +59,7 @@ def _facts(trainer: Trainer) -> Record:
         batch_size=int(trainer._train_batch_size),
         accumulation=int(args.gradient_accumulation_steps),
         global_batch=int(trainer._train_batch_size * args.gradient_accumulation_steps * facts.replicas_of(trainer)),
+        ended_at=trainer.state.global_step if facts.start_of(trainer).has_ended() else 0,
         optimizer=optimizers.class_of(trainer.optimizer),
         parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),
     )
@@ -93,22 +96,26 @@ def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator
         yield given if chosen in (None, asked) else str(chosen)
 
 
-def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path | None:
-    args, session = trainer.args, trainers.session_of(trainer, timeout)
-    folder = Path(args.output_dir or "") if asked is None else asked.parent
+def chooser_for(trainer: Trainer, folder: Path, session: Session) -> choosing.Chooser:
+    args = trainer.args
     lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
     has_own_loader = not all(planning.is_code_of(trainer, name, "transformers.trainer") for name in _LOADERS)
-    chooser = choosing.Chooser(folder, choosing.TRAINERS, session, lists, args.process_index, has_own_loader)
-    with committing.meeting(session, "train() with resume_from_checkpoint", Path(args.output_dir or "")):
+    return choosing.Chooser(folder, choosing.TRAINERS, session, lists, args.process_index, has_own_loader)
+
+
+def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path | None:
+    session, output_dir = trainers.session_of(trainer, timeout), Path(trainer.args.output_dir or "")
+    chooser = chooser_for(trainer, output_dir if asked is None else asked.parent, session)
+    with committing.meeting(session, "train() with resume_from_checkpoint", output_dir):
         chosen = chooser.choose(asked)
         if chosen is None:
             return None
         # Rank 0 first, since another node may share its disk.
-        for turn, is_mine in (("rank 0", session.rank == 0), ("each node", lists)):
+        for turn, is_mine in (("rank 0", session.rank == 0), ("each node", chooser.lists)):
             if is_mine:
                 replacing.put_back(chosen, replacing.TRAINERS)
             session.wait(f"put back by {turn}")
-    if session.rank == 0 and not has_own_loader and not checkpoints.has_optimizer_state(chosen):
+    if session.rank == 0 and not chooser.has_own_loader and not checkpoints.has_optimizer_state(chosen):
         logger.warning(f"{chosen} lacks the state of the optimizer or of the schedule, so neither is restored")
     return chosen
 

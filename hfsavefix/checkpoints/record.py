@@ -37,6 +37,7 @@ class Run:
     unrecorded_up_to: int = -1  # the highest step among those of them without a record
     began_unrecorded: bool = False  # it goes on from one of those
     earlier_model: str = ""  # the CRC-32 of the manifest of the model that was saved in the folder
+    named: str = ""  # under `auto_resume`: the checkpoint that the script passed to `train()`
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,18 @@ class Record:
     optimizer: str = ""  # the name of its class
     parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
     finite: bool = True
+    ended_at: int = 0  # under `auto_resume`: the step at which the run finished or stopped early, if it has
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
     tails: dict[str, str] = field(default_factory=dict)  # of the largest, and of the state. See `is_outdated`
     spare_files: list[str] = field(default_factory=list)  # the other weights and configs that upstream wrote
     disks: dict[str, list[str]] = field(default_factory=dict)  # if there are several: by first rank, the files on each
 
-    def files_of(self, rank: int | None) -> list[list[str]]:
+    def files_of(self, rank: int | None, ranks: int = 0) -> list[list[str]]:
         """The sets of files of which a folder must hold one, to serve this rank or else any."""
         if not self.disks or rank is None:
             return list(self.disks.values()) or [list(self.files)]
+        if ranks not in (0, self.ranks):  # a shard may then be needed on any node
+            return [[name for name in self.files if "/" in name]]
         return [self.disks[max((first for first in self.disks if int(first) <= rank), key=int)]]
 
 
@@ -130,8 +134,13 @@ def _is_outdated(folder: Path, record: Record) -> bool:
 
 
 def _read(folder: Path) -> Record | None:
-    with contextlib.suppress(SaveError, OSError, LookupError, ValueError, TypeError):
-        values = folders.read_json(folder / RECORD)
+    with contextlib.suppress(SaveError, OSError):
+        return parsed(folders.read_json(folder / RECORD), folder)
+    return None
+
+
+def parsed(values: dict, folder: Path) -> Record | None:
+    with contextlib.suppress(SaveError, LookupError, ValueError, TypeError):
         record = from_json(Record, values)
         for name in (*record.files, *record.spare_files, *record.tails):
             folders.inside(folder, name, folder / RECORD)

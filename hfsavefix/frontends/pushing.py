@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,8 @@ from transformers import Trainer
 from hfsavefix import context
 from hfsavefix.context import Kind
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, MODEL_ENTRIES
-
-_NUMBER = "[0-9]" * 5  # a star would match in subfolders too
-_SHARDS = tuple(
-    f"{stem}{alternative}-{_NUMBER}-of-{_NUMBER}{suffix}"
-    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin"))
-    for alternative in ("", "-alt[0-9]")
-)
+from hfsavefix.formats import shadows
+from hfsavefix.formats.folder import ADAPTER_CONFIG
 
 
 def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,10 +23,10 @@ def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if now.kind is Kind.CHECKPOINT and now.folder is not None and now.folder.is_dir():
         # Trainer has copied the checkpoint's weights to `output_dir`, where an earlier save's may still be.
         pushed = _weights_in(now.folder)
-    patterns = _replaced_by(pushed) if pushed <= present else []
+    patterns = shadows.replaced_by(pushed) if pushed <= present else []
     if not patterns or arguments.get("delete_patterns"):
         return dict(arguments)
-    ignored = [*(arguments.get("ignore_patterns") or ()), *_matching(present - pushed, patterns)]
+    ignored = [*(arguments.get("ignore_patterns") or ()), *shadows.matching(present - pushed, patterns)]
     return {**arguments, "ignore_patterns": ignored, "delete_patterns": patterns}  # it spares what it uploads
 
 
@@ -44,21 +37,10 @@ def remove_stale(trainer: Trainer) -> None:
         "repo_id": trainer.hub_model_id,
         "revision": getattr(trainer.args, "hub_revision", None),
     }
-    if stale := _matching(set(api.list_repo_files(**repository)) - pushed, _replaced_by(pushed)):
+    if stale := shadows.matching(set(api.list_repo_files(**repository)) - pushed, shadows.replaced_by(pushed)):
         deletions = [CommitOperationDelete(name) for name in stale]
         api.create_commit(**repository, operations=deletions, commit_message="Remove the replaced weights")
 
 
 def _weights_in(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if folders.is_weight_file(path) or path.name == ADAPTER_CONFIG}
-
-
-def _replaced_by(pushed: Collection[str]) -> list[str]:
-    """Patterns for the files that would shadow or contradict these. An adapter's base stays."""
-    if any(name in pushed for name in MODEL_ENTRIES):
-        return [*MODEL_ENTRIES, *_SHARDS, *ADAPTER_ENTRIES, ADAPTER_CONFIG]
-    return list(ADAPTER_ENTRIES) if any(name in pushed for name in ADAPTER_ENTRIES) else []
-
-
-def _matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
-    return sorted(name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))

@@ -141,7 +141,8 @@ class _Fetcher:
         is_receiver, scratch = self.session.rank in receivers, self.scratch.next_block()
         wire = (self.incoming if is_receiver else scratch).take(Spec((_size(parts),), "uint8"))
         tally, *flats = _laid_out(wire, parts)
-        if len(self.members(group)) <= MOST_RANKS_THAT_SEND:
+        # With TORCH_DISTRIBUTED_DEBUG=DETAIL, gloo counts each send, and torch wants equal counts on all ranks.
+        if len(self.members(group)) <= MOST_RANKS_THAT_SEND and dist.get_debug_level() != dist.DebugLevel.DETAIL:
             tally.fill_(self._exchange(dict(zip(parts, flats)), group, receivers))
             return wire
         wire.zero_()

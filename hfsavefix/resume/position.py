@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import has_length
 
 from hfsavefix import trainers
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import catalogue, facts
 from hfsavefix.log import logger
 from hfsavefix.resume import generators, stream
 from hfsavefix.resume.voting import ranks_that
@@ -40,8 +40,9 @@ class Position(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         _remove(self.trainer, self.stream)  # `auto_find_batch_size` begins again
         self.loader, self.stream, self.has_skipped = self.trainer.callback_handler.train_dataloader, None, False
-        self.is_finished = self.saved is not None and state.global_step >= state.max_steps
-        if self.is_finished:
+        has_reached_the_end = self.saved is not None and state.global_step >= state.max_steps
+        self.is_finished = has_reached_the_end or facts.start_of(self.trainer).is_over
+        if has_reached_the_end:
             logger.info(f"{self.checkpoint} has reached this run's last step, {state.max_steps}: no step is trained")
 
     def on_epoch_begin(self, *_: object, **__: object) -> None:
@@ -100,7 +101,7 @@ class Position(TrainerCallback):
         """Stands in for `Trainer.get_train_dataloader`. Most resumes get the loader itself."""
         assert self.saved is not None
         loader, args = get_train_dataloader(), self.trainer.args
-        if has_length(loader):
+        if has_length(loader) and not facts.start_of(self.trainer).is_over:
             # Releases round an epoch's steps differently. None has fewer than this.
             by_epochs = args.num_train_epochs * (len(loader) // args.gradient_accumulation_steps)
             if self.saved.global_step < (args.max_steps if args.max_steps > 0 else by_epochs):

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from hfsavefix.selftest import mount
 from hfsavefix.selftest.launcher import Launcher, RunFailedError
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 from hfsavefix.selftest.setups import Setup
@@ -30,7 +31,13 @@ def _ranks_can_share_a_gpu() -> bool:
         return launcher.call("hfsavefix.selftest.harness:meet", Path(folder), Setup("ddp"), 90).codes == [0, 0]
 
 
-def selftest(as_json: bool) -> int:
+def selftest(as_json: bool, folder: str | None = None) -> int:
+    """The scenarios save inside `folder`, if one is given."""
+    try:
+        limits = [] if folder is None else mount.limits_of(Path(folder))
+    except OSError as error:
+        print(f"hfsavefix: cannot write in {folder}: {error.strerror}", file=sys.stderr)
+        return 2
     skipped = {scenario.name: scenario.unavailable() for scenario in SCENARIOS if scenario.unavailable()}
     if len(skipped) == len(SCENARIOS):
         print(f"Nothing can be tested: {next(iter(skipped.values()))}.", file=sys.stderr)
@@ -41,8 +48,7 @@ def selftest(as_json: bool) -> int:
     rows: list[dict[str, Any]] = []
     if not as_json:
         print(_ROW.format(fix="fault", scenario="scenario", stock="stock", fixed="fixed"), flush=True)
-    with tempfile.TemporaryDirectory() as temporary, contextlib.closing(Launcher(gpus)) as launcher:
-        workspace = Path(temporary)
+    with mount.scratch_in(folder) as workspace, contextlib.closing(Launcher(gpus)) as launcher:
         for number, scenario in enumerate(s for s in SCENARIOS if s.name not in skipped):
             try:
                 stock, fixed = (
@@ -64,13 +70,14 @@ def selftest(as_json: bool) -> int:
     ok = all(row["fixed"] == RIGHT for row in rows)
     device = "GPU" if gpus else "CPU"
     if as_json:
-        print(
-            json.dumps(
-                {"ok": ok, "device": device, "results": rows, "skipped": skipped, "not_on_gpu": untried}, indent=2
-            )
-        )
+        summary = {"ok": ok, "device": device, "results": rows, "skipped": skipped, "not_on_gpu": untried}
+        print(json.dumps({**summary, **({} if folder is None else {"mount_cannot": limits})}, indent=2))
     else:
         print(f"\nRan on {device}. " + ("Every fixed result is right." if ok else "A FIXED RESULT IS WRONG."))
+        if folder is not None:
+            print(
+                "\n".join(f"{folder} cannot {limit}." for limit in limits) or f"{folder} can do all that a save uses."
+            )
         if untried:
             print(f"CUDA and NCCL were not tried: {untried}.")
         for reason in dict.fromkeys(skipped.values()):

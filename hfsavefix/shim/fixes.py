@@ -17,6 +17,7 @@ class Wrap(NamedTuple):
     fixes: tuple[str, ...]  # it runs while any of these is on
     bound_in: tuple[str, ...] = ()  # the modules whose name for the function is wrapped, if not just its own
     even_if_fixed: bool = False  # it also runs on code that is known not to have the fault
+    options: tuple[str, ...] = ()  # in place of `fixes`: it runs only if `apply()` was given one of these
 
     @property
     def places(self) -> list[tuple[str, str]]:
@@ -88,13 +89,30 @@ FIXES = {
 _SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint")
 _CHECKPOINT, _PRETRAINED, _XLA = ("safe-checkpoint",), ("save-pretrained",), ("xla-fsdp",)
-_ELSEWHERE = ("resume-anywhere",)
+_ELSEWHERE, _SURVIVAL = ("resume-anywhere",), ("auto_resume", "mirror")
+_WORKERS_SIGNALS = "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers"
+_PRETRAINEDS = (
+    "transformers.modeling_utils:PreTrainedModel",
+    "peft.peft_model:PeftModel",
+    "transformers.tokenization_utils_base:PreTrainedTokenizerBase",
+    "transformers.processing_utils:ProcessorMixin",
+    "transformers.feature_extraction_utils:FeatureExtractionMixin",
+    "transformers.image_processing_utils:ImageProcessingMixin",
+    "transformers.image_processing_base:ImageProcessingMixin",
+)
 _SKIP_BATCHES = "accelerate.data_loader:skip_first_batches"
 _FSDP_IN = (_FSDP, "accelerate.utils", "accelerate.accelerator", _IN_TRAINER)
 _SKIP_BATCHES_IN = ("accelerate.data_loader", "accelerate", _IN_TRAINER)
 
 # Of two wrappers of one function, the earlier is the outer.
 WRAPS = (
+    # Pre-emption. These rely on no code but that which `safe-checkpoint` pins.
+    Wrap(f"{_TRAINER}.train", "surviving:train", (), options=_SURVIVAL),
+    Wrap(f"{_TRAINER}.save_model", "surviving:save_model", (), options=_SURVIVAL),
+    Wrap(f"{_TRAINER}._save", "surviving:direct_save", (), options=_SURVIVAL),
+    *(Wrap(f"{owner}.save_pretrained", "surviving:save_pretrained", (), options=_SURVIVAL) for owner in _PRETRAINEDS),
+    Wrap(f"{_ACCELERATOR}.save_state", "surviving:save_state", (), options=_SURVIVAL),
+    Wrap(_WORKERS_SIGNALS, "surviving:start_a_worker", (), options=("auto_resume",)),
     # Checkpoints
     Wrap(f"{_TRAINER}.train", "checkpointing:train", _CHECKPOINT),
     Wrap(f"{_TRAINER}._save_checkpoint", "checkpointing:save_checkpoint", _CHECKPOINT),

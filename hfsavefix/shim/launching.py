@@ -16,6 +16,11 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# Otherwise torchrun kills its workers 30 s after SIGTERM, and dies of SIGUSR1. Older releases do not read these.
+_FOR_TORCHRUN = {
+    "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600",
+    "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+}
 
 
 def command_for(program: str) -> list[str]:
@@ -62,6 +67,8 @@ def become(command: Sequence[str], options: Mapping[str, object]) -> NoReturn:
     """Replace this process with the command. Every Python in it calls `apply(**options)` as it starts."""
     path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=path, HFSAVEFIX_OPTIONS=json.dumps(options))
+    if options.get("auto_resume"):
+        os.environ.update({**_FOR_TORCHRUN, **os.environ})
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], list(command))

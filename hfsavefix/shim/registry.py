@@ -55,6 +55,8 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if skipped - FIXES.keys():
         raise ValueError(f"skip={sorted(skipped - FIXES.keys())} names no fix. The ids are: {', '.join(FIXES)}.")
+    if "safe-checkpoint" in skipped and (new_options.auto_resume or new_options.mirror):
+        raise ValueError("auto_resume and mirror need the records that safe-checkpoint writes. Do not skip it.")
     chosen = {fix: pins.verdict(fix)[0] for fix in FIXES if fix not in skipped and _missing_package(fix) is None}
     unknown = [fix for fix in chosen if chosen[fix] == UNKNOWN]
     if unknown:
@@ -111,7 +113,8 @@ def _wrap(module: ModuleType, place: Place) -> None:
 
 def _running(place: Place) -> list[Wrap]:
     def runs(wrap: Wrap) -> bool:
-        return any(is_on(fix) or (wrap.even_if_fixed and fix in _chosen) for fix in wrap.fixes)
+        is_asked_for = any(getattr(options, name) for name in wrap.options)
+        return is_asked_for or any(is_on(fix) or (wrap.even_if_fixed and fix in _chosen) for fix in wrap.fixes)
 
     return list(filter(runs, _chains[place]))
 

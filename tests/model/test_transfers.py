@@ -100,13 +100,12 @@ def test_every_placement_on_several_meshes_equals_what_torch_distributed(lab, mo
     assert "only torch can read" in warning
 
 
-def save_under_the_debug_wrapper(setup, base, most_that_send):
+def save_under_the_debug_wrapper(setup, base):
     hfsavefix.apply(writers=setup.ranks, max_shard_size="9KB")
     planning.BATCH_BYTES = 3000
     trainer = trained(setup, base)
     assert "Wrapper" in type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
-    fetching.MOST_RANKS_THAT_SEND = most_that_send
-    for name in ("new_group", "send", "recv", "reduce" if most_that_send > 1 else "batch_isend_irecv"):
+    for name in ("new_group", "send", "recv"):
         setattr(dist, name, None)
     trainer.save_model("saved")
     training.record_logits(trainer, setup)
@@ -114,13 +113,12 @@ def save_under_the_debug_wrapper(setup, base, most_that_send):
 
 @needs_new_torch
 @pytest.mark.slow
-@BOTH_TRANSFERS
-def test_collectives_match_in_order_and_shape(workspace, tmp_path, most_that_send):
+def test_collectives_match_in_order_and_shape(workspace, tmp_path):
     hybrid = Setup("fsdp1", 4, ranks_per_node=2, fsdp={"strategy": "hybrid_shard"})
     with contextlib.closing(Launcher(env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})) as launcher:
         for setup in (Setup("fsdp2", 3), hybrid):
             lab = Lab(launcher, workspace, tmp_path / setup.backend)
-            lab.run(save_under_the_debug_wrapper, setup, most_that_send=most_that_send)
+            lab.run(save_under_the_debug_wrapper, setup)
             lab.assert_loads_as_live(setup)
 
 

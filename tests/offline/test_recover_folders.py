@@ -61,7 +61,11 @@ def live_adapter(shelf, tmp_path, kind):
 def test_an_adapter_has_all_that_peft_saves(shelf, tmp_path, saved, kind):
     checkpoint, live = live_adapter(shelf, tmp_path, kind)
     hfsavefix.recover(checkpoint, saved)
-    assert_same_tensors(saved, live)
+    found, expected = tensors(saved), tensors(live)
+    if kind == "resized targets":  # PEFT leaves out the head, whose new rows would load as random ones
+        assert len(found.pop("base_model.model.lm_head.weight")) == 105
+        expected.pop("base_model.model.lm_head.weight", None)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
     report = hfsavefix.check(saved)
     assert report.ok and not report.notes, report
 

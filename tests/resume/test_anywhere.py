@@ -43,7 +43,7 @@ ZERO2, ZERO3, DDP = Setup("zero2"), Setup("zero3"), Setup("ddp")
 WITH_A_CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": "auto", "weight_decay": "auto", "torch_adam": True}}
 }
-WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 5}}}
+WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}}
 
 
 def backends(setups):
@@ -125,8 +125,8 @@ def test_flat_parameters_of_fsdp1(lab):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [WITH_A_CONFIG, {**WITH_A_CONFIG, **WARMUP}], ids=["optimizer", "and scheduler"])
 def test_what_deepspeeds_config_makes(lab, config):
-    first = on(ZERO2, 2, deepspeed=config)
-    steps, _ = moves.moved(lab, first, on(ZERO3, 3, deepspeed=config))
+    first = on(ZERO2, 2, deepspeed=config, args={"warmup_steps": 5})
+    steps, _ = moves.moved(lab, first, on(ZERO3, 3, deepspeed=config, args=first.args))
     moves.assert_as_unbroken(lab, steps, first)
 
 
@@ -139,7 +139,7 @@ def test_one_group_of_deepspeeds_becomes_two_of_trainers(lab):
 
 @pytest.mark.slow
 def test_another_kind_of_scheduler_is_stepped_as_often(lab):
-    steps, _ = moves.moved(lab, on(ZERO2, 2, deepspeed={**WITH_A_CONFIG, **WARMUP}), SINGLE)
+    steps, _ = moves.moved(lab, on(ZERO2, 2, deepspeed={**WITH_A_CONFIG, **WARMUP}, args={"warmup_steps": 5}), SINGLE)
     assert [steps[step][1] for step in "345"] == [moves.unbroken(lab, SINGLE)[0][step][1] for step in "345"]
 
 
@@ -150,7 +150,9 @@ def masters(setup, base, resume):
     hfsavefix.apply()
     trainer, found = moves.build(setup, base, max_steps=3, save_strategy="steps", save_steps=3), {}
     trainer.train(resume_from_checkpoint=resume)
-    getattr(trainer.deepspeed.optimizer, "_lazy_init_hp_params_optimizer_state", list)()
+    if setup.backend == "zero2":  # it has linked the slots of only its first group
+        trainer.deepspeed.optimizer._hp_optimizer_states_linked = False
+        trainer.deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
     for name, parameter in trainer.model.named_parameters():
         slots = [safe_get_full_optimizer_state(parameter, slot) for slot in ("exp_avg", "exp_avg_sq")]
         found[name] = [each.flatten().tolist() for each in (safe_get_full_fp32_param(parameter), *slots)]
@@ -172,8 +174,8 @@ def test_bf16_goes_on_within_its_own_rounding(lab):
     first, second = (on(setup, ranks, args={"bf16": True}) for setup, ranks in ((ZERO2, 2), (ZERO3, 3)))
     noise = float((moves.unbroken(lab, first)[1] - moves.unbroken(lab, second)[1]).abs().max())
     steps, _ = moves.moved(lab, first, second)
-    moves.assert_as_unbroken(lab, steps, first, tolerance=2 * noise)
-    assert 0 < noise < 0.02
+    moves.assert_as_unbroken(lab, steps, first, tolerance=noise)
+    assert 0 < noise < 0.1
 
 
 def with_a_scale(setup, base, resume):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import Trainer
 
@@ -86,7 +86,7 @@ def of_run(trainer: Trainer) -> Shape:
         form = Form.XLA_FSDP if getattr(trainer, "is_fsdp_xla_enabled", False) else Form.PLAIN
     elif trainer.is_deepspeed_enabled:
         form = {0: Form.ZERO_0, 3: Form.ZERO_3}.get(trainers.zero_settings(trainer).get("stage", 0), Form.ZERO_1_OR_2)
-        is_bf16 = hasattr(trainer.model_wrapped, "bfloat16_enabled") and trainer.model_wrapped.bfloat16_enabled()
+        is_bf16 = getattr(trainer.model_wrapped, "bfloat16_enabled", bool)()
     elif trainer.is_fsdp_enabled:
         form = _OF_FSDP.get(str(state.fsdp_plugin.state_dict_type).rpartition(".")[2], Form.FSDP_SHARDED)
     return Shape(form, trainer.args.world_size, backend, is_bf16)
@@ -97,7 +97,8 @@ def is_for_upstream(trainer: Trainer, checkpoint: Path, saved: Shape) -> bool:
     live = of_run(trainer)
     if trainers.on_xla() or live.form is Form.DISTRIBUTED:
         return saved.form not in (*ZERO, *FSDP)
-    if trainer.is_deepspeed_enabled and trainer.model_wrapped.load_universal_checkpoint():  # type: ignore[operator]
+    engine: Any = trainer.model_wrapped
+    if trainer.is_deepspeed_enabled and engine.load_universal_checkpoint():
         return True
     if saved.form is Form.WEIGHTS_ONLY:
         loads_adapters = trainer.is_fsdp_enabled and wrappers.has_adapter(wrappers.bare(trainers.model_of(trainer)))

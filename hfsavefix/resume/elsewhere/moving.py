@@ -35,6 +35,7 @@ class Move:
     def __init__(self, trainer: Trainer, checkpoint: Path, shape: Shape, session: Session, with_state: bool) -> None:
         self.trainer, self.checkpoint, self.shape, self.target = trainer, checkpoint, shape, forms.of_run(trainer)
         self.step = checkpoints.step_of(checkpoint) or 0
+        self.engine: Any = trainer.deepspeed
         with self._refusing():
             if shape.form not in forms.READABLE or self.target.form not in (*forms.READABLE, Form.FSDP_LOCAL):
                 raise SaveError("hfsavefix converts only between one process, DDP, FSDP and ZeRO-1, 2 and 3")
@@ -74,7 +75,7 @@ class Move:
         self.parts = {weight: parts.of_weight(name, weight) for weight, name in wanted}
         self.masters = []
         if self.trainer.is_deepspeed_enabled:
-            self.masters = parts.of_zero(self.trainer.deepspeed.optimizer, self.live, self.parts)
+            self.masters = parts.of_zero(self.engine.optimizer, self.live, self.parts)
 
     def _is_trained(self, name: str) -> bool:
         return self.live.stand_ins[name].requires_grad
@@ -89,7 +90,7 @@ class Move:
     def _match_the_state(self, saved: saved_state.SavedState) -> None:
         trainer, record = self.trainer, records.read(self.checkpoint)
         if trainer.is_deepspeed_enabled:
-            optimizer, stepped = trainer.deepspeed.optimizer.optimizer, self.masters
+            optimizer, stepped = self.engine.optimizer.optimizer, self.masters
         else:
             optimizer = optimizer_slots.inner(trainer.optimizer)
             stepped = parts.of_optimizer(optimizer, self.live, self.parts)
@@ -126,7 +127,7 @@ class Move:
                 schedule.load_loss_scale(trainer, self.state.loss_scale)
             carried = "the weights, the optimizer and the schedule"
         if trainer.is_deepspeed_enabled:  # it names its checkpoints by this
-            trainer.deepspeed.global_steps = self.step
-            trainer.deepspeed.global_samples = self.step * trainer.deepspeed.train_batch_size()
+            self.engine.global_steps = self.step
+            self.engine.global_samples = self.step * self.engine.train_batch_size()
         if trainer.args.process_index == 0:
             logger.info(f"converted {carried} of {self.checkpoint} from {self.shape} to {self.target}")

@@ -74,7 +74,7 @@ def _first_row(rows: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) ->
 
     alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
     numbers = torch.arange(math.prod(rows), device=mesh.device_type)
-    return int(distribute_tensor(numbers, mesh, placements, **alone).to_local()[:1].sum())  # type: ignore[arg-type]
+    return int(distribute_tensor(numbers, mesh, placements, **alone).to_local()[:1].sum())
 
 
 def of_optimizer(optimizer: Any, live: Inventory, parts: dict[Weight, Part]) -> list[Stepped]:
@@ -130,11 +130,15 @@ def _of_stage_3(optimizer: Any, weight_of: dict[int, Weight], parts: dict[Weight
 
 
 def _of_stage_1_or_2(optimizer: Any, weight_of: dict[int, Weight]) -> list[Stepped]:
+    """A group's parameters are views of one buffer. DeepSpeed's own map of them is wrong with round robin."""
+    bits = "bit16" if hasattr(optimizer, "bit16_groups") else "bf16"
     stepped = []
-    for index, parameters in enumerate(getattr(optimizer, "bit16_groups", None) or optimizer.bf16_groups):
-        stepped.append(Stepped(optimizer.optimizer.param_groups[index]["params"][0], index))
-        for parameter in parameters:
-            place = parameter._hp_mapping  # None on a rank that has no part of it
-            own, master = place and place.lp_fragment_address, place and place.hp_fragment_address
-            stepped[-1].add(weight_of[id(parameter)], *((master.start, own.start, own.numel) if place else (0, 0, 0)))
+    for index, buffer in enumerate(getattr(optimizer, f"{bits}_groups_flat")):
+        master = optimizer.optimizer.param_groups[index]["params"][0]
+        own_start = dist.get_rank(optimizer.real_dp_process_group[index]) * master.numel()
+        stepped.append(Stepped(master, index))
+        for parameter in getattr(optimizer, f"{bits}_groups")[index]:
+            start = (parameter.data_ptr() - buffer.data_ptr()) // buffer.element_size() - own_start
+            first, end = max(start, 0), min(start + parameter.numel(), master.numel())
+            stepped[-1].add(weight_of[id(parameter)], first, first - start, max(end - first, 0))
     return stepped

@@ -103,9 +103,9 @@ def begun(trainer: Trainer, checkpoint: Path, timeout: float | None) -> Iterator
         seen = session.step("looked", None, look)
     with contextlib.ExitStack() as entered:
         if seen:
-            (form, *rest), saved_batch, position = seen
+            (form, ranks, backend, is_bf16), saved_batch, position = seen
             batch = global_batch.batch_that_keeps(saved_batch, checkpoint, position, trainer)
             entered.enter_context(global_batch.held(trainer, batch))
-            _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), *rest), session)
+            _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), ranks, backend, is_bf16), session)
             entered.callback(_under_way.pop, trainer, None)
         yield

@@ -35,6 +35,7 @@ class SavedState:
 def read(checkpoint: Path, form: Form) -> SavedState | None:
     """None if it has been saved, or stripped, without them."""
     scheduler, loss_scale = _small_file(checkpoint / "scheduler.pt"), None
+    optimizer: dict[str, Any] | None
     with checkpoint_files.understood(checkpoint, "a checkpoint"):
         if form in forms.ZERO:
             optimizer, engine, scaler = zero_files.read_optimizer(zero_files.folder_in(checkpoint))

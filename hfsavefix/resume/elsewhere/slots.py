@@ -36,14 +36,14 @@ class Slots:
         own_class = type(self.optimizer).__name__
         if saved_class not in ("", own_class) and not {saved_class, own_class} <= _ADAMS:
             raise SaveError(f"it has the state of another optimizer: {saved_class}, and this run uses {own_class}")
+        for slot, value in (item for example in self.examples.values() for item in example.items()):
+            if not (_is_per_element(value) or _is_number(value)):
+                raise SaveError(f"{own_class} keeps {slot} quantized or factored, which cannot be cut in another way")
         theirs = {slot for each in saved.slots.values() for slot in each}
         own = {slot for example in self.examples.values() for slot in example}
         if theirs != own and (theirs or (step and not saved_class)):
             slots = f"{some(theirs) or 'nothing'}, and this run's {own_class} keeps {some(own) or 'nothing'}"
             raise SaveError(f"it has the state of another optimizer, which keeps {slots}")
-        for slot, value in (item for example in self.examples.values() for item in example.items()):
-            if not (_is_per_element(value) or _is_number(value)):
-                raise SaveError(f"{own_class} keeps {slot} quantized or factored, which cannot be cut in another way")
 
     def require_same_shapes(self, saved: SavedState, live: Inventory) -> None:
         for each in self.stepped:

@@ -1,0 +1,172 @@
+"""`auto_resume`: where a start of the same command goes on from, and the checkpoint that each start ends with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState
+
+from hfsavefix import trainers
+from hfsavefix.checkpoints import catalogue, committing, facts, of_trainer
+from hfsavefix.checkpoints import record as records
+from hfsavefix.checkpoints.choosing import Chooser
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats import folder as folders
+from hfsavefix.log import logger
+from hfsavefix.resume import termination
+
+_CALL = "train() with auto_resume"
+_users: dict[Path, weakref.ref[Trainer] | None] = {}  # by folder: the Trainer that may try again; None once it is done
+
+
+def require_possible(trainer: Trainer) -> None:
+    folder = _folder(trainer).resolve()
+    user = _users.setdefault(folder, weakref.ref(trainer))
+    if user is None or user() is not trainer:
+        raise SaveError(
+            f"this process has trained in {folder} already, and auto_resume would take those checkpoints for this "
+            "run's. Give each Trainer, and each call of train(), an output_dir of its own."
+        )
+    if trainer.args.save_only_model:
+        raise SaveError("auto_resume needs the optimizer's state in each checkpoint. Set save_only_model=False.")
+
+
+def _folder(trainer: Trainer) -> Path:
+    return Path(trainer.args.output_dir or "")
+
+
+def means_the_latest(trainer: Trainer, given: object) -> bool:
+    """Scripts find the latest checkpoint themselves, on a disk that may be behind the mirror. Ask before a fetch."""
+    if not isinstance(given, (str, os.PathLike)) or Path(given).resolve().parent != _folder(trainer).resolve():
+        return False
+    held = catalogue.entries(_folder(trainer), "checkpoint-*")
+    return Path(given).name in [each.path.name for each in (*held[:1], *[e for e in held if e.is_finished][:1])]
+
+
+@contextlib.contextmanager
+def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float | None) -> Iterator[object]:
+    """Collective. Surrounds `train`, and yields what that gets in place of `resume_from_checkpoint`."""
+    named = os.fspath(given) if given and isinstance(given, (str, os.PathLike)) else ""
+    session = trainers.session_of(trainer, timeout)
+    with committing.meeting(session, _CALL, _folder(trainer)):
+        named, is_the_latest = session.tell("named", (named, is_the_latest), 0)  # each node may have looked by itself
+        chooser = of_trainer.chooser_for(trainer, _folder(trainer), session)
+        if is_the_latest and catalogue.UNFINISHED in chooser.lacks(Path(named)):
+            named = ""
+        own = _own_checkpoint(chooser, named, is_the_latest)
+        is_over = session.step("over", None, lambda _: own is not None and _is_over(own, trainer))
+    if session.rank == 0 and not (own or named):
+        logger.info(f"{_folder(trainer)} has no checkpoint, so the run starts afresh")
+    course = _Course(trainer)
+    with (
+        trainers.replacing(facts.start_of(trainer), named=named, is_over=is_over, has_ended=course.has_ended),
+        trainers.between_steps(trainer, course.between_steps),
+        trainers.calling_first(trainer, course),
+        course.signals.handled(),
+    ):
+        yield True if own else named or None
+        course.exit_if_signalled()
+    _users[_folder(trainer).resolve()] = None
+    if course.signals.received:  # just now, after the last vote
+        raise termination.exit_for(course.signals.received)
+
+
+def _own_checkpoint(chooser: Chooser, named: str, is_the_latest: bool) -> Path | None:
+    held = chooser.held()
+    if named and not is_the_latest:
+        if not any(each.run and each.run.named == named for each in held):
+            return None
+        latest, _ = chooser.latest(held)
+        return latest.path if latest and latest.run and latest.run.named == named else None
+    latest, _ = chooser.latest(held)
+    if latest is None and not named and not all(catalogue.UNFINISHED in chooser.lacks(each.path) for each in held):
+        return chooser.choose(None)  # which raises: a new start would rotate away what is left of the run
+    return latest.path if latest else None
+
+
+def _is_over(checkpoint: Path, trainer: Trainer) -> bool:
+    """Whether the run has ended at another step than Trainer would see. More steps revive only one that ran out."""
+    contents, args = catalogue.entry(checkpoint).contents, trainer.args
+    record, state = records.read(contents), folders.read_json(contents / checkpoints.STATE)
+    if record is None or not record.ended_at or record.step == state["max_steps"]:
+        return False
+    is_longer = (
+        args.max_steps > record.ended_at if args.max_steps > 0 else args.num_train_epochs > state["num_train_epochs"]
+    )
+    if record.ended_at >= state["max_steps"] and is_longer:
+        return False
+    logger.info(f"this run has ended at step {record.ended_at}: no step is trained. To go on, drop auto_resume")
+    return True
+
+
+class _Course(TrainerCallback):
+    """One start of the run."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.signals, self.start = trainer, termination.Signals(), facts.start_of(trainer)
+        self.saved: tuple[int, bool] = (0, False)  # the last checkpoint's step, and whether it has the early stop
+        self.may_stop_early = self.has_stopped_early = False
+
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        """Unless asked to, Trainer forgets how long early stopping has waited."""
+        self.saved = state.global_step, False
+        for callback in self.trainer.callback_handler.callbacks:
+            saved = (getattr(state, "stateful_callbacks", None) or {}).get(type(callback).__name__)
+            if isinstance(callback, EarlyStoppingCallback) and isinstance(saved, dict):
+                vars(callback).update(saved["attributes"])
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self.signals.take_over()
+
+    def on_save(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        self.saved, self.may_stop_early = (state.global_step, self.has_stopped_early), False
+
+    def has_ended(self) -> bool:
+        """A stop that follows from an evaluation or a log is early stopping. Any other may be a time limit."""
+        self.has_stopped_early |= self.may_stop_early and self.trainer.control.should_training_stop
+        return self.has_stopped_early or self.trainer.state.global_step >= self.trainer.state.max_steps
+
+    def between_steps(self, log_evaluate_and_save: Callable[[], object], ends_an_epoch: bool) -> None:
+        trainer = self.trainer
+        self.may_stop_early = not trainer.control.should_training_stop
+        log_evaluate_and_save()
+        has_ended, self.may_stop_early = self.has_ended(), False
+        stops = trainer.control.should_training_stop
+        if not ends_an_epoch and (stops or trainer.state.epoch % 1 == 0):  # its evaluation is still to come
+            return
+        number = self.signals.agreed(trainer)
+        if (number or stops) and self.saved != (trainer.state.global_step, self.has_stopped_early):
+            trainer.control.should_save = True
+            log_evaluate_and_save()  # it has done the rest
+        if stops and has_ended:
+            self._tell_the_best()
+        if number:
+            self._exit(number)
+
+    def _tell_the_best(self) -> None:
+        """With a limit of one, Trainer ends by deleting every other checkpoint."""
+        state, args = self.trainer.state, self.trainer.args
+        if args.save_total_limit == 1 and state.best_model_checkpoint and args.process_index == 0:
+            best = Path(state.best_model_checkpoint)
+            if best.resolve().parent == _folder(self.trainer).resolve() and (record := records.read(best)):
+                records.write(best, dataclasses.replace(record, ended_at=state.global_step))
+
+    def exit_if_signalled(self) -> None:
+        if number := self.signals.agreed(self.trainer):
+            self._exit(number)
+
+    def _exit(self, number: int) -> None:
+        getattr(self.trainer, "_finish_current_push", bool)()
+        if self.trainer.args.process_index == 0:
+            step = self.trainer.state.global_step
+            logger.warning(
+                f"{signal.Signals(number).name}: stopping after step {step}. The same command goes on from there"
+            )
+        raise termination.exit_for(number)

@@ -1,0 +1,87 @@
+"""The wrappers of `auto_resume` and `mirror`. None is installed without one of those options."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from hfsavefix import trainers
+from hfsavefix.checkpoints.mirror import mirror as mirrors
+from hfsavefix.checkpoints.mirror.of_trainer import MirroredRun, mirrored
+from hfsavefix.errors import SaveError
+from hfsavefix.frontends import mirrored as mirrored_saves
+from hfsavefix.log import logger
+from hfsavefix.resume import automatic, termination
+from hfsavefix.resume.voting import ranks_that
+from hfsavefix.shim import registry
+
+
+def train(
+    wrapped: Callable, trainer: Trainer, resume_from_checkpoint: Any = None, *args: object, **kwargs: object
+) -> object:
+    options, given = registry.options, resume_from_checkpoint
+    if not trainers.has_stock_checkpoints(trainer) or getattr(trainer, "hp_search_backend", None) is not None:
+        raise SaveError("auto_resume and mirror do not serve Neuron, SageMaker or hyperparameter_search. Drop them.")
+    if options.auto_resume:
+        automatic.require_possible(trainer)
+    is_the_latest = options.auto_resume and automatic.means_the_latest(trainer, given)
+    with contextlib.ExitStack() as entered:
+        if options.mirror:
+            vote = functools.partial(ranks_that, trainer=trainer)
+            run = MirroredRun(trainer, mirrors.of(options.mirror), vote, options.timeout)
+            named = Path(given) if given and isinstance(given, (str, os.PathLike)) else None
+            run.begin(named, resumes=options.auto_resume or bool(given))
+            entered.enter_context(mirrored(run, termination.Terminated))
+        if options.auto_resume:
+            given = entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))
+        return wrapped(trainer, given, *args, **kwargs)
+
+
+def around_a_save(
+    folder: object, trainer: Trainer | None = None, meets: bool = True
+) -> contextlib.AbstractContextManager[None]:
+    termination.require_running()
+    options = registry.options
+    if options.mirror is None or not isinstance(folder, (str, os.PathLike)):
+        return contextlib.nullcontext()
+    return mirrored_saves.save(mirrors.of(options.mirror), Path(folder).resolve(), trainer, meets, options.timeout)
+
+
+def save_model(
+    wrapped: Callable, trainer: Trainer, output_dir: object = None, *args: object, **kwargs: object
+) -> None:
+    with around_a_save(trainer.args.output_dir if output_dir is None else output_dir, trainer):
+        wrapped(trainer, output_dir, *args, **kwargs)
+
+
+def direct_save(
+    wrapped: Callable, trainer: Trainer, output_dir: object = None, *args: object, **kwargs: object
+) -> None:
+    with around_a_save(trainer.args.output_dir if output_dir is None else output_dir, trainer, meets=False):
+        wrapped(trainer, output_dir, *args, **kwargs)
+
+
+def save_pretrained(wrapped: Callable, owner: object, *args: object, **kwargs: object) -> object:
+    with around_a_save(args[0] if args else kwargs.get("save_directory")):
+        return wrapped(owner, *args, **kwargs)
+
+
+def save_state(wrapped: Callable, *args: object, **kwargs: object) -> object:
+    _warn_of_loops()
+    return wrapped(*args, **kwargs)
+
+
+@functools.cache
+def _warn_of_loops() -> None:
+    logger.warning("auto_resume and mirror serve only Trainer: accelerate's save_state() is not mirrored or resumed")
+
+
+def start_a_worker(wrapped: Callable) -> None:
+    wrapped()
+    termination.shield_a_worker()
