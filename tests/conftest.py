@@ -9,7 +9,7 @@ from hfsavefix.selftest.launcher import NO_CLOUD, Launcher
 os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
-from support import Lab, LabWithoutShim, diffs, snapshot  # noqa: E402
+from support import Lab, LabWithoutShim, diffs, snapshot, stores  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -37,6 +37,17 @@ def patched():
     """Ranks that import the libraries with every diff."""
     with diffs.launcher_on("patched", lambda patch: True) as launcher:
         yield launcher
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with contextlib.closing(stores.Minio(tmp_path_factory.mktemp("minio"))) as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", pytest.param("minio", marks=pytest.mark.slow)])
+def store(request, tmp_path):
+    return stores.Folder(tmp_path) if request.param == "folder" else stores.Bucket(request.getfixturevalue("minio"))
 
 
 @pytest.fixture

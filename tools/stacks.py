@@ -18,6 +18,7 @@ _TORCH_2_2 = ["torch==2.2.2", "numpy<2", "setuptools<70"]
 _XLA_2_2 = [*_TORCH_2_2, "torch-xla==2.2.0"]
 _XLA_2_9 = ["torch==2.9.0", "torch-xla==2.9.0"]
 _BACKENDS = ["deepspeed==0.20.3", "setuptools", "bitsandbytes==0.50.2"]
+_FOR_S3 = ["s3fs", "py-rattler"]  # the second fetches MinIO from conda-forge
 _OLD_DATASETS = ["datasets==2.14.6", "pyarrow<16", "fsspec==2023.10.0"]
 _OLDEST_WRAPT = "wrapt==1.14.1"  # the floor in pyproject.toml
 
@@ -76,7 +77,7 @@ STACKS = {
     ),
     "4.57": Stack("2.13.0", [".[transformers4.57]", *_BACKENDS, "trl==0.24.0", "sentence-transformers==5.7.0"]),
     "5.27": Stack(
-        "2.13.0", [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0", "s3fs"]
+        "2.13.0", [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0", *_FOR_S3]
     ),
     "xla-4.39": Stack("2.2.2", [".[transformers4.39]", "torch-xla==2.2.0"]),
     "xla-4.57": Stack("2.9.0", [*_XLA_2_9, "transformers==4.57.6", "accelerate==1.16.0", "peft==0.18.1"]),

@@ -24,6 +24,7 @@ def child(process: dict) -> None:
     code = 1
     try:
         os.setpgid(0, 0)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         log = os.open(process["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -32,6 +33,8 @@ def child(process: dict) -> None:
         sys.argv = process["argv"]
         runpy.run_path(sys.argv[0], run_name="__main__")
         code = 0
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else 1
     except BaseException:
         traceback.print_exc()
     finally:

@@ -75,10 +75,13 @@ def steps_of(run):
     return {step: [sorted(row for each in run.results for row in each["rows"][step]), rates[step]] for step in rates}
 
 
+def folder_of_unbroken(lab, setup):
+    return lab.workspace / f"unbroken-{abs(hash(repr(setup)))}"
+
+
 def unbroken(lab, setup):
     """Its steps and its final logits. It is run once for each setup."""
-    name = f"unbroken-{abs(hash(repr(setup)))}"
-    own = Lab(lab.launcher, lab.workspace, lab.workspace / name)
+    own = Lab(lab.launcher, lab.workspace, folder_of_unbroken(lab, setup))
     if not (own.folder / "steps.json").exists():
         steps = steps_of(own.run(leg, setup, fixed=False))
         (own.folder / "steps.json").write_text(json.dumps(steps))

@@ -1,0 +1,337 @@
+"""`mirror`: a run outlives its disk."""
+
+import dataclasses
+import os
+import random
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import transformers
+from support import SINGLE, moves, preemption, refusal, stores, tensors, warnings_in
+from support.preemption import assert_is_the_unbroken_model, script, wait_for
+
+import hfsavefix
+from hfsavefix.selftest import scripts
+from hfsavefix.selftest.setups import Setup
+
+RECORD = "hfsavefix-checkpoint.json"
+IN_A_FOLDER = pytest.mark.parametrize("store", ["folder"], indirect=True)
+IN_A_BUCKET = pytest.mark.parametrize("store", ["minio"], indirect=True)
+BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+BEST.update({"metric_for_best_model": "loss", "greater_is_better": True})  # so the first step's is the best
+
+
+def wipe(lab, pattern="run"):
+    for disk in lab.folder.glob(pattern):
+        shutil.rmtree(disk)
+
+
+def once_mirrored(store, step, then):
+    """At the next step, waits until this checkpoint is in the mirror."""
+    return [[step + 1, "wait_for_the_mirror", f"{store.url}/checkpoint-{step}/{RECORD}"], [step + 1, *then]]
+
+
+def assert_ends_right(lab, setup, store, **settings):
+    assert_is_the_unbroken_model(lab, setup, store.download(lab.folder / "downloaded"), **settings)
+    assert hfsavefix.check(lab.folder / "downloaded", deep=True).ok
+
+
+def test_the_same_script_goes_on_with_an_empty_disk_and_other_ranks(lab, store):
+    settings = {**store.options, "save_total_limit": 2}
+    assert lab.start(script, Setup("zero3"), events=[[3, "term", 1]], **settings).codes == [143] * 2
+    wipe(lab)
+    assert lab.run(script, SINGLE, **settings).results == [[4, 5, 6, 7, 8]]
+    assert_ends_right(lab, SINGLE, store)
+    assert len(store.names("checkpoint-*")) == 2
+    assert "tokenizer.json" in store.names()
+    assert not list(lab.folder.glob("run/_*"))
+
+
+@pytest.mark.slow
+def test_a_torn_upload_is_passed_over_and_then_cleared_away(lab, store):
+    events = once_mirrored(store, 2, ["term", 0])
+    assert lab.start(script, SINGLE, events=events, **store.options).codes == [143]
+    store.write("checkpoint-3/optimizer.pt", b"cut short")
+    wipe(lab)
+    assert lab.run(script, SINGLE, **store.options).results == [[3, 4, 5, 6, 7, 8]]
+    assert_ends_right(lab, SINGLE, store)
+    assert "checkpoint-3" not in store.names()
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_without_auto_resume_it_serves_resume_from_checkpoint_and_warns_a_run_that_starts_afresh(lab, store):
+    settings = {**store.options, "auto_resume": False}
+    assert lab.start(script, SINGLE, events=once_mirrored(store, 2, ["kill", 0]), **settings).codes == [-9]
+    wipe(lab)
+    assert lab.run(script, SINGLE, resume=True, **settings).results == [[3, 4, 5, 6, 7, 8]]
+    wipe(lab)
+    afresh = lab.run(script, SINGLE, max_steps=2, **settings)
+    assert "the mirror has checkpoint-8, but this run starts afresh" in afresh.logs[0]
+    wipe(lab)
+    assert lab.run(script, SINGLE, resume=True, max_steps=3, **settings).results == [[3]]
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_a_disk_that_is_ahead_of_the_mirror_and_one_that_is_behind(lab, store):
+    assert lab.start(script, SINGLE, events=[[2, "term", 0]], **store.options).codes == [143]
+    shutil.copytree(lab.folder / "run", lab.folder / "behind")
+    assert lab.start(script, SINGLE, events=[[5, "kill", 0]], delay=30, **store.options).codes == [-9]
+    assert "fetched" not in lab.start(script, SINGLE, events=[[5, "term", 0]], **store.options).logs[0]
+    wipe(lab)
+    (lab.folder / "behind").rename(lab.folder / "run")
+    # As a script does that looks for the last checkpoint itself.
+    assert lab.run(script, SINGLE, resume="run/checkpoint-2", **store.options).results == [[6, 7, 8]]
+    assert_ends_right(lab, SINGLE, store)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_a_slow_store_skips_to_the_newest_and_still_gets_the_best(lab, store):
+    settings = {**store.options, **BEST, "save_total_limit": 1}
+    assert lab.start(script, SINGLE, events=[[6, "term", 0]], delay=0.4, **settings).codes == [143]
+    assert store.names("checkpoint-*") == ["checkpoint-1", "checkpoint-6"]
+    wipe(lab)
+    assert lab.run(script, SINGLE, **settings).results == [[7, 8]]
+    assert_ends_right(lab, SINGLE, store, **BEST, save_strategy="steps")
+    wipe(lab)
+    assert lab.run(script, SINGLE, **settings).results == [[]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2", "zero3"])
+@IN_A_FOLDER
+def test_nodes_with_separate_disks(lab, store, backend):
+    two_nodes, settings = Setup(backend, ranks_per_node=1), {**store.options, "separate_disks": True}
+    assert lab.start(script, two_nodes, events=[[3, "term", 0]], delay=0.05, **settings).codes == [143] * 2
+    assert len(store.names("checkpoint-3/_uploaded-*")) == 2
+    wipe(lab, "node-1")
+    assert lab.start(script, two_nodes, events=[[5, "term", 1]], **settings).codes == [143] * 2
+    shards = [path.name[:14] for path in lab.folder.glob("node-1/run/checkpoint-3/*/*optim_states.pt")]
+    assert shards == ["zero_pp_rank_1"] * (backend == "zero3")
+    three_nodes = dataclasses.replace(two_nodes, ranks=3)
+    assert lab.run(script, three_nodes, **settings).results == [[6, 7, 8]] * 3
+    assert_ends_right(lab, two_nodes, store)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_nodes_that_share_a_disk_upload_each_file_once(lab, store):
+    setup = Setup("zero3", ranks_per_node=1)
+    assert lab.start(script, setup, events=[[3, "term", 0]], **store.options).codes == [143] * 2
+    assert len(store.names("checkpoint-3/_uploaded-*")) == 1
+    wipe(lab)
+    assert lab.run(script, setup, **store.options).results == [[4, 5, 6, 7, 8]] * 2
+    assert_ends_right(lab, setup, store)
+
+
+@pytest.mark.slow
+def test_a_store_that_goes_away_and_comes_back(lab, store):
+    events = [*once_mirrored(store, 2, ["hand_over", "away"]), [6, "hand_over", "back"]]
+    events += [[6, "wait_for_the_mirror", f"{store.url}/checkpoint-4/{RECORD}"]]
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(lab.run, script, SINGLE, events=events, save_total_limit=1, **store.options)
+        for name, action in (("away", store.go_away), ("back", store.come_back)):
+            wait_for(lambda name=name: (lab.folder / name).exists() or run.done())
+            if name == "back":
+                wait_for(lambda: list(lab.folder.glob("run/_mirror*/*")) and not preemption.time.sleep(2))
+            action()
+            (lab.folder / name).unlink(missing_ok=True)
+    run.result()
+    assert_ends_right(lab, SINGLE, store)
+    assert store.names("checkpoint-*") == ["checkpoint-8"]
+
+
+def lose_the_store(setup, base, mirror, env):
+    from hfsavefix.checkpoints.mirror import queue
+
+    queue.PAUSES = (0.01,)
+    hfsavefix.apply(mirror=mirror)
+    trainer = moves.build(setup, base, save_strategy="steps", save_steps=2)
+    if trainer.is_world_process_zero():
+        trainer.add_callback(scripts.AtStep(1, stores.Folder(Path.cwd()).go_away))
+    trainer.train()
+    return trainer.state.global_step, refusal(trainer.save_model)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_training_outlives_the_store_and_the_final_save_raises_on_every_rank(lab, store):
+    run = lab.run(lose_the_store, Setup("fsdp1"), **store.options)
+    for step, message in run.results:
+        assert step == moves.STEPS
+        assert "The local folder is complete" in message
+    assert ["It will be tried again" in line for line in warnings_in(run.logs[0])] == [True, False]
+    assert hfsavefix.check(lab.folder / "run", deep=True).ok
+
+
+def with_many_files(setup, base, mirror, env):
+    class Many(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            for number in range(1100):
+                Path(f"run/checkpoint-{state.global_step}/mine-{number}.txt").write_text(str(number))
+
+    os.environ.update(env)
+    hfsavefix.apply(auto_resume=True, mirror=mirror)
+    trainer = moves.build(setup, base, max_steps=1)
+    trainer.add_callback(Many())
+    trainer.train()
+    return len(list(Path("run/checkpoint-1").glob("mine-*")))
+
+
+@pytest.mark.slow
+@IN_A_BUCKET
+def test_a_checkpoint_of_more_than_1000_files(lab, store):
+    lab.run(with_many_files, SINGLE, **store.options)
+    wipe(lab)
+    run = lab.run(with_many_files, SINGLE, **store.options)
+    assert run.results == [1100]
+    assert "no step is trained" in run.logs[0]
+
+
+def save_in_several_ways(setup, base, mirror, env):
+    os.environ.update(env)
+    hfsavefix.apply(mirror=mirror)
+    trainer = moves.build(setup, base, max_steps=2)
+    trainer.model.save_pretrained("run/before")
+    trainer.add_callback(scripts.AtStep(1, lambda: trainer.save_model("run/during")))
+    trainer.train()
+    Path("run/.env").write_text("mine")
+    trainer.save_model()
+    trainer.model.save_pretrained("run/pretrained")
+    hfsavefix.save(trainer, "run/unpatched")
+    trainer.save_model("outside")
+    hfsavefix.apply(mirror=mirror, max_shard_size="15KB")
+    trainer.save_model("run/final")
+    second = moves.build(setup, base, max_steps=1, output_dir="second")
+    second.train()
+    second.save_model()
+
+
+@pytest.mark.slow
+def test_each_save_in_output_dir_is_mirrored_and_nothing_stale_shadows_it(lab, store):
+    store.write("final/model.safetensors", b"someone else's")
+    store.write("notes.txt", b"someone else's")
+    run = lab.run(save_in_several_ways, SINGLE, **store.options)
+    copy = store.download(lab.folder / "downloaded")
+    for name in ("", "before", "during", "pretrained", "unpatched", "final", "second"):
+        local = lab.folder / ("second" if name == "second" else f"run/{name}")
+        assert tensors(copy / name).keys() == tensors(local).keys()
+        assert all(tensors(copy / name)[key].equal(value) for key, value in tensors(local).items())
+    assert (copy / "final/_replaced-hfsavefix/model.safetensors").read_text() == (copy / "notes.txt").read_text()
+    assert not (copy / ".env").exists()
+    assert "outside is outside output_dir, so it is not mirrored" in run.logs[0]
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_rotation_deletes_only_what_was_uploaded(lab, store):
+    store.write("checkpoint-1/optimizer.pt", b"someone else's")
+    store.write("checkpoint-2/notes.txt", b"someone else's")
+    lab.run(script, SINGLE, events=once_mirrored(store, 2, ["stop", 0])[:1], save_total_limit=1, **store.options)
+    assert store.names("checkpoint-[12]/*") == ["notes.txt", "optimizer.pt"]
+    assert store.names("checkpoint-*") == ["checkpoint-1", "checkpoint-2", "checkpoint-8"]
+
+
+def written_twice(setup, base, mirror, env, is_killed):
+    class Twice(transformers.TrainerCallback):
+        """Step 4 ends an epoch."""
+
+        def on_epoch_end(self, args, state, control, **_):
+            wait_for(Path(mirror, "checkpoint-4", RECORD).exists)
+            control.should_save = True
+            preemption.slow_down(0.3 * is_killed)
+
+    hfsavefix.apply(mirror=mirror)
+    trainer = moves.build(
+        setup, base, save_strategy="steps", save_steps=4, save_total_limit=1, max_steps=4 + is_killed
+    )
+    trainer.add_callback(Twice())
+    trainer.add_callback(scripts.AtStep(5, lambda: preemption.time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL)))
+    trainer.train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [True, False])
+@IN_A_FOLDER
+def test_a_second_write_of_the_only_checkpoint_never_leaves_the_mirror_without_one(lab, store, is_killed):
+    lab.start(written_twice, SINGLE, is_killed=is_killed, **store.options)
+    assert len(store.names("checkpoint-*")) == 1 + is_killed
+    assert hfsavefix.check(Path(store.root, "checkpoint-4")).ok
+    wipe(lab)
+    assert lab.run(script, SINGLE, max_steps=5, **store.options).results == [[5]]
+
+
+def refused(setup, base, mirror, env):
+    os.environ.update(env)
+    hfsavefix.apply(mirror=mirror)
+    trainer = moves.build(setup, base)
+    with pytest.raises(hfsavefix.SaveError) as caught:
+        trainer.train()
+    assert trainer.state.global_step == 0
+    chain, error = [], caught.value
+    while error:
+        chain.append(str(error))
+        error = error.__cause__ or error.__context__
+    return " ".join(chain)
+
+
+@pytest.mark.slow
+def test_a_missing_driver_and_a_mirror_that_cannot_be_written_are_named_before_training(lab):
+    (lab.folder / "a file").touch()
+    causes = {"oci://bucket/run": "ocifs", "a file/run": "cannot use the mirror", "run/copy": "inside output_dir"}
+    for mirror, cause in causes.items():
+        assert all(cause in message for message in lab.run(refused, Setup("ddp"), mirror=mirror, env={}).results)
+
+
+@pytest.mark.slow
+@IN_A_BUCKET
+def test_credentials_appear_nowhere(lab, store):
+    wrong = {**store.env, "AWS_SECRET_ACCESS_KEY": "wrong-secret"}
+    runs = [lab.run(refused, SINGLE, mirror=store.url, env=wrong)]
+    runs += [lab.run(refused, SINGLE, mirror="nothing://me:wrong-secret@place/run?token=wrong-secret", env={})]
+    runs += [lab.run(script, SINGLE, **store.options)]
+    assert "cannot use the mirror" in runs[0].results[0]
+    texts = [str(each) for run in runs for each in (*run.logs, *run.results)]
+    texts += [path.read_text() for path in store.download(lab.folder / "downloaded").rglob("*.json")]
+    assert not any(secret in text for text in texts for secret in ("wrong-secret", stores.SECRET, stores.KEY))
+
+
+ASKED = os.environ.get("HFSAVEFIX_PREEMPTIONS")
+SEEDS = range(*map(int, ASKED.split(":"))) if ASKED else None
+BACKENDS = ("ddp", "fsdp2", "zero3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "seed"), [(name, seed) for number, name in enumerate(BACKENDS) for seed in SEEDS or [number]]
+)
+def test_one_command_is_repeated_until_the_run_ends(request, lab, backend, seed):
+    """`HFSAVEFIX_PREEMPTIONS=50` runs so many seeds on each backend."""
+    draw = random.Random(f"{backend} {seed}")
+    store = stores.Bucket(request.getfixturevalue("minio")) if seed % 3 == 0 else stores.Folder(lab.folder)
+    settings = {
+        **store.options,
+        "save_total_limit": draw.choice([1, 1, 2, None]),
+        "save_steps": draw.choice([1, 2, 3]),
+    }
+    for start in range(5):
+        ranks = draw.choice([2, 2, 3, 4])
+        per_node = draw.choice([None, 1, 2] if ranks % 2 == 0 else [None, 1])
+        step, delay = draw.randint(1, preemption.STEPS), draw.choice([0, 0, 0.03])
+        signals = [[step, draw.choice(["term", "usr1"]), draw.randrange(ranks)], [step, "kill", draw.random() * 0.8]]
+        events = draw.choice([signals[:1], signals[1:], signals]) if start < 4 else []
+        place = {"separate_disks": True, "delay": delay, "events": events}
+        run = lab.start(script, Setup(backend, ranks, per_node), **place, **settings)
+        print(f"{ranks} ranks, {per_node} on each node, {events}: {run.codes}")
+        if set(run.codes) == {0}:
+            break
+        assert -signal.SIGKILL in run.codes or set(run.codes) in ({143}, {138}), run.checked()
+        wipe(lab, draw.choice(["node-*", "node-*", "node-0", "node-1", "nothing"]))
+    run.checked()
+    assert_ends_right(lab, SINGLE, store)
+    print(f"verdict: {backend}: right")

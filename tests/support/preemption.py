@@ -1,0 +1,118 @@
+"""One script that is started again and again, and what may befall it. It knows nothing of resuming."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import fsspec
+import torch.distributed as dist
+import transformers
+
+import hfsavefix
+from hfsavefix.selftest import models, training
+
+from . import moves
+
+STEPS = 8
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def pids_of(setup):
+    pids = [os.getpid()] * setup.ranks
+    if setup.ranks > 1:
+        dist.all_gather_object(pids, os.getpid())
+    return pids
+
+
+class Events(transformers.TrainerCallback):
+    """`events` are [step, what, argument]. Each happens as that step begins."""
+
+    def __init__(self, setup, events):
+        self.events, self.pids, self.steps = events, pids_of(setup), []
+
+    def on_step_begin(self, args, state, control, **_):
+        self.steps.append(state.global_step + 1)
+        for step, what, argument in self.events:
+            if step == state.global_step + 1:
+                getattr(self, what)(args.process_index, argument, control)
+
+    def term(self, rank, target, _):
+        if rank == target:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def usr1(self, rank, target, _):
+        if rank == target:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def term_the_group(self, *_):
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.5)
+
+    def kill(self, rank, delay, _):
+        def kill_all():
+            for pid in self.pids[::-1]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+        if rank == 0:
+            threading.Timer(delay, kill_all).start() if delay else kill_all()
+
+    def stop(self, rank, _, control):
+        control.should_training_stop = True
+
+    def wait_for_the_mirror(self, rank, url, _):
+        fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        wait_for(lambda: fs.exists(path))
+
+    def hand_over(self, rank, name, _):
+        """To the test, which answers by deleting the file."""
+        if rank == 0:
+            Path(name).touch()
+            wait_for(lambda: not Path(name).exists())
+
+
+def slow_down(seconds):
+    """Each upload of a file takes so much longer."""
+    from hfsavefix.checkpoints.mirror.store import Store
+
+    put = Store.put
+    Store.put = lambda *arguments: time.sleep(seconds) or put(*arguments)
+
+
+def script(setup, base, events=(), env=None, resume=None, separate_disks=False, delay=0, patience=None, **settings):
+    os.environ.update(env or {})
+    hfsavefix.apply(auto_resume=settings.pop("auto_resume", True), mirror=settings.pop("mirror", None))
+    if delay:
+        slow_down(delay)
+    home = Path.cwd()
+    if separate_disks:
+        disk = home / f"node-{int(os.environ['HFSAVEFIX_RANK']) // (setup.ranks_per_node or setup.ranks)}"
+        disk.mkdir(exist_ok=True)
+        os.chdir(disk)
+    trainer = moves.build(setup, base, **{"max_steps": STEPS, "save_strategy": "steps", "save_steps": 2, **settings})
+    happenings = Events(setup, events)
+    trainer.add_callback(happenings)
+    if patience:
+        trainer.add_callback(transformers.EarlyStoppingCallback(patience))
+    trainer.train(resume)
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        models.tokenizer().save_pretrained("run")
+    training.record_logits(trainer, setup, str(home / "live.pt"))
+    return happenings.steps
+
+
+def assert_is_the_unbroken_model(lab, setup, saved, **settings):
+    """Reloads it on stock, and compares with what the unbroken run answers."""
+    like = type(setup)("single", ranks=1, tuning=setup.tuning, args={"max_steps": STEPS, **settings})
+    moves.unbroken(lab, like)
+    lab.assert_loads_as_live(setup, str(saved), str(moves.folder_of_unbroken(lab, like) / "live.pt"))
