@@ -217,9 +217,9 @@ def _summoned(module: nn.Module, name: str, spec: Spec, is_split: bool, is_wante
 
 def reshard(model: nn.Module) -> None:
     """Frees what an evaluation has left gathered, which a load into the shards would leave stale."""
-    for unit in _units(model):
-        if unit._handle and hasattr(unit._handle.flat_param, "_local_shard"):
-            unit._handle.reshard(True)
+    for handle in (unit._handle for unit in _units(model) if unit._handle and unit._handle.uses_sharded_strategy):
+        if hasattr(handle.flat_param, "_local_shard") and not handle.needs_unshard():
+            handle.reshard(True)
 
 
 def rescue(model: nn.Module, folder: Path) -> None:

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.catalogue import Entry
 from hfsavefix.checkpoints.record import Run
 from hfsavefix.errors import SaveError, some
@@ -44,9 +45,11 @@ class Chooser:
 
     def lacks(self, checkpoint: Path) -> list[Lack]:
         if checkpoint not in self.lacking:
-            is_recorded = catalogue.entry(checkpoint).run is not None
-            # A record lists the files of a whole disk.
-            mine = catalogue.lacks(checkpoint, self.rank, self.session.size) if self.lists or not is_recorded else []
+            found_here = catalogue.entry(checkpoint)
+            is_recorded, record = found_here.run is not None, records.read(found_here.contents)
+            # A record lists the files of a whole disk. Ranks that had one of their own may now share a node.
+            looks = self.lists or not is_recorded or (record is not None and str(self.rank) in record.disks)
+            mine = catalogue.lacks(checkpoint, self.rank, self.session.size) if looks else []
             is_lenient = self.needs_only_weights or (self.has_own_loader and not is_recorded)
             mine = [lack for lack in mine if lack.is_fatal or not is_lenient]
             found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)

@@ -63,8 +63,8 @@ class Record:
         """The sets of files of which a folder must hold one, to serve this rank or else any."""
         if not self.disks or rank is None:
             return list(self.disks.values()) or [list(self.files)]
-        if ranks not in (0, self.ranks):  # a shard may then be needed on any node
-            return [[name for name in self.files if "/" in name]]
+        if ranks not in (0, self.ranks):  # any node may then need any file, but for a rank's random numbers
+            return [[name for name in self.files if "rng_" not in name]]
         return [self.disks[max((first for first in self.disks if int(first) <= rank), key=int)]]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import zlib
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer, set_seed
 
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import torch_zip
 from hfsavefix.model import wrappers
 from hfsavefix.resume.voting import ranks_that
 
@@ -50,6 +53,10 @@ def seed_unless_saved(trainer: Trainer, checkpoint: Path) -> None:
     is_lacking = not (checkpoint / own).is_file()
     if is_lacking:
         set_seed(zlib.crc32(f"{args.seed} {trainer.state.global_step} {args.process_index}".encode()))
+        # One process and rank 0 of several name their file differently. Samplers draw from this generator.
+        for file in (checkpoint / "rng_state.pth", checkpoint / "rng_state_0.pth") if args.process_index == 0 else ():
+            with contextlib.suppress(SaveError, OSError):
+                torch.set_rng_state(torch_zip.read(file)["cpu"].read())
     # Each rank draws the whole order of rows, and takes its share. So they must draw the same.
     must_agree = args.world_size > 1 and are_used_by(trainer.callback_handler.train_dataloader)
     if must_agree and ranks_that(is_lacking, trainer):

@@ -1,16 +1,18 @@
 """`mirror`: a run outlives its disk."""
 
+import contextlib
 import dataclasses
 import os
 import random
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import transformers
-from support import SINGLE, moves, preemption, refusal, stores, tensors, warnings_in
+from support import SINGLE, moves, preemption, read_json, refusal, stores, tensors, warnings_in
 from support.preemption import assert_is_the_unbroken_model, script, wait_for
 
 import hfsavefix
@@ -44,7 +46,7 @@ def test_the_same_script_goes_on_with_an_empty_disk_and_other_ranks(lab, store):
     assert lab.start(script, Setup("zero3"), events=[[3, "term", 1]], **settings).codes == [143] * 2
     wipe(lab)
     assert lab.run(script, SINGLE, **settings).results == [[4, 5, 6, 7, 8]]
-    assert_ends_right(lab, SINGLE, store)
+    assert_ends_right(lab, Setup("zero3"), store)
     assert len(store.names("checkpoint-*")) == 2
     assert "tokenizer.json" in store.names()
     assert not list(lab.folder.glob("run/_*"))
@@ -111,8 +113,6 @@ def test_nodes_with_separate_disks(lab, store, backend):
     assert len(store.names("checkpoint-3/_uploaded-*")) == 2
     wipe(lab, "node-1")
     assert lab.start(script, two_nodes, events=[[5, "term", 1]], **settings).codes == [143] * 2
-    shards = [path.name[:14] for path in lab.folder.glob("node-1/run/checkpoint-3/*/*optim_states.pt")]
-    assert shards == ["zero_pp_rank_1"] * (backend == "zero3")
     three_nodes = dataclasses.replace(two_nodes, ranks=3)
     assert lab.run(script, three_nodes, **settings).results == [[6, 7, 8]] * 3
     assert_ends_right(lab, two_nodes, store)
@@ -138,7 +138,7 @@ def test_a_store_that_goes_away_and_comes_back(lab, store):
         for name, action in (("away", store.go_away), ("back", store.come_back)):
             wait_for(lambda name=name: (lab.folder / name).exists() or run.done())
             if name == "back":
-                wait_for(lambda: list(lab.folder.glob("run/_mirror*/*")) and not preemption.time.sleep(2))
+                wait_for(lambda: list(lab.folder.glob("run/_mirror*/*")) and not time.sleep(2))
             action()
             (lab.folder / name).unlink(missing_ok=True)
     run.result()
@@ -237,33 +237,41 @@ def test_rotation_deletes_only_what_was_uploaded(lab, store):
     assert store.names("checkpoint-*") == ["checkpoint-1", "checkpoint-2", "checkpoint-8"]
 
 
-def written_twice(setup, base, mirror, env, is_killed):
-    class Twice(transformers.TrainerCallback):
-        """Step 4 ends an epoch."""
+def written_twice(setup, base, mirror, env, delay):
+    first = Path(mirror, "checkpoint-4", RECORD)
 
+    class Twice(transformers.TrainerCallback):
         def on_epoch_end(self, args, state, control, **_):
-            wait_for(Path(mirror, "checkpoint-4", RECORD).exists)
+            """Step 4 ends one."""
+            wait_for(first.exists)
+            time.sleep(0.2)
             control.should_save = True
-            preemption.slow_down(0.3 * is_killed)
+            preemption.slow_down(delay)
+
+    def is_replaced():
+        with contextlib.suppress(FileNotFoundError):
+            return len(read_json(first)["nonces"]) > 1
+
+    def die():
+        wait_for(lambda: list(first.parent.parent.glob("*.again-*")) if delay else is_replaced())
+        os.kill(os.getpid(), signal.SIGKILL)
 
     hfsavefix.apply(mirror=mirror)
-    trainer = moves.build(
-        setup, base, save_strategy="steps", save_steps=4, save_total_limit=1, max_steps=4 + is_killed
-    )
+    trainer = moves.build(setup, base, save_strategy="steps", save_steps=4, save_total_limit=1)
     trainer.add_callback(Twice())
-    trainer.add_callback(scripts.AtStep(5, lambda: preemption.time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL)))
+    trainer.add_callback(scripts.AtStep(5, lambda: time.sleep(1.5) or die()))
     trainer.train()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_killed", [True, False])
+@pytest.mark.parametrize("delay", [30, 0], ids=["killed in it", "finished"])
 @IN_A_FOLDER
-def test_a_second_write_of_the_only_checkpoint_never_leaves_the_mirror_without_one(lab, store, is_killed):
-    lab.start(written_twice, SINGLE, is_killed=is_killed, **store.options)
-    assert len(store.names("checkpoint-*")) == 1 + is_killed
+def test_a_second_write_of_the_only_checkpoint_never_leaves_the_mirror_without_one(lab, store, delay):
+    assert lab.start(written_twice, SINGLE, delay=delay, **store.options).codes == [-signal.SIGKILL]
     assert hfsavefix.check(Path(store.root, "checkpoint-4")).ok
     wipe(lab)
-    assert lab.run(script, SINGLE, max_steps=5, **store.options).results == [[5]]
+    assert lab.run(script, SINGLE, save_total_limit=1, **store.options).results == [[5, 6, 7, 8]]
+    assert store.names("checkpoint-*") == ["checkpoint-8"]
 
 
 def refused(setup, base, mirror, env):
@@ -333,5 +341,5 @@ def test_one_command_is_repeated_until_the_run_ends(request, lab, backend, seed)
         assert -signal.SIGKILL in run.codes or set(run.codes) in ({143}, {138}), run.checked()
         wipe(lab, draw.choice(["node-*", "node-*", "node-0", "node-1", "nothing"]))
     run.checked()
-    assert_ends_right(lab, SINGLE, store)
+    assert_ends_right(lab, Setup(backend), store)
     print(f"verdict: {backend}: right")

@@ -36,7 +36,7 @@ def pairs():
 @pytest.mark.parametrize(("first", "second", "by_stock"), pairs())
 def test_every_pair_of_backends(lab, first, second, by_stock):
     steps, _ = moves.moved(lab, first, second, by_stock=by_stock)
-    moves.assert_as_unbroken(lab, steps, dataclasses.replace(SINGLE, tuning=first.tuning))
+    moves.assert_as_unbroken(lab, steps, moves.plain(first))
 
 
 ZERO2, ZERO3, DDP = Setup("zero2"), Setup("zero3"), Setup("ddp")
@@ -59,11 +59,11 @@ def test_stock_loses_the_optimizer_and_the_schedule_of_zero_in_one_process(lab):
     before = snapshot(lab.folder / "run")
     stock = lab.run(moves.leg, SINGLE, resume=True, fixed=False)
     assert stock.results[0]["rates"]["3"] == 0.01
-    assert (moves.logits_in(lab.folder) - moves.unbroken(lab, SINGLE)[1]).abs().max() > 0.01
+    assert (moves.logits_in(lab.folder) - moves.unbroken(lab, moves.plain(ZERO2))[1]).abs().max() > 0.01
 
     ours = lab.run(moves.leg, SINGLE, resume=True)
     assert ours.results[0]["rates"]["3"] == 0.005
-    assert (moves.logits_in(lab.folder) - moves.unbroken(lab, SINGLE)[1]).abs().max() < 1e-5
+    assert (moves.logits_in(lab.folder) - moves.unbroken(lab, moves.plain(ZERO2))[1]).abs().max() < 1e-5
     assert [line for line in ours.logs[0].splitlines() if "converted" in line] == [
         "hfsavefix: converted the weights, the optimizer and the schedule of run/checkpoint-3 from ZeRO-1 or 2 on "
         "2 ranks to one process"
@@ -77,13 +77,13 @@ def test_stock_loses_the_optimizer_and_the_schedule_of_zero_in_one_process(lab):
 )
 def test_the_backends_own_loader_is_used_where_it_can_be(lab, setups):
     steps, run = moves.moved(lab, *setups)
-    moves.assert_as_unbroken(lab, steps, SINGLE)
+    moves.assert_as_unbroken(lab, steps, moves.plain(setups[0]))
     assert "converted" not in run.logs[0]
 
 
 def test_a_run_that_is_moved_twice(lab):
     steps, _ = moves.moved(lab, on(ZERO3, 3), Setup("fsdp1"), SINGLE, stops=(2, 4))
-    moves.assert_as_unbroken(lab, steps, SINGLE)
+    moves.assert_as_unbroken(lab, steps, moves.plain(ZERO3))
 
 
 MODELS = {
@@ -111,7 +111,7 @@ MODELS = {
 @pytest.mark.parametrize("setups", MODELS.values(), ids=MODELS)
 def test_models_and_settings(lab, setups):
     steps, _ = moves.moved(lab, *setups)
-    moves.assert_as_unbroken(lab, steps, on(SINGLE, 1, model=setups[0].model, tuning=setups[0].tuning))
+    moves.assert_as_unbroken(lab, steps, moves.plain(setups[0]))
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def test_flat_parameters_of_fsdp1(lab):
     """They are one group, so weight decay cannot tell the norms from the rest."""
     flat, no_decay = Setup("fsdp1", ranks=3, fsdp={"use_orig_params": "false"}), {"weight_decay": 0.0}
     steps, _ = moves.moved(lab, ZERO2, flat, ZERO3, stops=(2, 4), **no_decay)
-    moves.assert_as_unbroken(lab, steps, on(SINGLE, 1, args=no_decay))
+    moves.assert_as_unbroken(lab, steps, dataclasses.replace(moves.plain(ZERO2), args=no_decay))
 
 
 @pytest.mark.slow
@@ -240,7 +240,7 @@ BEST.update({"load_best_model_at_end": True, "metric_for_best_model": "loss", "g
 def test_the_best_checkpoint_may_be_from_before_the_move(lab, setups):
     """The highest loss, the first step's, counts as best."""
     moves.moved(lab, *setups, **BEST)
-    expected = moves.unbroken(lab, on(SINGLE, 1, args=BEST))[1]
+    expected = moves.unbroken(lab, dataclasses.replace(moves.plain(setups[0]), args=BEST))[1]
     torch.testing.assert_close(moves.logits_in(lab.folder), expected, atol=1e-5, rtol=0)
 
 

@@ -9,7 +9,7 @@ from support import SINGLE, TRANSFORMERS, moves, read_json, refusal, slow, warni
 
 import hfsavefix
 from hfsavefix.selftest import scripts
-from hfsavefix.selftest.setups import Setup
+from hfsavefix.selftest.setups import Setup, version
 
 DDP = Setup("ddp")
 
@@ -36,7 +36,7 @@ def test_the_same_flags_on_other_ranks_are_refused_with_flags_that_are_right(lab
     flags = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", message)}
     assert flags == {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
     rest = lab.run(moves.leg, SINGLE, resume=True, **flags)
-    moves.assert_as_unbroken(lab, {**first, **moves.steps_of(rest)}, SINGLE)
+    moves.assert_as_unbroken(lab, {**first, **moves.steps_of(rest)}, moves.plain(DDP))
 
 
 @pytest.mark.slow
@@ -52,13 +52,13 @@ def test_ranks_that_do_not_divide_the_batch_and_ignore_data_skip(lab):
 def test_ranks_that_split_each_batch_need_no_other_flags(lab):
     split = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 12}
     steps, _ = moves.moved(lab, DDP, Setup("ddp", ranks=3), by_stock=True, **split)
-    moves.assert_as_unbroken(lab, steps, SINGLE)
+    moves.assert_as_unbroken(lab, steps, moves.plain(DDP))
 
 
 @pytest.mark.slow
 def test_a_checkpoint_that_does_not_show_its_batch_gets_a_warning(lab):
     steps, run = moves.moved(lab, Setup("fsdp1"), SINGLE, by_stock=True)
-    moves.assert_as_unbroken(lab, steps, SINGLE)
+    moves.assert_as_unbroken(lab, steps, moves.plain(DDP))
     assert ["Unless that was 12" in line for line in warnings_in(run.logs[0])] == [True]
 
 
@@ -93,10 +93,13 @@ def test_a_rank_without_an_rng_file_does_not_replay_step_0(lab):
     unbroken = lab.run(draws, DDP, fixed=True).results[0]
     shutil.rmtree(lab.folder / "run/checkpoint-3", ignore_errors=True)
     four, flags = Setup("ddp", ranks=4), {"resume": "run/checkpoint-2"}
-    assert lab.run(draws, four, fixed=False, **flags).results[3][0] == unbroken[0]
+    stock = lab.run(draws, four, fixed=False, **flags).results
+    assert stock[2] == stock[3] and (stock[3][0] == unbroken[0] or TRANSFORMERS < (4, 40))
     ours = [each[0] for each in lab.run(draws, four, fixed=True, **flags).results]
     assert ours[:2] == [unbroken[2]] * 2
-    assert len({*ours[2:], *unbroken}) == 2 + len(unbroken)
+    if version("accelerate") >= (0, 29):  # before, all ranks shuffle with this generator, so must share it
+        assert len({*ours[2:], *unbroken}) == 2 + len(unbroken)
+    assert unbroken[0] not in ours
 
 
 @pytest.mark.slow

@@ -9,7 +9,10 @@ from hfsavefix import cli
 from hfsavefix.selftest import mount, report, scenarios
 
 
-@pytest.mark.parametrize(("limit", "words"), [("rename ENOSYS", "rename files"), ("link EPERM", "make hard links")])
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [("rename ENOSYS", "rename files"), ("link", "make hard links"), ("flock does nothing", "lock files")],
+)
 def test_a_limit_is_named(tmp_path, limit, words):
     assert mount.limits_of(tmp_path) == []
     with limited(limit):

@@ -1,5 +1,6 @@
 """Runs that stop under one setup and go on under another. The oracle is the unbroken run on stock."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ import transformers
 
 import hfsavefix
 from hfsavefix.selftest import models, training
-from hfsavefix.selftest.setups import Setup
+from hfsavefix.selftest.setups import Setup, version
 
 from . import FULL, SINGLE, Lab
 
@@ -101,6 +102,12 @@ def moved(lab, *setups, by_stock=False, stops=(3,), **overrides):
         assert run.results[0]["sharded"] or not must_shard
         steps.update(steps_of(run))
     return steps, run
+
+
+def plain(like):
+    """The setup of an oracle for a run that began so. Old accelerate shuffles in another way on several ranks."""
+    backend = Setup("ddp") if like.backend != "single" and version("accelerate") < (0, 29) else SINGLE
+    return dataclasses.replace(backend, model=like.model, tuning=like.tuning)
 
 
 def assert_as_unbroken(lab, steps, like, tolerance=1e-5):

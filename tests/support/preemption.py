@@ -1,6 +1,7 @@
 """One script that is started again and again, and what may befall it. It knows nothing of resuming."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import threading
@@ -113,6 +114,6 @@ def script(setup, base, events=(), env=None, resume=None, separate_disks=False, 
 
 def assert_is_the_unbroken_model(lab, setup, saved, **settings):
     """Reloads it on stock, and compares with what the unbroken run answers."""
-    like = type(setup)("single", ranks=1, tuning=setup.tuning, args={"max_steps": STEPS, **settings})
+    like = dataclasses.replace(moves.plain(setup), args={"max_steps": STEPS, **settings})
     moves.unbroken(lab, like)
     lab.assert_loads_as_live(setup, str(saved), str(moves.folder_of_unbroken(lab, like) / "live.pt"))

@@ -60,18 +60,18 @@ class MirroredRun:
             session.wait("served")
             self.disks = fetching.find_disks(self.mirror.scratch(self.folder), self.leads, session)
             held = self._held(session)
-            self.taken, self.mirrored = set(held), set(held)
-            latest, is_local = self._latest(held, session, resumes)
-        if latest and is_local:  # its run was killed before the upload. On separate disks, other nodes need it too
-            self.pending = self.folder / latest if resumes else None
-            if self.pending and len(self.disks.leaders) > 1:
-                self.flush()
-        with self._meeting() as session:
-            held = self._held(session) if is_local and len(self.disks.leaders) > 1 else held
-            wanted = [named.name if named and named.absolute().parent == self.folder else None]
-            self._fetch([*wanted, None if self.pending else latest], held, session)
-        if latest and not is_local and not resumes and session.rank == 0:
+            latest, is_mirrored = self._latest(held, session)
+            wanted = [named.name] if named and named.absolute().parent == self.folder else []
+            self._fetch(wanted + [latest] * is_mirrored, held, session)
+        self.taken, self.mirrored = set(held), set(held)
+        if is_mirrored and not resumes and session.rank == 0:
             logger.warning(f"the mirror has {latest}, but this run starts afresh. To go on from it, use auto_resume")
+        if latest and resumes and not is_mirrored:  # its run was killed before the upload
+            self.pending = self.folder / latest
+        if self.pending and len(self.disks) > 1:  # each disk needs the files that the others have
+            self.flush()
+            with self._meeting() as session:
+                self._fetch([latest], self._held(session), session)
 
     def _held(self, session: Session) -> dict[str, Copy]:
         def look(_: object) -> list[dict]:
@@ -83,8 +83,8 @@ class MirroredRun:
         found = session.step("in the mirror", None, look)
         return {each["name"]: Copy(**{**each, "record": records.from_json(Record, each["record"])}) for each in found}
 
-    def _latest(self, held: dict[str, Copy], session: Session, resumes: bool) -> tuple[str | None, bool]:
-        """The name of the run's latest complete checkpoint, and whether only the disks have it."""
+    def _latest(self, held: dict[str, Copy], session: Session) -> tuple[str, bool]:
+        """The name of the run's latest complete checkpoint, if it has one, and whether the mirror has that."""
         chooser = of_trainer.chooser_for(self.trainer, self.folder, session)
         local, mirrored = chooser.held(), [copy.entry(self.folder) for copy in held.values()]
         try:
@@ -96,24 +96,23 @@ class MirroredRun:
             ) from None
         found = next((each for each in own if each in mirrored or not chooser.lacks(each.path)), None)
         if found is None or found not in mirrored:
-            return found and found.path.name, True  # type: ignore[return-value]
+            return found.path.name if found else "", False
         # The disks may have a second write of it, which knows that the run has ended.
         nonce = held[found.path.name].record.nonces[-1]  # type: ignore[union-attr]
         is_rewritten = session.tell("rewritten", nonce in (records.read(found.path) or Record()).nonces[:-1], 0)
-        return found.path.name, is_rewritten and not chooser.lacks(found.path)
+        return found.path.name, not is_rewritten or bool(chooser.lacks(found.path))
 
-    def _fetch(self, names: list[str | None], held: dict[str, Copy], session: Session) -> None:
-        backend, left = facts.backend_of(self.trainer.accelerator), dict(held)
+    def _fetch(self, names: list[str], held: dict[str, Copy], session: Session) -> None:
+        """Each with the best checkpoint that it names."""
+        left = dict(held)
         while names:
-            if copy := left.pop(names.pop(0) or "", None):
+            if copy := left.pop(names.pop(0), None):
                 with self.mirror.at_the_start():
-                    is_new = fetching.fetch(
-                        self.mirror.store, copy, self.folder / copy.name, self.disks, backend, session
-                    )
+                    is_new = fetching.fetch(self.mirror.store, copy, self.folder / copy.name, self.disks, session)
                 if is_new and session.rank == 0:
                     logger.info(f"fetched {copy.name} from {self.mirror}")
                 best = catalogue.best_of(self.folder / copy.name) if session.rank == 0 else None
-                names.append(session.tell(f"best of {copy.name}", best, 0))
+                names.append(session.tell(f"best of {copy.name}", best, 0) or "")
         for name in (name for name in held if name not in left and self.leads):
             with contextlib.suppress(OSError):  # Trainer rotates by file times
                 os.utime(self.folder / name)
@@ -158,7 +157,7 @@ class MirroredRun:
 
     def _share_out(self, checkpoint: Path, rotation: Rotation | None, session: Session) -> None:
         """Each file goes to the first disk that has it."""
-        is_first = self.disks.sharing_with(session.rank)[:1] == [session.rank]
+        is_first = fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
         paths = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
         own = sorted(filter(copies.is_mirrored, paths)) if is_first else None
 
@@ -208,7 +207,7 @@ def mirrored(run: MirroredRun, exit_of_all_ranks: type[BaseException]) -> Iterat
         run.flush()
         raise
     except Exception:
-        if len(run.disks.leaders) == 1:  # else rank 0 might wait for a node that has died
+        if len(run.disks) == 1:  # else rank 0 might wait for a node that has died
             run.mirror.wait()
         raise
     run.flush()

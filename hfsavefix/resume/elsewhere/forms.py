@@ -54,7 +54,6 @@ class Shape(NamedTuple):
     form: Form
     ranks: int
     backend: str = ""  # as a record has it
-    is_bf16: bool = False  # only under ZeRO, which names its files by that
 
     def __str__(self) -> str:
         name = _BY_FORM.get(self.form) or ("DDP" if self.ranks > 1 else "")
@@ -73,23 +72,21 @@ def of_checkpoint(folder: Path, expected: Form) -> Shape:
     is_among_others = expected in (*FSDP, Form.FSDP_LOCAL, Form.PLAIN) and expected in shown
     record = records.read(folder)
     ranks = record.ranks if record else checkpoints.ranks_of(folder)
-    is_bf16 = any(folder.glob("global_step*/bf16_*"))
-    return Shape(expected if is_among_others else shown[0], ranks, record.backend if record else "", is_bf16)
+    return Shape(expected if is_among_others else shown[0], ranks, record.backend if record else "")
 
 
 def of_run(trainer: Trainer) -> Shape:
     state, backend = trainer.accelerator.state, facts.backend_of(trainer.accelerator)
-    form, is_bf16 = Form.PLAIN, False
+    form = Form.PLAIN
     if trainers.is_cut_by_transformers(trainer.model):
         form = Form.DISTRIBUTED
     elif trainers.on_xla():
         form = Form.XLA_FSDP if getattr(trainer, "is_fsdp_xla_enabled", False) else Form.PLAIN
     elif trainer.is_deepspeed_enabled:
         form = {0: Form.ZERO_0, 3: Form.ZERO_3}.get(trainers.zero_settings(trainer).get("stage", 0), Form.ZERO_1_OR_2)
-        is_bf16 = getattr(trainer.model_wrapped, "bfloat16_enabled", bool)()
     elif trainer.is_fsdp_enabled:
         form = _OF_FSDP.get(str(state.fsdp_plugin.state_dict_type).rpartition(".")[2], Form.FSDP_SHARDED)
-    return Shape(form, trainer.args.world_size, backend, is_bf16)
+    return Shape(form, trainer.args.world_size, backend)
 
 
 def is_for_upstream(trainer: Trainer, checkpoint: Path, saved: Shape) -> bool:
@@ -107,5 +104,5 @@ def is_for_upstream(trainer: Trainer, checkpoint: Path, saved: Shape) -> bool:
     if saved.form is Form.PLAIN and has_own_files and saved.backend in ("", live.backend):
         return True
     if live.form in ZERO:
-        return (saved.form, saved.ranks, saved.is_bf16) == (live.form, live.ranks, live.is_bf16)
+        return (saved.form, saved.ranks) == (live.form, live.ranks)
     return saved.form is live.form and (saved.backend, live.backend) != ("fsdp2", "fsdp1")

@@ -17,7 +17,7 @@ from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.plan import planning
 from hfsavefix.ranks.session import Session
-from hfsavefix.resume import global_batch
+from hfsavefix.resume import global_batch, row_order
 from hfsavefix.resume.elsewhere import forms
 from hfsavefix.resume.elsewhere.forms import Form, Shape
 from hfsavefix.resume.elsewhere.moving import Move
@@ -90,22 +90,23 @@ def of(trainer: Trainer | None, checkpoint: Any = None) -> Resume | None:
 def begun(trainer: Trainer, checkpoint: Path, timeout: float | None) -> Iterator[None]:
     """Collective. Surrounds `train()`. Rank 0 looks at the checkpoint, since each node may see another part of it."""
 
-    def look(_: object) -> tuple[Shape, int | None, dict[str, Any]] | None:
+    def look(_: object) -> tuple[Shape, int | None, dict[str, Any], bool] | None:
         if not (checkpoint / checkpoints.STATE).is_file():  # upstream says so
             return None
         state = folders.read_json(checkpoint / checkpoints.STATE)
         shape = forms.of_checkpoint(checkpoint, forms.of_run(trainer).form)
         position = {key: state.get(key) for key in ("global_step", "train_batch_size")}
-        return shape, global_batch.of_checkpoint(checkpoint, trainer), position
+        return shape, global_batch.of_checkpoint(checkpoint, trainer), position, row_order.was_seeded(checkpoint)
 
     session = trainers.session_of(trainer, timeout)
     with committing.meeting(session, _CALL, Path(trainer.args.output_dir or "")):
         seen = session.step("looked", None, look)
     with contextlib.ExitStack() as entered:
         if seen:
-            (form, ranks, backend, is_bf16), saved_batch, position = seen
+            (form, ranks, backend), saved_batch, position, was_seeded = seen
             batch = global_batch.batch_that_keeps(saved_batch, checkpoint, position, trainer)
             entered.enter_context(global_batch.held(trainer, batch))
-            _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), ranks, backend, is_bf16), session)
+            entered.enter_context(row_order.kept(trainer, was_seeded))
+            _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), ranks, backend), session)
             entered.callback(_under_way.pop, trainer, None)
         yield
