@@ -117,7 +117,8 @@ def test_a_signal_in_an_epochs_last_step_waits_for_its_evaluation(lab):
 @pytest.mark.slow
 def test_a_signal_that_also_reaches_the_loaders_workers(lab):
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
-    assert lab.start(script, SINGLE, events=[[2, "term_the_group", 0]], **workers).codes == [143]
+    stopped = lab.start(script, SINGLE, events=[[2, "term_the_group", 0]], **workers)
+    assert stopped.codes == [143], stopped.logs[0]
     assert lab.run(script, SINGLE, **workers).results == [ALL_STEPS[2:]]
 
 

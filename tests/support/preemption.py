@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -55,7 +56,8 @@ class Events(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGUSR1)
 
     def term_the_group(self, *_):
-        os.killpg(0, signal.SIGTERM)
+        """As torchrun does. The launcher has given this rank a group of its own."""
+        subprocess.run(["sh", "-c", "kill -TERM 0"], timeout=10)
         time.sleep(0.5)
 
     def kill(self, rank, delay, _):
