@@ -52,14 +52,23 @@ def trained(setup, scale, train_all=False, **overrides):
         trainer = training.build(setup, "base")
         randomise(trainer.model)  # or its shards are pages of the file
         return trainer, sum(parameter.numel() * parameter.itemsize for parameter in trainer.model.parameters())
+    trainer, size = built(setup, scale, train_all, **overrides)
+    trainer.add_callback(Randomise(trainer))
+    trainer.train()
+    return trainer, size
+
+
+def built(setup, scale, train_all=False, **overrides):
     config = configured(setup.model, scale)
-    is_zero = setup.backend == "zero3"
+    is_zero = setup.backend.startswith("zero")
     with torch.device("meta"):
         model = getattr(transformers, config.architectures[0])(config)
     model.to(torch.bfloat16 if is_zero or scale > FLOAT32_UP_TO else torch.float32)
     sizes = [parameter.nbytes for parameter in model.parameters()]
     model.to_empty(device="cpu")  # untouched pages, so that each rank pays only for its shards
-    if is_zero:  # DeepSpeed broadcasts the whole model before it shards it; let that touch one tensor's pages
+    if (
+        setup.backend == "zero3"
+    ):  # DeepSpeed broadcasts the whole model before it shards it; let that touch one tensor's pages
         shared = torch.zeros(max(sizes) // 2, dtype=torch.bfloat16)
         for parameter in model.parameters():
             parameter.data = shared[: parameter.numel()].view(parameter.shape)
@@ -68,10 +77,7 @@ def trained(setup, scale, train_all=False, **overrides):
     for name, parameter in model.named_parameters():
         parameter.requires_grad = train_all or name == "model.norm.weight"
     setup = dataclasses.replace(setup, args={"bf16": is_zero, "max_steps": 1, "per_device_train_batch_size": 1})
-    trainer = training.build(setup, "", model=model, **overrides)
-    trainer.add_callback(Randomise(trainer))
-    trainer.train()
-    return trainer, sum(sizes)
+    return training.build(setup, "", model=model, **overrides), sum(sizes)
 
 
 class Randomise(transformers.TrainerCallback):

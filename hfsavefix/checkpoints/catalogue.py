@@ -152,6 +152,12 @@ def of_the_run(run: Run | None, held: Iterable[Entry]) -> tuple[list[Entry], lis
     return sorted(own, key=lambda each: (each.is_finite, start(each), each.step), reverse=True), others
 
 
+def worth_resuming(own: list[Entry]) -> list[Entry]:
+    """Of one run's checkpoints. If it has had finite weights, it has diverged in the others."""
+    was_finite = any(each.run and each.is_finished and each.is_finite for each in own)
+    return [each for each in own if each.is_finite or not was_finite]
+
+
 def _is_later_and_stocks(checkpoint: Entry, run: Run) -> bool:
     return checkpoint.run is None and checkpoint.step > run.unrecorded_up_to
 
@@ -233,7 +239,7 @@ def judge(path: Path) -> Judgement | None:
     except AmbiguousError as error:
         return Judgement(False, None, None, {path: f"is ambiguous: {str(error).rstrip('.')}"})
     lacking = {each.path: lacks(each.path) for each in own}
-    chosen = next((each for each in own if not lacking[each.path]), None)
+    chosen = next((each for each in worth_resuming(own) if not lacking[each.path]), None)
     passed_over = reasons(chosen, own, others, lacking)
     if chosen is None:
         return Judgement(False, None, None, passed_over)

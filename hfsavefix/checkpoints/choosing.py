@@ -69,7 +69,7 @@ class Chooser:
         if isinstance(names, str):
             raise catalogue.AmbiguousError(names)
         own, others = ([by_name[name] for name in part] for part in names)
-        chosen = next((each for each in own if not self.lacks(each.path)), None)
+        chosen = next((each for each in catalogue.worth_resuming(own) if not self.lacks(each.path)), None)
         return chosen, catalogue.reasons(chosen, own, others, self.lacking)
 
     def choose(self, asked: Path | None) -> Path | None:
@@ -101,6 +101,7 @@ class Chooser:
         if chosen is None:
             # A script that caught this would start again, and rotate away what is left.
             may_serve = any(not any(lack.is_fatal for lack in lacks) for lacks in self.lacking.values())
+            may_serve = may_serve or not all(each.is_finite for each in held)
             raise (SaveError if may_serve else NoCheckpointError)(
                 f"{self.folder} has no complete checkpoint of its latest run: {_listed(passed_over)}. Name one to go "
                 "on from it all the same, or start again without resuming; `hfsavefix recover` may still get the "

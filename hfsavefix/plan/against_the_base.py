@@ -5,6 +5,7 @@ A pooler may have been drawn at random as the model loaded, and an earlier stage
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -57,6 +58,8 @@ def marked(inventory: Inventory) -> Inventory:
         _warn_once(base)
         return dataclasses.replace(inventory, has_another_base=True)
     absent = _absent(plain, stored) & frozen.keys() if not all(map(find, frozen)) else set()
+    names = collections.Counter(map(id, inventory.stand_ins.values()))
+    absent = {name for name in absent if names[id(frozen[name])] == 1}  # a tie is stored under one of its names
     changed = [each for each, verdict in differs.items() if verdict]
     # If most are not found, the loader has renamed them in some way that we cannot see.
     for stand_in in changed + [frozen[name] for name in absent if 2 * len(absent) < len(frozen)]:

@@ -115,8 +115,8 @@ def _place(model: nn.Module, name: str) -> tuple[int, str]:
 
 def _replace(model: nn.Module, weights: dict[str, Weight], name: str, weight: Weight) -> None:
     """Under each name by which that module is reached."""
-    leaf, place = name.rpartition(".")[2], _place(model, name)
-    aliases = [each for each, old in weights.items() if old is weights[name] and each.endswith(leaf)]
+    leaf, place, replaced = name.rpartition(".")[2], _place(model, name), weights[name]
+    aliases = [each for each, old in weights.items() if old is replaced and each.endswith(leaf)]
     weights.update({each: weight for each in aliases if _place(model, each) == place})
 
 
