@@ -44,7 +44,7 @@ SELECTED = {
         "other_libraries": "trl",
         "same_as_stock": "60",
         "interrupted_saves": "fsdp1-all",
-        "writers": "each_file and fsdp1",
+        "writers": "(each_file and fsdp1) or gil",
         "checkpoints": "which or rotation or separate",
         "resume": "fsdp1",
         "position": "",
@@ -52,6 +52,10 @@ SELECTED = {
         "adapters": "",
         "folders_with_a_history": "not fsdp2 and not zero3",
         "loops": "single or names",
+        "anywhere": "stock_loses or twice or round or flat or best",
+        "global_batch": "",
+        "auto_resume": "ddp or early or workers or named",
+        "mirror": "folder and (empty_disk or slow_store)",
         "beside_stock": "",
         "proofs": "not three",
         "unfrozen": "single or fsdp1 or views or filtered",
@@ -72,6 +76,8 @@ SELECTED = {
         "check_verdicts": "",
         "merged_model": "",
         "position": "",
+        "anywhere": "every_pair and fsdp2",
+        "global_batch": "users_batch",
     },
     "xla-4.39": {
         **ON_XLA,
@@ -79,7 +85,7 @@ SELECTED = {
         "xla_ranks": "missing",
     },
     "xla-4.57": {"scenarios": "xla", "xla": "gradients or resume_on_stock"},
-    "xla-5.27": {**ON_XLA, "xla": "", "xla_ranks": ""},
+    "xla-5.27": {**ON_XLA, "auto_resume": "xla", "xla": "", "xla_ranks": ""},
     **{
         name: {"neuron": "", "scenarios": "neuron", "patches": "neuron or only_those_that_it_needs"}
         for name in TESTED

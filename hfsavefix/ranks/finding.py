@@ -49,7 +49,7 @@ def _store_of_process_group() -> dist.Store | None:
         return None
     store = dist.distributed_c10d._get_default_store()
     try:
-        store.compare_set("hfsavefix/probe", "?", "?")
+        store.add("hfsavefix/probe", 0)
     except (RuntimeError, TypeError):  # a placeholder: MPI's, or torch-xla's under XLA_USE_DUMMY_STORE
         return None
     return store

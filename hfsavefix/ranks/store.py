@@ -2,6 +2,8 @@
 
 Each meeting has a random id, and its keys are named `ID/STEP`. So nothing that an interrupted save or a dead worker
 has left in the store can be taken for part of this one. A step has one verdict; the first to be set holds.
+
+`compare_set` would be the natural call, but torch 2.2's allocates without the GIL, and so can crash (pytorch#128212).
 """
 
 from __future__ import annotations
@@ -83,15 +85,18 @@ class StoreSession(Session):
         session.require_one_call(callers)
 
     def _join(self) -> None:
-        """Takes the current id, or replaces it if that meeting has ended or this rank has been in it before."""
+        """Takes the current id, or the next if that meeting has ended or this rank has been in it before."""
         current, last = f"{self._channel}/current", f"{self._channel}/last/{self.rank}"
         self._last_step = ""
-        while True:
-            self._id = self._set_once(current, f"{self._channel}/{secrets.token_hex(8)}")
-            if not self._peek(f"{self._id}/end") and self._peek(last) != self._id:
-                return self.store.set(last, self._id)
+        self._id = self._peek(current) or self._successor_of(self._channel)
+        while self._peek(f"{self._id}/end") or self._peek(last) == self._id:
             self._end(self._outdated)
-            self.store.compare_set(current, self._id, f"{self._channel}/{secrets.token_hex(8)}")
+            self._id = self._successor_of(self._id)
+        self._set(current, self._id)  # a late rank may set an earlier one, which only lengthens the walk
+        self._set(last, self._id)
+
+    def _successor_of(self, earlier: str) -> str:
+        return self._set_once(f"{earlier}/next", f"{self._channel}/{secrets.token_hex(8)}")
 
     def step(self, name: str, value: T | None, decide: Callable[[dict[int, T]], Answer], on: int = 0) -> Answer:
         key = f"{self._id}/{name}"
@@ -116,7 +121,7 @@ class StoreSession(Session):
         return self.store.add(f"{key}/count", 1)
 
     def _offers(self, key: str) -> dict[int, Any]:
-        return dict(json.loads(line) for line in self._peek(f"{key}/offers").splitlines())
+        return dict(json.loads(line) for line in self._lines(f"{key}/offers").splitlines())
 
     def _answer(self, key: str) -> Any:
         verdict = json.loads(self._poll(key))
@@ -124,7 +129,7 @@ class StoreSession(Session):
             self._end(verdict)
             raise self._error_of(verdict)
         if self.rank == 0 and self._last_step:  # every rank has read it by now
-            for suffix in ("", "/offers", "/count"):
+            for suffix in ("/set", "", "/offers/set", "/offers", "/count"):
                 self.store.delete_key(self._last_step + suffix)
         self._last_step = key
         return verdict["answer"]
@@ -188,7 +193,7 @@ class StoreSession(Session):
         key, deadline = f"{since}/{_words[self.rank, since]}", time.monotonic() + self.timeout
         with contextlib.suppress(RuntimeError):  # rank 0 has exited, and its store with it
             if self.rank == 0:
-                self.store.set(key, json.dumps(word))
+                self._set(key, json.dumps(word))
             while listens and time.monotonic() < deadline:
                 if heard := self._peek(key):
                     return json.loads(heard)
@@ -206,14 +211,24 @@ class StoreSession(Session):
 
     def _append(self, key: str, text: str) -> None:
         self.store.append(key, text)  # type: ignore[attr-defined]
+        self.store.add(f"{key}/set", 1)
+
+    def _set(self, key: str, value: str) -> None:
+        self.store.set(key, value)
+        self.store.add(f"{key}/set", 1)
 
     def _set_once(self, key: str, value: str) -> str:
-        return self.store.compare_set(key, "", value).decode()
+        """Returns the value that holds, which is the first line that any rank has appended."""
+        if not self._peek(key):
+            self._append(key, value + "\n")
+        return self._peek(key)
 
     def _peek(self, key: str) -> str:
-        """Empty if it is not set. `get` would wait for that, and torch 2.2 takes 0.2 s to send an empty value."""
-        value = self.store.compare_set(key, "?", "?").decode()
-        return "" if value == "?" else value
+        return self._lines(key).partition("\n")[0]
+
+    def _lines(self, key: str) -> str:
+        """Empty if it is not set. `get` would wait for that."""
+        return self.store.get(key).decode() if self.store.add(f"{key}/set", 0) else ""
 
 
 def _compare_arrivals(arrivals: dict[int, list]) -> tuple[dict[str, int], dict[str, int]]:

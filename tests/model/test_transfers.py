@@ -184,8 +184,8 @@ class CountingStore:
     def __getattr__(self, name):
         return getattr(self.store, name)
 
-    def compare_set(self, *args):
-        value = self.store.compare_set(*args)
+    def get(self, *args):
+        value = self.store.get(*args)
         self.read[threading.get_ident()] += len(value) - 1
         self.largest = max(self.largest, len(value))
         return value

@@ -1,16 +1,18 @@
 """Several ranks write one model's files."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from support import assert_same_tensors, refusal, slow, snapshot, trained, warnings_in
+from support import Lab, assert_same_tensors, refusal, slow, snapshot, trained, warnings_in
 
 import hfsavefix
 from hfsavefix.plan import planning
 from hfsavefix.selftest import models, training
+from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import appending
 
@@ -116,3 +118,12 @@ def save_the_base(setup, base):
 def test_writers_must_be_a_count(writers):
     with pytest.raises(ValueError, match="writers="):
         hfsavefix.apply(writers=writers)
+
+
+@pytest.mark.slow
+def test_no_call_of_the_store_allocates_without_the_gil(workspace, tmp_path):
+    """Python's debug allocator aborts on that. Otherwise it corrupts the heap now and then, while threads write."""
+    with contextlib.closing(Launcher(env={"PYTHONMALLOC": "debug"})) as launcher:
+        lab = Lab(launcher, workspace, tmp_path)
+        lab.run(save_with, Setup("fsdp1"), cases={"saved": {"writers": 2}})
+        lab.assert_loads_as_live(Setup("fsdp1"))
