@@ -169,6 +169,9 @@ class _EpochEnds(TrainerCallback):
     def on_epoch_end(self, *_: object, **__: object) -> None:
         self.has_ended = True
 
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self.has_ended = False
+
 
 @contextlib.contextmanager
 def between_steps(trainer: Trainer, hook: Callable[[Callable[[], object], bool], None]) -> Iterator[None]:
@@ -179,8 +182,7 @@ def between_steps(trainer: Trainer, hook: Callable[[Callable[[], object], bool],
     upstream, epoch = trainer._maybe_log_save_evaluate, _EpochEnds()
 
     def replacement(*args: Any, **kwargs: Any) -> None:
-        has_ended, epoch.has_ended = epoch.has_ended, False
-        hook(functools.partial(upstream, *args, **kwargs), has_ended)
+        hook(functools.partial(upstream, *args, **kwargs), epoch.has_ended)
 
     with calling_first(trainer, epoch), replacing(trainer, _maybe_log_save_evaluate=replacement):
         yield

@@ -14,7 +14,7 @@ from torch import nn
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints.catalogue import Entry
 from hfsavefix.checkpoints.record import Run
-from hfsavefix.model import names, optimizers
+from hfsavefix.model import names, optimizers, wrappers
 
 
 @dataclasses.dataclass
@@ -75,7 +75,8 @@ def replicas_of(trainer: Any) -> int:
 
 def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None]]:
     """None for one that is not the model's."""
-    known = {id(each): name for name, each in names.without_wrappers(dict(model.named_parameters())).items()}
+    parameters = dict(wrappers.bare(model).named_parameters())
+    known = {id(each): name for name, each in names.without_wrappers(parameters, parameters.keys()).items()}
     return [[known.get(id(parameter)) for parameter in group] for group in optimizers.groups_of(optimizer)]
 
 

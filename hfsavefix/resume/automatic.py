@@ -65,7 +65,11 @@ def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float
     if session.rank == 0 and not (own or named):
         logger.info(f"{_folder(trainer)} has no checkpoint, so the run starts afresh")
     course = _Course(trainer)
+    once = (
+        {"eval_on_start": False} if own and hasattr(trainer.args, "eval_on_start") else {}
+    )  # it would try the patience
     with (
+        trainers.replacing(trainer.args, **once),
         trainers.replacing(facts.start_of(trainer), named=named, is_over=is_over, has_ended=course.has_ended),
         trainers.between_steps(trainer, course.between_steps),
         trainers.calling_first(trainer, course),
@@ -112,7 +116,7 @@ class _Course(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.signals, self.start = trainer, termination.Signals(), facts.start_of(trainer)
         self.saved: tuple[int, bool] = (0, False)  # the last checkpoint's step, and whether it has the early stop
-        self.may_stop_early = self.has_stopped_early = False
+        self.may_stop_early = self.has_stopped_early = self.is_save_due = False
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         """Unless asked to, Trainer forgets how long early stopping has waited."""
@@ -126,7 +130,8 @@ class _Course(TrainerCallback):
         self.signals.take_over()
 
     def on_save(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        self.saved, self.may_stop_early = (state.global_step, self.has_stopped_early), False
+        self.saved = state.global_step, self.has_stopped_early
+        self.may_stop_early = self.is_save_due = False
 
     def has_ended(self) -> bool:
         """A stop that follows from an evaluation or a log is early stopping. Any other may be a time limit."""
@@ -134,21 +139,39 @@ class _Course(TrainerCallback):
         return self.has_stopped_early or self.trainer.state.global_step >= self.trainer.state.max_steps
 
     def between_steps(self, log_evaluate_and_save: Callable[[], object], ends_an_epoch: bool) -> None:
-        trainer = self.trainer
-        self.may_stop_early = not trainer.control.should_training_stop
+        control, state = self.trainer.control, self.trainer.state
+        is_epochs_last_step = not ends_an_epoch and state.epoch % 1 == 0
+        # A resume from before the epoch's evaluation would leave that out.
+        if is_epochs_last_step and control.should_save and self._evaluates_each_epoch:
+            control.should_save, self.is_save_due = False, True
+        control.should_save |= ends_an_epoch and self.is_save_due
+        self.may_stop_early = not control.should_training_stop
         log_evaluate_and_save()
         has_ended, self.may_stop_early = self.has_ended(), False
-        stops = trainer.control.should_training_stop
-        if not ends_an_epoch and (stops or trainer.state.epoch % 1 == 0):  # its evaluation is still to come
+        stops = self.trainer.control.should_training_stop
+        if not ends_an_epoch and (stops or is_epochs_last_step):  # the loop ends the epoch next
             return
-        number = self.signals.agreed(trainer)
-        if (number or stops) and self.saved != (trainer.state.global_step, self.has_stopped_early):
-            trainer.control.should_save = True
-            log_evaluate_and_save()  # it has done the rest
+        number = self.signals.agreed(self.trainer)
+        if (number or stops) and self.saved != (state.global_step, self.has_stopped_early):
+            self._save_out_of_turn(log_evaluate_and_save)
         if stops and has_ended:
             self._tell_the_best()
-        if number:
+        if number and stops and not has_ended and not self.signals.has_told_the_script:
+            self.signals.received = None  # the script ends here anyway, and the next start would not know that
+        elif number:
             self._exit(number)
+
+    @property
+    def _evaluates_each_epoch(self) -> bool:
+        args = self.trainer.args
+        return (getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", None)) == "epoch"
+
+    def _save_out_of_turn(self, log_evaluate_and_save: Callable[[], object]) -> None:
+        state = self.trainer.state
+        if self.saved[0] != state.global_step == getattr(state, "best_global_step", None):
+            state.best_global_step = None  # the unbroken run has no checkpoint here that it could load as the best
+        self.trainer.control.should_save = True
+        log_evaluate_and_save()  # it has done the rest
 
     def _tell_the_best(self) -> None:
         """With a limit of one, Trainer ends by deleting every other checkpoint."""

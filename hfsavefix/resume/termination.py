@@ -74,6 +74,11 @@ class Signals:
                 self._is_passing_on = False
         return None
 
+    @property
+    def has_told_the_script(self) -> bool:
+        """Whether it has a handler, through which a signal may be why it stops."""
+        return any(map(callable, self._theirs.values()))
+
     def agreed(self, trainer: Trainer) -> int | None:
         """Collective. The signal that some rank has had, if any has."""
         received = self.received

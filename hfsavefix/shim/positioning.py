@@ -38,6 +38,7 @@ def skip_first_batches(wrapped: Callable, dataloader: object, num_batches: int =
             position.skip_in_the_stream(num_batches)
             return dataloader
         position.rewind()
+        dataloader = getattr(dataloader, "__wrapped__", dataloader)  # accelerate cannot tell its class through ours
     rest = wrapped(dataloader, num_batches, **newer)
     # Older releases of accelerate forget the epoch, so a resume in a later one reads the first one's order.
     if hasattr(rest, "iteration") and hasattr(dataloader, "iteration"):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import wrapt
 from transformers import Trainer
 
 from hfsavefix import trainers
@@ -28,6 +29,7 @@ def train(
     options, given = registry.options, resume_from_checkpoint
     if not trainers.has_stock_checkpoints(trainer) or getattr(trainer, "hp_search_backend", None) is not None:
         raise SaveError("auto_resume and mirror do not serve Neuron, SageMaker or hyperparameter_search. Drop them.")
+    _surround_the_override(trainer)
     if options.auto_resume:
         automatic.require_possible(trainer)
     is_the_latest = options.auto_resume and automatic.means_the_latest(trainer, given)
@@ -41,6 +43,22 @@ def train(
         if options.auto_resume:
             given = entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))
         return wrapped(trainer, given, *args, **kwargs)
+
+
+def _surround_the_override(trainer: Trainer) -> None:
+    """A subclass's `save_model` may write files of its own, or never call upstream's."""
+
+    def surrounded(wrapped: Callable, trainer: Trainer | None, args: tuple, kwargs: dict[str, Any]) -> object:
+        if trainer is None:  # called on the class
+            return wrapped(*args, **kwargs)
+        given = args[0] if args else kwargs.get("output_dir")
+        # It may not be called on every rank, even if the model is sharded.
+        with around_a_save(trainer.args.output_dir if given is None else given, trainer, meets=False):
+            return wrapped(*args, **kwargs)
+
+    owner = next(kind for kind in type(trainer).__mro__ if "save_model" in vars(kind))
+    if not isinstance(vars(owner)["save_model"], wrapt.FunctionWrapper):  # as Trainer's own is by now
+        wrapt.wrap_function_wrapper(owner, "save_model", surrounded)
 
 
 def around_a_save(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import SINGLE, moves, preemption, read_json, refusal, stores, tensors, warnings_in
+from support import SINGLE, TRANSFORMERS, moves, preemption, read_json, refusal, stores, tensors, warnings_in
 from support.preemption import assert_is_the_unbroken_model, script, wait_for
 
 import hfsavefix
@@ -272,6 +272,48 @@ def test_a_second_write_of_the_only_checkpoint_never_leaves_the_mirror_without_o
     wipe(lab)
     assert lab.run(script, SINGLE, save_total_limit=1, **store.options).results == [[5, 6, 7, 8]]
     assert store.names("checkpoint-*") == ["checkpoint-8"]
+
+
+def in_phases(setup, base, mirror, env):
+    class WithAHead(transformers.Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+            Path(output_dir or self.args.output_dir, "head.bin").write_text("head")
+
+    hfsavefix.apply(auto_resume=True, mirror=mirror)
+    for fold in (fold for fold in range(3) if not Path(f"fold{fold}/model/config.json").exists()):
+        trainer = moves.build(setup, base, trainer_class=WithAHead, output_dir=f"fold{fold}/model", max_steps=2)
+        trainer.add_callback(scripts.AtStep(1, lambda fold=fold: fold == 2 and os.kill(os.getpid(), signal.SIGTERM)))
+        trainer.train()
+        trainer.save_model()
+        transformers.GenerationConfig(max_new_tokens=fold + 1).save_pretrained(trainer.args.output_dir)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_each_phase_has_its_place_with_all_that_it_saves_even_if_earlier_ones_are_skipped(lab, store):
+    assert lab.start(in_phases, SINGLE, **store.options).codes == [143]
+    lab.run(in_phases, SINGLE, **store.options)
+    for fold, place in enumerate(Path(store.root, name) for name in ("", "fold1/model", "fold2/model")):
+        assert (place / "head.bin").exists()
+        assert read_json(place / "generation_config.json")["max_new_tokens"] == fold + 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRANSFORMERS < (4, 47), reason="needs save_strategy='best'")
+@IN_A_FOLDER
+def test_the_last_checkpoint_is_mirrored_before_trainer_deletes_it(lab, store):
+    settings = {**store.options, **BEST, "save_strategy": "best", "save_total_limit": 1}
+    lab.run(script, SINGLE, **settings)
+    wipe(lab)
+    assert lab.run(script, SINGLE, **settings).results == [[]]
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
+def test_a_run_that_dies_before_its_first_checkpoint_leaves_output_dir_empty(lab, store):
+    lab.start(script, SINGLE, events=[[1, "kill", 0]], **store.options)
+    assert not list(lab.folder.glob("run/*"))
 
 
 def refused(setup, base, mirror, env):

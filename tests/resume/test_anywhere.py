@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from support import SINGLE, TRANSFORMERS, moves, named, refusal, slow, snapshot
 from support.moves import BACKENDS
 
@@ -296,3 +297,67 @@ def test_a_missing_ranks_file_is_refused(lab):
     lab.run(moves.leg, ZERO2, until=3, fixed=False)
     next(lab.folder.glob("run/*/*/zero_pp_rank_1_*")).unlink()
     assert "lacks zero_pp_rank_1_mp_rank_00_optim_states.pt" in lab.run(refused, SINGLE).results[0]
+
+
+@pytest.mark.slow
+def test_a_full_fsdp_checkpoint_whose_second_copy_of_the_weights_was_deleted(lab):
+    steps = moves.steps_of(lab.run(moves.leg, BACKENDS["fsdp1-full"], until=3))
+    (lab.folder / "run/checkpoint-3/pytorch_model_fsdp.bin").unlink()
+    steps.update(moves.steps_of(lab.run(moves.leg, SINGLE, resume="run/checkpoint-3")))
+    moves.assert_as_unbroken(lab, steps, moves.plain(DDP))
+
+
+class Counting(torch.nn.Module):
+    """A script's own model, with a submodule called `module`, and state that is neither parameter nor buffer."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.steps = module, 0
+
+    def forward(self, input_ids, labels):
+        self.steps += self.training
+        output = self.module(input_ids=input_ids, labels=labels)
+        return {"loss": output.loss * self.steps, "logits": output.logits}
+
+    def get_extra_state(self):
+        return torch.tensor([self.steps])
+
+    def set_extra_state(self, state):
+        self.steps = int(state)
+
+
+class SortsItsParameters(transformers.Trainer):
+    """As minGPT does."""
+
+    def create_optimizer(self, *_):
+        trained = sorted((item for item in self.model.named_parameters() if item[1].requires_grad), key=lambda i: i[0])
+        groups = [{"params": [each for name, each in trained if ("norm" in name) is norms]} for norms in (False, True)]
+        self.optimizer = self.optimizer or torch.optim.AdamW(groups, 0.01, eps=1e-5, weight_decay=0.1)
+        return self.optimizer
+
+
+def unusual(setup, base, kind, resume=None, until=None, fixed=True):
+    import peft
+
+    if fixed:
+        hfsavefix.apply()
+    model, prompts = training.load(setup, base), {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    if kind == "prompts":
+        model = peft.get_peft_model(model, peft.PromptTuningConfig(**prompts))
+    if kind == "p-tuning":
+        model = peft.get_peft_model(model, peft.PromptEncoderConfig(**prompts, encoder_hidden_size=8))
+    given = {"model": Counting(model) if kind == "counting" else model}
+    trainer = moves.build(setup, base, **given, trainer_class=SortsItsParameters if kind == "sorted" else None)
+    trainer.add_callback(moves.Watcher(trainer, until))
+    trainer.train(resume_from_checkpoint=resume)
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["counting", "prompts", "p-tuning", "sorted"])
+def test_unusual_models_and_optimizers(lab, kind):
+    lab.run(unusual, SINGLE, kind=kind, fixed=False)
+    expected = moves.logits_in(lab.folder)
+    lab.run(unusual, SINGLE, kind=kind, until=3, fixed=kind != "sorted")
+    lab.run(unusual, on(ZERO2, 2, deepspeed=WITH_A_CONFIG if kind == "sorted" else {}), kind=kind, resume=True)
+    torch.testing.assert_close(moves.logits_in(lab.folder), expected, atol=1e-5, rtol=0)

@@ -195,3 +195,33 @@ def test_the_command_line_even_if_the_script_calls_apply_itself(lab):
 def test_wrong_options_are_named_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         hfsavefix.apply(**options)
+
+
+INTERRUPTED = {
+    "a kill after an epoch": ({"eval_strategy": "epoch", "save_steps": 4}, [[5, "kill", 0]]),
+    "eval_on_start": ({**EARLY, "eval_on_start": True, "patience": 4}, [[2, "term", 0]]),
+    "an evaluation without a checkpoint": ({**EARLY, "eval_steps": 2, "save_steps": 4}, [[2, "term", 0]]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRANSFORMERS < (4, 42), reason="needs eval_on_start")
+@pytest.mark.parametrize(("settings", "events"), INTERRUPTED.values(), ids=INTERRUPTED)
+def test_an_interruption_changes_neither_the_evaluations_nor_the_best_model(lab, settings, events):
+    def outcome():
+        last = json.loads((lab.folder / f"run/checkpoint-{steps_in(lab)[-1]}/trainer_state.json").read_text())
+        evaluated = [line["step"] for line in last["log_history"] if "eval_loss" in line]
+        return evaluated, last["best_model_checkpoint"], moves.logits_in(lab.folder).tolist()
+
+    lab.run(script, SINGLE, **settings)
+    unbroken = outcome()
+    shutil.rmtree(lab.folder / "run")
+    assert lab.start(script, SINGLE, events=events, **settings).codes != [0]
+    lab.run(script, SINGLE, **settings)
+    assert outcome() == unbroken
+
+
+@pytest.mark.slow
+def test_a_script_that_stops_by_itself_just_as_a_signal_comes_goes_on_to_its_save(lab):
+    assert lab.run(script, SINGLE, events=[[4, "term", 0], [4, "stop_after_the_epoch", 0]]).results == [[1, 2, 3, 4]]
+    assert (lab.folder / "run/model.safetensors").exists()

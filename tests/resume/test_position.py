@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import SINGLE, TRANSFORMERS, version
+from support import SINGLE, TRANSFORMERS, moves, version
 
 import hfsavefix
 from hfsavefix.selftest import models, resuming, scripts
@@ -185,3 +185,20 @@ def log_arrays(setup, base):
 
 def test_logged_arrays_and_tensors_are_written_as_plain_json(lab):
     lab.run(log_arrays, SINGLE)
+
+
+def resume_near_the_end(setup, base):
+    """An epoch has four batches, so two steps. That is more than releases which round down would count."""
+    hfsavefix.apply()
+    settings = {"max_steps": -1, "num_train_epochs": 3, "gradient_accumulation_steps": 3, "save_steps": 1}
+    runs = [moves.build(setup, base, save_strategy="steps", **settings) for _ in range(2)]
+    watchers = [moves.Watcher(trainer, None) for trainer in runs]
+    runs[0].train()
+    runs[1].train("run/checkpoint-5")
+    return [watcher.rows[5] for watcher in watchers]
+
+
+@pytest.mark.skipif(TRANSFORMERS < (4, 52), reason="an epoch has no short last step")
+def test_the_last_epoch_has_its_own_order_if_accumulation_does_not_divide_it(lab):
+    unbroken, resumed = lab.run(resume_near_the_end, SINGLE).results[0]
+    assert resumed == unbroken

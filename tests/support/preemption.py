@@ -72,6 +72,12 @@ class Events(transformers.TrainerCallback):
     def stop(self, rank, _, control):
         control.should_training_stop = True
 
+    def on_epoch_end(self, args, state, control, **_):
+        control.should_training_stop |= [state.global_step, "stop_after_the_epoch", 0] in self.events
+
+    def stop_after_the_epoch(self, *_):
+        pass
+
     def wait_for_the_mirror(self, rank, url, _):
         fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
         wait_for(lambda: fs.exists(path))

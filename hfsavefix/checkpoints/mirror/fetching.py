@@ -5,6 +5,7 @@ Each disk gets every file: DeepSpeed wants to see those of all ranks, and FSDP m
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shutil
 from pathlib import Path
@@ -39,6 +40,8 @@ def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
     disks = session.step("seen", first_seen, grouped)
     if sharing_with(session.rank, disks)[:1] == [session.rank]:
         shutil.rmtree(place, ignore_errors=True)
+        with contextlib.suppress(OSError):  # scripts refuse an `output_dir` that is not empty
+            scratch.rmdir()
     return disks
 
 

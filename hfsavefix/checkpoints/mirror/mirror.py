@@ -15,8 +15,10 @@ from hfsavefix.checkpoints.mirror.uploads import SaveUpload, Target
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
+from hfsavefix.ranks.session import Session
 
 _SCRATCH = "_mirror-hfsavefix"  # Hub pushes skip the underscore
+_PHASES = "_output-dirs-hfsavefix.json"
 Versions = dict[str, tuple[int, int, int]]
 
 
@@ -50,10 +52,9 @@ class Mirror:
     def scratch(self, output_dir: Path) -> Path:
         return output_dir / _SCRATCH
 
-    def serve(self, output_dir: Path, leads: bool) -> str:
-        """Before training. Returns the folder's prefix in the mirror."""
-        prefix, folder = self.prefix_of(output_dir), self.store.folder
-        if folder and (folder.resolve().is_relative_to(output_dir.resolve())):
+    def serve(self, output_dir: Path, leads: bool, session: Session) -> str:
+        """Collective, before training. Returns the folder's prefix in the mirror."""
+        if self.store.folder and self.store.folder.resolve().is_relative_to(output_dir.resolve()):
             raise SaveError(
                 f"the mirror {self} is inside output_dir, and would be lost with it. Choose another place."
             )
@@ -62,20 +63,31 @@ class Mirror:
                 self.store.require_writable()
             if not self.queue.open:
                 shutil.rmtree(self.scratch(output_dir), ignore_errors=True)  # the links of a run that was killed
+        prefix = session.step("prefix", None, lambda _: self._remembered_prefix(output_dir.resolve()))
+        self._prefixes[output_dir.resolve()] = prefix
         for saved in [saved for saved in self._early if self._place_of(saved)]:
             self.add(saved, [name for name in self._early.pop(saved) if (saved / name).is_file()])
         return prefix
 
+    def _remembered_prefix(self, output_dir: Path) -> str:
+        """A later start may skip the first phase of a script, and begin with this folder."""
+        with self.at_the_start():
+            known = self.store.read(_PHASES)
+            prefix = known.get(str(output_dir)) or self.prefix_of(output_dir)
+            if prefix and str(output_dir) not in known:
+                self.store.write(_PHASES, {**known, str(output_dir): prefix})
+        return prefix
+
     def prefix_of(self, output_dir: Path) -> str:
-        """The first `output_dir` is the mirror itself. A later Trainer's gets a folder there, named as it is."""
-        resolved = output_dir.resolve()
-        if resolved not in self._prefixes:
-            place = self._place_of(resolved)
-            prefix = "" if not self._prefixes else f"{place[1] if place else resolved.name}/"
-            if prefix in self._prefixes.values():
-                raise SaveError(f"two output_dirs would share {prefix} in the mirror. Give {output_dir} another name.")
-            self._prefixes[resolved] = prefix
-        return self._prefixes[resolved]
+        """The first `output_dir` is the mirror itself. A later one gets a folder there, with the end of its path."""
+        resolved, prefix = output_dir.resolve(), ""
+        if place := self._place_of(resolved):
+            prefix = place[1] and f"{place[1]}/"
+        elif self._prefixes:
+            ends = (resolved.parts[start:] for start in range(len(resolved.parts) - 1, 0, -1))
+            own = (end for end in ends if all(other.parts[-len(end) :] != end for other in self._prefixes))
+            prefix = "/".join(next(own, resolved.parts[1:])) + "/"
+        return self._prefixes.setdefault(resolved, prefix)
 
     def _place_of(self, folder: Path) -> tuple[Path, str] | None:
         """The `output_dir` that holds it, and its name in the mirror."""

@@ -56,8 +56,7 @@ class MirroredRun:
     def begin(self, named: Path | None, resumes: bool) -> None:
         """Collective. `named` is fetched too, if it belongs in this folder."""
         with self._meeting() as session:
-            self.prefix = self.mirror.serve(self.folder, self.leads)
-            session.wait("served")
+            self.prefix = self.mirror.serve(self.folder, self.leads, session)
             self.disks = fetching.find_disks(self.mirror.scratch(self.folder), self.leads, session)
             held = self._held(session)
             latest, is_mirrored = self._latest(held, session)
@@ -76,9 +75,8 @@ class MirroredRun:
     def _held(self, session: Session) -> dict[str, Copy]:
         def look(_: object) -> list[dict]:
             with self.mirror.at_the_start():
-                return list(
-                    map(dataclasses.asdict, copies.complete(copies.listed(self.mirror.store, self.prefix)).values())
-                )
+                found = copies.listed(self.mirror.store, self.prefix)
+            return [dataclasses.asdict(copy) for copy in copies.complete(found).values()]
 
         found = session.step("in the mirror", None, look)
         return {each["name"]: Copy(**{**each, "record": records.from_json(Record, each["record"])}) for each in found}

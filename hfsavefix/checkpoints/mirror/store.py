@@ -65,11 +65,15 @@ class Store:
         }
 
     def read(self, name: str) -> dict[str, Any]:
-        """Empty if it is torn."""
-        with contextlib.suppress(ValueError):
-            content = json.loads(self._call(self._fs.cat_file, self._path(name)))
-            return content if isinstance(content, dict) else {}
-        return {}
+        """Empty if it is absent or torn."""
+
+        def parsed() -> object:
+            with contextlib.suppress(FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+                return json.loads(self._fs.cat_file(self._path(name)))
+            return None
+
+        content = self._call(parsed)
+        return content if isinstance(content, dict) else {}
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         self._create(name, lambda target: self._fs.pipe_file(target, json.dumps(content, indent=2).encode()))

@@ -69,6 +69,8 @@ class Shape(NamedTuple):
 def of_checkpoint(folder: Path, expected: Form) -> Shape:
     """A folder that was written twice may show two forms. `expected` then wins."""
     shown = [form for form in Form if any(folder.glob(form.value))] or [Form.WEIGHTS_ONLY]
+    if shown[0] is Form.WEIGHTS_ONLY and (folder / "optimizer.bin").is_file():  # FSDP's copy of them was deleted
+        shown = [Form.FSDP_FULL]
     is_among_others = expected in (*FSDP, Form.FSDP_LOCAL, Form.PLAIN) and expected in shown
     record = records.read(folder)
     ranks = record.ranks if record else checkpoints.ranks_of(folder)
@@ -101,7 +103,7 @@ def is_for_upstream(trainer: Trainer, checkpoint: Path, saved: Shape) -> bool:
         loads_adapters = trainer.is_fsdp_enabled and wrappers.has_adapter(wrappers.bare(trainers.model_of(trainer)))
         return live.form is Form.PLAIN or loads_adapters or folders.entry_point(checkpoint) is None
     has_own_files = not planning.is_code_of(trainer, "_save_optimizer_and_scheduler", "transformers.trainer")
-    if saved.form is Form.PLAIN and has_own_files and saved.backend in ("", live.backend):
+    if saved.form in (Form.PLAIN, Form.FSDP_FULL) and has_own_files and saved.backend in ("", live.backend):
         return True
     if live.form in ZERO:
         return (saved.form, saved.ranks) == (live.form, live.ranks)

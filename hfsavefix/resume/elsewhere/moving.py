@@ -21,6 +21,7 @@ from hfsavefix.checkpoints import record as records
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
+from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
 from hfsavefix.resume import optimizer_slots, restore
@@ -43,6 +44,7 @@ class Move:
                 raise SaveError("hfsavefix cannot convert it on XLA")
             self._find_the_parts(session)
             self._match_the_weights()
+            self._match_the_extra_state()
             self.state = saved_state.read(checkpoint, shape.form) if with_state else None
             if self.state:
                 self._match_the_state(self.state)
@@ -87,6 +89,19 @@ class Move:
         if trained := [name for weight, name in names.items() if weight not in self.saved and self._is_trained(name)]:
             raise SaveError(f"it has other parameters: it lacks {some(trained)}")
 
+    def _match_the_extra_state(self) -> None:
+        modules = wrappers.bare(trainers.model_of(self.trainer)).named_modules()
+        own = {
+            f"{path}._extra_state".lstrip("."): module
+            for path, module in modules
+            if type(module).set_extra_state is not torch.nn.Module.set_extra_state
+        }
+        own = tensor_names.without_wrappers(own, own.keys())
+        saved = saved_weights.extra_state(self.checkpoint, self.shape.form, self.live, own)
+        if (lacking := own.keys() - saved.keys()) and not wrappers.has_adapter(self.live.twin):  # PEFT saves none
+            raise SaveError(f"{some(lacking)} is not in it, or is not a tensor")
+        self.extra_state = [(own[name], value) for name, value in saved.items()]
+
     def _match_the_state(self, saved: saved_state.SavedState) -> None:
         trainer, record = self.trainer, records.read(self.checkpoint)
         if trainer.is_deepspeed_enabled:
@@ -109,6 +124,8 @@ class Move:
             for master in self.masters:
                 for weight in master.runs:
                     parts.fill(master.part_in(master.tensor, weight), self.saved[weight])
+        for module, value in self.extra_state:
+            module.set_extra_state(value.read())
         missing = [name for weight, name in self.live.first_names.items() if weight not in self.saved]
         if missing and not wrappers.has_adapter(self.live.twin) and self.trainer.args.process_index == 0:
             logger.warning(f"{self.checkpoint} lacks {some(missing)}, which keep their present values")

@@ -6,13 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
 from transformers import Trainer
 
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError, some
 from hfsavefix.model import names as tensor_names
+from hfsavefix.model import optimizers
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Weight
+from hfsavefix.plan import planning
 from hfsavefix.resume.elsewhere.parts import Stepped
 from hfsavefix.resume.elsewhere.saved_state import SavedState
 
@@ -50,9 +54,7 @@ def by_weight(
 def _derived(saved: SavedState, trainer: Trainer, live: Inventory, stepped: list[Stepped]) -> Groups:
     """Stock's `optimizer.pt` has positions. They follow Trainer's groups, or else those of the script's optimizer."""
     assert live.twin is not None
-    trained = [name for name, parameter in live.twin.named_parameters() if parameter.requires_grad]
-    decayed = set(trainer.get_decay_parameter_names(live.twin))
-    trainers = [[name for name in trained if (name in decayed) is decays] for decays in (True, False)]
+    trainers = _as_the_trainer_groups(trainer, live.twin)
     scripts: dict[int, list[str]] = {}
     for each in stepped:
         scripts.setdefault(each.group, []).extend(live.first_names[weight] for weight in each.runs)
@@ -62,6 +64,21 @@ def _derived(saved: SavedState, trainer: Trainer, live: Inventory, stepped: list
         why = "two orders of this run's fit them" if fitting else "their number or shapes are not this run's"
         raise SaveError(f"it may have other parameters: optimizer.pt does not name them, and {why}")
     return fitting[0]
+
+
+def _as_the_trainer_groups(trainer: Trainer, model: nn.Module) -> Groups:
+    """An override of `create_optimizer` is asked, on a copy. Under DeepSpeed's own optimizer, nothing calls it."""
+    trained = {id(parameter): name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if planning.is_code_of(trainer, "create_optimizer", "transformers.trainer"):
+        decayed = set(trainer.get_decay_parameter_names(model))
+        return [[name for name in trained.values() if (name in decayed) is decays] for decays in (True, False)]
+    asked = twin.shallow_copy(trainer, model=model, model_wrapped=model, optimizer=None)
+    try:
+        made = asked.create_optimizer() or asked.optimizer
+        name_of = {id(parameter): name for name, parameter in model.named_parameters()}
+        return [[name_of[id(parameter)] for parameter in group] for group in optimizers.groups_of(made)]
+    except Exception:  # it needs the live model, so the live optimizer has to tell
+        return []
 
 
 def _fits(groups: Groups, saved: SavedState, live: Inventory) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import transformers
 
 from hfsavefix.backends import dtensor, whole, zero_files
+from hfsavefix.checkpoints import catalogue
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
@@ -18,7 +19,7 @@ from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Weight
 from hfsavefix.plan import layout
-from hfsavefix.resume import restore
+from hfsavefix.resume import prompt_encoders, restore
 from hfsavefix.resume.elsewhere import forms
 from hfsavefix.resume.elsewhere.forms import Form
 
@@ -37,6 +38,12 @@ def read(checkpoint: Path, form: Form, live: Inventory) -> dict[Weight, Weight]:
     return found
 
 
+def extra_state(checkpoint: Path, form: Form, live: Inventory, names: Collection[str]) -> Weights:
+    """What modules have returned from `get_extra_state`, where that is a tensor."""
+    sources = list(_best_first(checkpoint, form, live)) if names else []
+    return {name: source[name] for source in reversed(sources) for name in source.keys() & set(names)}
+
+
 def _best_first(checkpoint: Path, form: Form, live: Inventory) -> Iterator[Weights]:
     if form in forms.ZERO:
         yield tensor_names.without_wrappers(
@@ -46,7 +53,8 @@ def _best_first(checkpoint: Path, form: Form, live: Inventory) -> Iterator[Weigh
         # Older releases of accelerate write one rank's shards of an adapter, so PEFT's files come first.
         for adapter, stored in restore.adapters_in(checkpoint, live.twin).items():
             yield _of_an_adapter({name: tensors.in_file(each) for name, each in stored.items()}, adapter, live)
-    if form in forms.FSDP:
+            yield _of_prompts(checkpoint, stored, adapter, live)
+    if form in forms.FSDP and any(checkpoint.glob(form.value)):
         own = _of_fsdp(checkpoint, form)
         is_peft = wrappers.is_a(live.twin, "peft", "PeftModel")
         yield _of_an_adapter(own, live.twin.active_adapter, live) if is_peft else {}  # type: ignore[union-attr, arg-type]
@@ -70,6 +78,15 @@ def _of_an_adapter(stored: Mapping[str, Weight], adapter: str, live: Inventory) 
     return {names[name]: clean[name] for name in clean.keys() & names.keys()}
 
 
+def _of_prompts(checkpoint: Path, stored: Mapping[str, Stored], adapter: str, live: Inventory) -> Weights:
+    """PEFT saves a prompt encoder's output. That is its weight only if it has no other layer."""
+    if adapter in prompt_encoders.of(live.twin):
+        file = checkpoint / prompt_encoders.FILE
+        return whole.read_checkpoint(file) if file.is_file() and not catalogue.is_overwritten(checkpoint) else {}
+    prompts = stored.get("prompt_embeddings")
+    return {f"prompt_encoder.{adapter}.embedding.weight": tensors.in_file(prompts)} if prompts else {}
+
+
 def _of_the_model(stored: Weights, live: Inventory) -> Weights:
     state = {name: live.weights[name].spec for name in live.state or live.weights}
     steps = []
@@ -77,4 +94,4 @@ def _of_the_model(stored: Weights, live: Inventory) -> Weights:
         with contextlib.suppress(probe.UnplannableError):
             steps = layout.of(live.twin, {name: live.weights[name] for name in state}, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(steps).keys())
-    return layout.in_memory_names(steps, clean, state)
+    return {**clean, **layout.in_memory_names(steps, clean, state)}
