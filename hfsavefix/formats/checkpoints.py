@@ -169,7 +169,7 @@ def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
         except SaveError as error:
             return not isinstance(error, UnknownFormatError)
     size = path.stat().st_size
-    if size < recorded_size and (path.suffix == ".distcp" or path.name == ".metadata" or size == 0):
+    if size < recorded_size and (path.suffix == ".distcp" or path.name in (".metadata", "latest") or size == 0):
         return True
     if path.suffix not in _TORCH_SUFFIXES:
         return False
