@@ -38,7 +38,7 @@ def train(
             vote = functools.partial(ranks_that, trainer=trainer)
             run = MirroredRun(trainer, mirrors.of(options.mirror), vote, options.timeout)
             named = Path(given) if given and isinstance(given, (str, os.PathLike)) else None
-            run.begin(named, resumes=options.auto_resume or bool(given))
+            run.begin(named, resumes=options.auto_resume or bool(given), is_automatic=options.auto_resume)
             entered.enter_context(mirrored(run, termination.Terminated))
         if options.auto_resume:
             given = entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))

@@ -120,6 +120,17 @@ def test_nodes_with_separate_disks(lab, store, backend):
 
 @pytest.mark.slow
 @IN_A_FOLDER
+def test_a_first_checkpoint_that_loses_a_disk_before_its_upload_is_set_aside(lab, store):
+    two_nodes, settings = Setup("ddp", ranks_per_node=1), {**store.options, "separate_disks": True}
+    lab.start(script, two_nodes, events=[[3, "kill", 0]], delay=30, **settings)
+    wipe(lab, "node-0")
+    assert lab.run(script, two_nodes, **settings).results[0][0] == 1
+    assert len(list(lab.folder.glob("node-1/run/_part-of-checkpoint-2-*/rng_state_1.pth"))) == 1
+    assert_ends_right(lab, two_nodes, store)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
 def test_nodes_that_share_a_disk_upload_each_file_once(lab, store):
     setup = Setup("zero3", ranks_per_node=1)
     assert lab.start(script, setup, events=[[3, "term", 0]], **store.options).codes == [143] * 2

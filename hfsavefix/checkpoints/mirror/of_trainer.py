@@ -26,6 +26,7 @@ from hfsavefix.checkpoints.mirror.rotation import Rotation
 from hfsavefix.checkpoints.mirror.uploads import CheckpointUpload, Commit, Target, Upload
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError
+from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import RECORD
 from hfsavefix.log import logger
@@ -53,7 +54,7 @@ class MirroredRun:
         with committing.meeting(session, "train() with a mirror", self.folder):
             yield session
 
-    def begin(self, named: Path | None, resumes: bool) -> None:
+    def begin(self, named: Path | None, resumes: bool, is_automatic: bool) -> None:
         """Collective. `named` is fetched too, if it belongs in this folder."""
         with self._meeting() as session:
             self.prefix = self.mirror.serve(self.folder, self.leads, session)
@@ -62,6 +63,8 @@ class MirroredRun:
             latest, is_mirrored = self._latest(held, session)
             wanted = [named.name] if named and named.absolute().parent == self.folder else []
             self._fetch(wanted + [latest] * is_mirrored, held, session)
+            if is_automatic and not (latest or named):
+                self._set_remnants_aside(session)
         self.taken, self.mirrored = set(held), set(held)
         if is_mirrored and not resumes and session.rank == 0:
             logger.warning(f"the mirror has {latest}, but this run starts afresh. To go on from it, use auto_resume")
@@ -71,6 +74,14 @@ class MirroredRun:
             self.flush()
             with self._meeting() as session:
                 self._fetch([latest], self._held(session), session)
+
+    def _set_remnants_aside(self, session: Session) -> None:
+        """Of a first checkpoint that lay on several disks, one of which was lost before its upload had ended."""
+        is_first = fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
+        for checkpoint in checkpoints.newest_first(self.folder) if is_first else ():
+            if (records.read(checkpoint) or Record()).disks:
+                aside = checkpoint.rename(checkpoint.with_name(f"_part-of-{checkpoint.name}-{records.new_id()}"))
+                logger.warning(f"moved {checkpoint} to {aside.name}: the rest of it was on a disk that is gone")
 
     def _held(self, session: Session) -> dict[str, Copy]:
         def look(_: object) -> list[dict]:
