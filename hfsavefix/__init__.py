@@ -96,16 +96,16 @@ def save(
     import torch
 
     from hfsavefix.frontends import unpatched
-    from hfsavefix.shim import pins, surviving
+    from hfsavefix.shim import pins, registry
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
     if not isinstance(trainer, torch.nn.Module):
-        with surviving.around_a_save(trainer.args.output_dir if path is None else path, trainer):
+        with registry.around_a_save(trainer.args.output_dir if path is None else path, trainer):
             unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
     elif path is None:
         raise ValueError("path is needed to save a model without a Trainer.")
     else:
-        with surviving.around_a_save(path):
+        with registry.around_a_save(path):
             unpatched.save_model_alone(trainer, path, options, processing_class)
 
 

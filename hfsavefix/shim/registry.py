@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -127,6 +128,13 @@ def _call(place: Place, original: Callable, _: Callable, instance: object, args:
         module = importlib.import_module(f"hfsavefix.shim.{file}")  # only now, because it imports torch
         chain = partial(getattr(module, function), chain)
     return chain(*([] if instance is None else [instance]), *args, **kwargs)
+
+
+def around_a_save(folder: object, trainer: Any = None) -> contextlib.AbstractContextManager[None]:
+    """For `hfsavefix.save`, which no wrapper surrounds."""
+    if not (options.auto_resume or options.mirror):
+        return contextlib.nullcontext()
+    return importlib.import_module("hfsavefix.shim.surviving").around_a_save(folder, trainer)
 
 
 def _missing_package(fix: str) -> str | None:
