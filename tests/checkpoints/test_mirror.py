@@ -131,6 +131,16 @@ def test_a_first_checkpoint_that_loses_a_disk_before_its_upload_is_set_aside(lab
 
 @pytest.mark.slow
 @IN_A_FOLDER
+def test_a_checkpoint_that_only_one_disk_has_reaches_the_others_through_the_mirror(lab, store):
+    settings = {**store.options, "separate_disks": True}
+    lab.start(script, Setup("zero3"), events=[[3, "kill", 0]], delay=30, **settings)
+    (lab.folder / "node-0").rename(lab.folder / "node-1")
+    assert lab.run(script, Setup("zero3", ranks_per_node=1), **settings).results[0][0] == 3
+    assert_ends_right(lab, Setup("zero3"), store)
+
+
+@pytest.mark.slow
+@IN_A_FOLDER
 def test_nodes_that_share_a_disk_upload_each_file_once(lab, store):
     setup = Setup("zero3", ranks_per_node=1)
     assert lab.start(script, setup, events=[[3, "term", 0]], **store.options).codes == [143] * 2

@@ -19,7 +19,8 @@ from transformers import Trainer
 from hfsavefix import trainers
 from hfsavefix.checkpoints import catalogue, committing, facts, of_trainer
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.mirror import copies, fetching
+from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.mirror import copies, fetching, shares
 from hfsavefix.checkpoints.mirror.copies import Copy
 from hfsavefix.checkpoints.mirror.mirror import Mirror
 from hfsavefix.checkpoints.mirror.rotation import Rotation
@@ -27,8 +28,6 @@ from hfsavefix.checkpoints.mirror.uploads import CheckpointUpload, Commit, Targe
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
-from hfsavefix.formats import folder as folders
-from hfsavefix.formats.checkpoints import RECORD
 from hfsavefix.log import logger
 from hfsavefix.ranks.session import Session
 
@@ -77,8 +76,7 @@ class MirroredRun:
 
     def _set_remnants_aside(self, session: Session) -> None:
         """Of a first checkpoint that lay on several disks, one of which was lost before its upload had ended."""
-        is_first = fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
-        for checkpoint in checkpoints.newest_first(self.folder) if is_first else ():
+        for checkpoint in checkpoints.newest_first(self.folder) if self._is_first_on_its_disk(session) else ():
             if (records.read(checkpoint) or Record()).disks:
                 aside = checkpoint.rename(checkpoint.with_name(f"_part-of-{checkpoint.name}-{records.new_id()}"))
                 logger.warning(f"moved {checkpoint} to {aside.name}: the rest of it was on a disk that is gone")
@@ -103,7 +101,14 @@ class MirroredRun:
                 f"{self.folder} and the mirror {self.mirror} hold checkpoints of different runs. Give each run a "
                 "mirror of its own, or move the other run's checkpoints away."
             ) from None
-        found = next((each for each in own if each in mirrored or not chooser.lacks(each.path)), None)
+
+        def is_usable(each: Entry) -> bool:
+            if each in mirrored or not chooser.lacks(each.path):
+                return True
+            is_first = self._is_first_on_its_disk(session)
+            return len(self.disks) > 1 and shares.of(each.path, is_first, session) is not None
+
+        found = next(filter(is_usable, catalogue.worth_resuming(own)), None)
         if found is None or found not in mirrored:
             return found.path.name if found else "", False
         # The disks may have a second write of it, which knows that the run has ended.
@@ -161,36 +166,28 @@ class MirroredRun:
         with self._meeting() as session:
             best = session.tell("best", catalogue.best_of(newest) if session.rank == 0 else None, 0)
             if best and best not in (*self.mirrored, newest.name):
-                self._share_out(self.folder / best, None, session)
-            self._share_out(newest, Rotation(self.prefix, self.trainer.args.save_total_limit, best), session)
+                self._upload(self.folder / best, None, session)
+            self._upload(newest, Rotation(self.prefix, self.trainer.args.save_total_limit, best), session)
 
-    def _share_out(self, checkpoint: Path, rotation: Rotation | None, session: Session) -> None:
-        """Each file goes to the first disk that has it."""
-        is_first = fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
-        paths = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
-        own = sorted(filter(copies.is_mirrored, paths)) if is_first else None
-
-        def shares(offers: dict[int, list[str]]) -> tuple[str, list[tuple[int, list[str]]]] | None:
-            record, holder = records.read(checkpoint), {n: rank for rank in sorted(offers)[::-1] for n in offers[rank]}
-            if record is None or not holder.keys() >= record.files.keys():
+    def _upload(self, checkpoint: Path, rotation: Rotation | None, session: Session) -> None:
+        found, name = shares.of(checkpoint, self._is_first_on_its_disk(session), session), checkpoint.name
+        if found is None:
+            if session.rank == 0:
                 logger.warning(f"{checkpoint} has no record, or lacks files that it lists, so it is not mirrored")
-                return None
-            return record.nonces[-1], [(rank, [n for n in offers[rank] if holder[n] == rank]) for rank in offers]
-
-        decided = session.step(f"shares of {checkpoint.name}", own, shares)
-        if decided is None:
             return
-        name, nonce, by_rank = checkpoint.name, decided[0], dict(decided[1])
+        nonce = found.record["nonces"][-1]
         folder = self.prefix + (copies.name_for_a_second_write(name, nonce) if name in self.taken else name)
         for names in (self.taken, self.mirrored, self.getting):
             names.add(name)
-        if is_first:
+        if session.rank in found.by_rank:
             target = Target(self.mirror.store, folder, self.mirror.scratch(self.folder))
-            commit = None if session.rank else Commit(folders.read_json(checkpoint / RECORD), list(by_rank), rotation)
-            self.uploads.append(
-                CheckpointUpload(checkpoint, by_rank[session.rank], target, nonce, session.rank, commit)
-            )
-            self.mirror.queue.add(self.uploads[-1])
+            commit = None if session.rank else Commit(found.record, list(found.by_rank), rotation)
+            upload = CheckpointUpload(checkpoint, found.by_rank[session.rank], target, nonce, session.rank, commit)
+            self.uploads.append(upload)
+            self.mirror.queue.add(upload)
+
+    def _is_first_on_its_disk(self, session: Session) -> bool:
+        return fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
 
     def flush(self) -> None:
         """Collective. A store that fails costs a warning."""
