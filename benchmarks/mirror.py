@@ -1,6 +1,6 @@
 """How long checkpoints block training, with and without a mirror, in one run.
 
-    python benchmarks/mirror.py [--scale 0.25]
+    python benchmarks/mirror.py [--scale 0.1]
 
 It uses a plain folder, and a MinIO on loopback as the tests do. Linux only; it writes below the current folder.
 """
@@ -52,9 +52,9 @@ def main():
     from support import stores
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--scale", type=float, default=0.25)
-    parser.add_argument("--checkpoints", type=int, default=5)
-    parser.add_argument("--pause", type=float, default=8, help="seconds of training between two checkpoints")
+    parser.add_argument("--scale", type=float, default=0.1)
+    parser.add_argument("--checkpoints", type=int, default=11)
+    parser.add_argument("--pause", type=float, default=3, help="seconds of training between two checkpoints")
     job = vars(parser.parse_args())
     print("| Mirror | MiB | Blocked s | / none | Peak MiB |\n" + "|---" * 5 + "|")
     with contextlib.ExitStack() as stack:

@@ -107,12 +107,16 @@ def compare(launcher, folder, scale, with_universal):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scales", nargs="+", type=float, default=[0.5, 1])
-    scales = parser.parse_args().scales
+    parser.add_argument("--universal", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
+    scales = args.scales
     print("| Size | Resumed in | Seconds | / same shape | +MiB |\n" + "|---" * 5 + "|")
     with contextlib.closing(Launcher()) as launcher:
         for scale in scales:
             with tempfile.TemporaryDirectory(dir=".") as folder:
-                compare(launcher, Path(folder).absolute(), scale, with_universal=scale == scales[-1])
+                compare(
+                    launcher, Path(folder).absolute(), scale, with_universal=scale == scales[-1] and args.universal
+                )
 
 
 if __name__ == "__main__":

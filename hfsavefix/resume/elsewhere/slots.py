@@ -55,6 +55,7 @@ class Slots:
                         raise SaveError(f"its {slot} of {name} is absent, of another shape, or laid out by shard")
 
     def load(self, saved: SavedState) -> None:
+        """All are made before any is read. Buffers that were freed between them would stay in the heap."""
         self.optimizer.state.clear()
         for each in self.stepped:
             known = {weight: saved.slots[weight] for weight in each.runs if weight in saved.slots}
@@ -62,6 +63,11 @@ class Slots:
             if known and (each.tensor.numel() or wrappers.is_a(each.tensor, "torch", "DTensor")):
                 example = self.examples[self._kind(each)]
                 self.optimizer.state[each.tensor] = {slot: _made(each, slot, example[slot], known) for slot in example}
+        for each in self.stepped:
+            for slot, made in self.optimizer.state.get(each.tensor, {}).items():
+                is_per_element = _is_per_element(self.examples[self._kind(each)][slot])
+                for weight in (weight for weight in each.runs if is_per_element and weight in saved.slots):
+                    parts.fill(each.part_in(made, weight), saved.slots[weight][slot])
 
 
 def _example(optimizer: Any, like: Stepped) -> Example:
@@ -98,7 +104,4 @@ def _made(each: Stepped, slot: str, like: Any, known: dict[Weight, dict[str, Any
         # In a flat buffer, a parameter that has missed steps shares the count of the others.
         value = max(number(slots[slot]) for slots in known.values())
         return like.new_tensor(value) if torch.is_tensor(like) else type(like)(value)
-    made = torch.zeros_like(each.tensor, dtype=like.dtype, device=like.device)
-    for weight, slots in known.items():
-        parts.fill(each.part_in(made, weight), slots[slot])
-    return made
+    return torch.zeros_like(each.tensor, dtype=like.dtype, device=like.device)
