@@ -100,6 +100,7 @@ def _warn_of_loops() -> None:
     logger.warning("auto_resume and mirror serve only Trainer: accelerate's save_state() is not mirrored or resumed")
 
 
-def start_a_worker(wrapped: Callable) -> None:
+def start_a_worker(wrapped: Callable, *_: object) -> None:
+    """It is a builtin, whose module older releases of wrapt pass on as `self`."""
     wrapped()
     termination.shield_a_worker()
