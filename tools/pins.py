@@ -35,7 +35,7 @@ READ = {"dvclive": ["3.0.0", "3.48.1", "3.49.1"]}
 SWEEP = ROOT / "tools/sweep.json"
 XLA_LOADER_MENDED = "0.34.0"
 # Their diffs do a part of what the shim does, so it stays on.
-PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "fsdp-resume", "save-pretrained", "load-best"}
+PARTLY_PATCHED = {"safe-write", "safe-checkpoint", "fsdp-resume", "save-pretrained", "load-best", "resume-anywhere"}
 # These save through the same wrappers as `fsdp-sharded`, which vouches for them on a release where they have not run.
 VOUCHED_FOR = {"zero3-gather", "parallel-save", "xla-fsdp"}
 Prints = dict[str, str]

@@ -38,8 +38,8 @@ def test_each_text_names_its_patch_and_those_that_it_needs(patch):
 
 @pytest.mark.parametrize(
     "scenario",
-    # With the diff, save_pretrained only refuses what the shim saves.
-    [scenario for scenario in SCENARIOS if scenario.fix in FIXES - {"save-pretrained"}],
+    # With the diffs, save_pretrained only refuses what the shim saves, and a resume elsewhere only warns.
+    [scenario for scenario in SCENARIOS if scenario.fix in FIXES - {"save-pretrained", "resume-anywhere"}],
     ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}",
 )
 def test_shim_and_diff(scenario, launcher, patched, workspace, tmp_path):
