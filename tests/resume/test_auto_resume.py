@@ -27,12 +27,11 @@ def steps_in(lab):
     return sorted(int(path.name.partition("-")[2]) for path in lab.folder.glob("run/checkpoint-*"))
 
 
-@pytest.mark.parametrize(
-    "setup", named({"ddp": DDP}, {name: Setup(name) for name in ("fsdp1", "fsdp2", "zero3", "xla-fsdp")})
-)
+@pytest.mark.parametrize("setup", named({"ddp": DDP}, {name: Setup(name) for name in ("fsdp1", "fsdp2", "zero3")}))
 def test_a_signal_on_one_rank_ends_all_with_a_checkpoint_and_the_same_script_goes_on(lab, setup):
     settings = {"save_strategy": "no"}
-    assert lab.start(script, setup, events=[[3, "term", 1]], **settings).codes == [128 + signal.SIGTERM] * 2
+    first = lab.start(script, setup, events=[[3, "term", 1]], **settings)
+    assert first.codes == [128 + signal.SIGTERM] * 2, first.logs[0]
     assert steps_in(lab) == [3]
     assert not (lab.folder / "run/model.safetensors").exists()
     assert lab.start(script, setup, events=[[4, "usr1", 0]], **settings).codes == [128 + signal.SIGUSR1] * 2
@@ -42,6 +41,17 @@ def test_a_signal_on_one_rank_ends_all_with_a_checkpoint_and_the_same_script_goe
     (lab.folder / "run/model.safetensors").unlink()
     assert lab.run(script, setup, **settings).results == [[]] * 2
     assert_is_the_unbroken_model(lab, setup, "run")
+
+
+@pytest.mark.slow
+def test_a_signal_under_xla_fsdp(lab):
+    """Stock cannot train there, so the unbroken run has hfsavefix too."""
+    setup = Setup("xla-fsdp")
+    lab.run(script, setup, output_dir="unbroken")
+    expected = moves.logits_in(lab.folder)
+    assert lab.start(script, setup, events=[[3, "term", 1]]).codes == [143] * 2
+    assert lab.run(script, setup).results == [[4, 5, 6, 7, 8]] * 2
+    assert (moves.logits_in(lab.folder) - expected).abs().max() <= 1e-5
 
 
 @pytest.mark.slow

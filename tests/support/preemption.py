@@ -30,7 +30,7 @@ def wait_for(condition, seconds=60):
 
 def pids_of(setup):
     pids = [os.getpid()] * setup.ranks
-    if setup.ranks > 1:
+    if dist.is_initialized():  # XLA has no process group here
         dist.all_gather_object(pids, os.getpid())
     return pids
 
