@@ -67,8 +67,10 @@ def splits_batches(trainer: Any) -> bool:
 def replicas_of(trainer: Any) -> int:
     """How many batches the ranks take at once. Those that share a layer or a sequence take one together."""
     args = trainer.args
-    if splits_batches(trainer) or not hasattr(trainer, "get_total_train_batch_size"):
-        return 1 if splits_batches(trainer) else args.world_size
+    if splits_batches(trainer):
+        return 1
+    if not hasattr(trainer, "get_total_train_batch_size"):
+        return args.world_size
     rows = trainer._train_batch_size * args.gradient_accumulation_steps
     return max(trainer.get_total_train_batch_size(args) // rows, 1)
 

@@ -65,9 +65,8 @@ def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float
     if session.rank == 0 and not (own or named):
         logger.info(f"{_folder(trainer)} has no checkpoint, so the run starts afresh")
     course = _Course(trainer)
-    once = (
-        {"eval_on_start": False} if own and hasattr(trainer.args, "eval_on_start") else {}
-    )  # it would try the patience
+    # Another evaluation at the start would try early stopping's patience.
+    once = {"eval_on_start": False} if own and hasattr(trainer.args, "eval_on_start") else {}
     with (
         trainers.replacing(trainer.args, **once),
         trainers.replacing(facts.start_of(trainer), named=named, is_over=is_over, has_ended=course.has_ended),
@@ -114,7 +113,7 @@ class _Course(TrainerCallback):
     """One start of the run."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.signals, self.start = trainer, termination.Signals(), facts.start_of(trainer)
+        self.trainer, self.signals = trainer, termination.Signals()
         self.saved: tuple[int, bool] = (0, False)  # the last checkpoint's step, and whether it has the early stop
         self.may_stop_early = self.has_stopped_early = self.is_save_due = False
 

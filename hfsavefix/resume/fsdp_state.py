@@ -18,7 +18,6 @@ from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
 from hfsavefix.log import logger
-from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors, Weight
 from hfsavefix.resume import fsdp_optimizer, prompt_encoders, restore
@@ -129,9 +128,8 @@ def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
         return False
     values: Tensors = {}
     for adapter, stored in _stored_adapters(peft_model, checkpoint):
-        names = restore.live_names(inventory, adapter)
-        clean = tensor_names.without_wrappers(stored, names.keys())
-        values.update({names[name]: clean[name].read() for name in clean.keys() & names.keys()})
+        found = restore.under_live_names(stored, inventory, adapter)
+        values.update({name: each.read() for name, each in found.items()})
     if not values:
         raise SaveError(f"{checkpoint} holds none of this model's adapter weights. Is it another model's checkpoint?")
     wrong = [name for name, value in values.items() if value.shape != inventory.weights[name].spec.shape]

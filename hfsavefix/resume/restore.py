@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -26,6 +26,7 @@ from hfsavefix.plan import layout
 from hfsavefix.plan.layout import Step
 from hfsavefix.resume import prompt_encoders
 
+T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."
 
 
@@ -54,10 +55,7 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool)
     if source.state is None:
         return False
     state = {name: source.weights[name].spec for name in source.state}
-    as_saved = converted = layout.as_named(state)
-    if isinstance(source.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(source.twin):
-        with contextlib.suppress(probe.UnplannableError):
-            converted = layout.of(source.twin, {name: source.weights[name] for name in state}, state)
+    as_saved, converted = layout.as_named(state), conversions(source, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
     steps = max(converted, as_saved, key=lambda steps: _share_found(steps, clean))
@@ -82,19 +80,30 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool)
     return True
 
 
+def conversions(model: Inventory, state: Mapping[str, Spec]) -> list[Step]:
+    """What `save_pretrained` makes of these tensors. They keep their names where that is not known."""
+    if isinstance(model.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(model.twin):
+        with contextlib.suppress(probe.UnplannableError):
+            return layout.of(model.twin, {name: model.weights[name] for name in state}, state)
+    return layout.as_named(state)
+
+
 @torch.no_grad()
 def store(weight: Weight, value: torch.Tensor) -> None:
     """Every rank has the whole `value`, and keeps its own part."""
     held: Any = weight.tensor
     if weight.store is None and wrappers.is_a(held, "torch", "DTensor"):
-        from torch.distributed.tensor import distribute_tensor
-
-        # Before torch 2.7 rank 0 scatters its own copy, which is the same.
-        alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
-        part = distribute_tensor(value, held.device_mesh, held.placements, **alone)
-        held.to_local().copy_(part.to_local())
+        held.to_local().copy_(own_part(value, held.device_mesh, held.placements))
     else:
         (weight.store or held.copy_)(value)
+
+
+def own_part(value: torch.Tensor, mesh: Any, placements: tuple[Any, ...]) -> torch.Tensor:
+    """Of a tensor that every rank has. Collective before torch 2.7, where rank 0 scatters its own copy."""
+    from torch.distributed.tensor import distribute_tensor
+
+    alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
+    return distribute_tensor(value, mesh, placements, **alone).to_local()
 
 
 def reshard(model: torch.nn.Module) -> None:
@@ -139,8 +148,8 @@ def adapters_in(folder: Path, model: Any) -> dict[str, dict[str, Stored]]:
     }
 
 
-def live_names(inventory: Inventory, adapter: str) -> dict[str, str]:
-    """The model's name for each name in an adapter's file. PEFT says which, by picking from the model's stand-ins."""
+def under_live_names(stored: Mapping[str, T], inventory: Inventory, adapter: str) -> dict[str, T]:
+    """An adapter's tensors that the model has, by its names. PEFT says which, by picking from its stand-ins."""
     import peft
 
     name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
@@ -148,7 +157,9 @@ def live_names(inventory: Inventory, adapter: str) -> dict[str, str]:
         inventory.twin, dict(inventory.stand_ins), adapter, save_embedding_layers=False
     )
     renamed = {saved: name_of[id(tensor)] for saved, tensor in picked.items() if id(tensor) in name_of}
-    return {**{name: name for name in inventory.stand_ins}, **renamed}
+    names = {**{name: name for name in inventory.stand_ins}, **renamed}
+    clean = tensor_names.without_wrappers(stored, names.keys())
+    return {names[name]: clean[name] for name in clean.keys() & names.keys()}
 
 
 def _restore_adapters(

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.catalogue import Entry
-from hfsavefix.checkpoints.mirror.store import Store
+from hfsavefix.checkpoints.mirror.store import Store, partial_name
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.formats.checkpoints import MARKER, RECORD
 
@@ -97,11 +97,6 @@ def delete(store: Store, copy: Copy, receipts: list[str], spared: frozenset[str]
     """What these receipts list, and so nothing that someone else has put there."""
     for receipt in receipts:
         for name in set(store.read(f"{copy.folder}/{receipt}").get("files", ())) - spared:
-            for each in filter(copy.sizes.__contains__, (name, _partial(name))):
+            for each in filter(copy.sizes.__contains__, (name, partial_name(name))):
                 store.remove(f"{copy.folder}/{each}")
         store.remove(f"{copy.folder}/{receipt}")
-
-
-def _partial(name: str) -> str:
-    """What a killed upload leaves in a plain folder."""
-    return str(PurePosixPath(name).with_name(f"_{PurePosixPath(name).name}.part"))

@@ -25,6 +25,10 @@ def sharing_with(rank: int, disks: Disks) -> list[int]:
     return next((leaders for leaders in disks if rank in leaders), [])
 
 
+def is_first_on_its_disk(rank: int, disks: Disks) -> bool:
+    return any(leaders[0] == rank for leaders in disks)
+
+
 def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
     """Collective. The first rank of each node leaves a file, and says whose it sees."""
     place = scratch / session.tell("place", records.new_id(), 0)
@@ -38,7 +42,7 @@ def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
         return [[rank for rank in firsts if firsts[rank] == first] for first in sorted(set(firsts.values()))]
 
     disks = session.step("seen", first_seen, grouped)
-    if sharing_with(session.rank, disks)[:1] == [session.rank]:
+    if is_first_on_its_disk(session.rank, disks):
         shutil.rmtree(place, ignore_errors=True)
         with contextlib.suppress(OSError):  # scripts refuse an `output_dir` that is not empty
             scratch.rmdir()
@@ -49,7 +53,7 @@ def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session
     """Collective. Of the same write, a disk keeps what it has. Returns whether this rank's disk lacked anything."""
     assert copy.record
     sharing, nonce, files = sharing_with(session.rank, disks), copy.record.nonces[-1], copy.files
-    is_first = sharing[:1] == [session.rank]
+    is_first = is_first_on_its_disk(session.rank, disks)
     own = records.read(folder) if sharing and not catalogue.is_interrupted(folder) else None
     nonces = own.nonces if own and own.nonces[-1:] == [nonce] else []
     names = [name for name in sorted(files) if sharing and not (nonces and _has(folder / name, files[name]))]

@@ -58,12 +58,13 @@ class MirroredRun:
         with self._meeting() as session:
             self.prefix = self.mirror.serve(self.folder, self.leads, session)
             self.disks = fetching.find_disks(self.mirror.scratch(self.folder), self.leads, session)
+            self.is_first_on_its_disk = fetching.is_first_on_its_disk(session.rank, self.disks)
             held = self._held(session)
             latest, is_mirrored = self._latest(held, session)
             wanted = [named.name] if named and named.absolute().parent == self.folder else []
             self._fetch(wanted + [latest] * is_mirrored, held, session)
             if is_automatic and not (latest or named):
-                self._set_remnants_aside(session)
+                self._set_remnants_aside()
         self.taken, self.mirrored = set(held), set(held)
         if is_mirrored and not resumes and session.rank == 0:
             logger.warning(f"the mirror has {latest}, but this run starts afresh. To go on from it, use auto_resume")
@@ -74,9 +75,9 @@ class MirroredRun:
             with self._meeting() as session:
                 self._fetch([latest], self._held(session), session)
 
-    def _set_remnants_aside(self, session: Session) -> None:
+    def _set_remnants_aside(self) -> None:
         """Of a first checkpoint that lay on several disks, one of which was lost before its upload had ended."""
-        for checkpoint in checkpoints.newest_first(self.folder) if self._is_first_on_its_disk(session) else ():
+        for checkpoint in checkpoints.newest_first(self.folder) if self.is_first_on_its_disk else ():
             if (records.read(checkpoint) or Record()).disks:
                 aside = checkpoint.rename(checkpoint.with_name(f"_part-of-{checkpoint.name}-{records.new_id()}"))
                 logger.warning(f"moved {checkpoint} to {aside.name}: the rest of it was on a disk that is gone")
@@ -105,8 +106,7 @@ class MirroredRun:
         def is_usable(each: Entry) -> bool:
             if each in mirrored or not chooser.lacks(each.path):
                 return True
-            is_first = self._is_first_on_its_disk(session)
-            return len(self.disks) > 1 and shares.of(each.path, is_first, session) is not None
+            return len(self.disks) > 1 and shares.of(each.path, self.is_first_on_its_disk, session) is not None
 
         found = next(filter(is_usable, catalogue.worth_resuming(own)), None)
         if found is None or found not in mirrored:
@@ -170,7 +170,7 @@ class MirroredRun:
             self._upload(newest, Rotation(self.prefix, self.trainer.args.save_total_limit, best), session)
 
     def _upload(self, checkpoint: Path, rotation: Rotation | None, session: Session) -> None:
-        found, name = shares.of(checkpoint, self._is_first_on_its_disk(session), session), checkpoint.name
+        found, name = shares.of(checkpoint, self.is_first_on_its_disk, session), checkpoint.name
         if found is None:
             if session.rank == 0:
                 logger.warning(f"{checkpoint} has no record, or lacks files that it lists, so it is not mirrored")
@@ -185,9 +185,6 @@ class MirroredRun:
             upload = CheckpointUpload(checkpoint, found.by_rank[session.rank], target, nonce, session.rank, commit)
             self.uploads.append(upload)
             self.mirror.queue.add(upload)
-
-    def _is_first_on_its_disk(self, session: Session) -> bool:
-        return fetching.sharing_with(session.rank, self.disks)[:1] == [session.rank]
 
     def flush(self) -> None:
         """Collective. A store that fails costs a warning."""

@@ -119,10 +119,15 @@ class Store:
         self.remove(probe)
 
 
+def partial_name(name: str | Path) -> str:
+    """Of a file in a folder, until it is complete. A killed upload leaves that."""
+    return str(Path(name).with_name(f"_{Path(name).name}.part"))
+
+
 def in_one_step(file: Path, write: Callable[[Path], object]) -> None:
     """As in an object store, the file is there in full or not at all."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    temporary = file.with_name(f"_{file.name}.part")
+    temporary = Path(partial_name(file))
     try:
         write(temporary)
         disk.sync(temporary)

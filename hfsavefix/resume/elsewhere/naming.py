@@ -39,7 +39,8 @@ def by_weight(
     trained = {weight for each in stepped for weight in each.runs}
     # An optimizer may list frozen parameters, which have no state.
     lost = [name for name, key in key_of.items() if saved.slots.get(key) and weight_of.get(key) not in trained]
-    new = [live.first_names[w] for w in trained - set(weight_of.values())]
+    unsaved = trained - set(weight_of.values())
+    new = [name for weight, name in live.first_names.items() if weight in unsaved]
     new = [name for name in new if live.stand_ins[name].requires_grad]
     if lost or new:
         sides = [f"only it trains {some(lost)}"] * bool(lost) + [f"only this run trains {some(new)}"] * bool(new)
@@ -56,8 +57,9 @@ def _derived(saved: SavedState, trainer: Trainer, live: Inventory, stepped: list
     assert live.twin is not None
     trainers = _as_the_trainer_groups(trainer, live.twin)
     scripts: dict[int, list[str]] = {}
+    names = live.first_names
     for each in stepped:
-        scripts.setdefault(each.group, []).extend(live.first_names[weight] for weight in each.runs)
+        scripts.setdefault(each.group, []).extend(names[weight] for weight in each.runs)
     candidates = {tuple(tuple(group) for group in groups if group) for groups in (trainers, scripts.values())}
     fitting = [groups for groups in candidates if _fits(groups, saved, live)]
     if len(fitting) != 1:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
+from hfsavefix.resume import restore
 
 
 class Part(NamedTuple):
@@ -69,12 +69,9 @@ def _keeps_rows_whole(placement: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _first_row(rows: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> int:
-    """torch says which rows this rank has, by cutting their numbers. Collective before torch 2.7."""
-    from torch.distributed.tensor import distribute_tensor
-
-    alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
+    """torch says which rows this rank has, by cutting their numbers."""
     numbers = torch.arange(math.prod(rows), device=mesh.device_type)
-    return int(distribute_tensor(numbers, mesh, placements, **alone).to_local()[:1].sum())
+    return int(restore.own_part(numbers, mesh, placements)[:1].sum())
 
 
 def of_optimizer(optimizer: Any, live: Inventory, parts: dict[Weight, Part]) -> list[Stepped]:
@@ -84,14 +81,15 @@ def of_optimizer(optimizer: Any, live: Inventory, parts: dict[Weight, Part]) -> 
         for index, group in enumerate(optimizer.param_groups)
         for tensor in group["params"]
     }
+    names = live.first_names
     for weight, (start, values) in parts.items():
         holder = stepped.get(id(weight.tensor))
-        if holder is None and live.stand_ins[live.first_names[weight]].requires_grad:  # as under FSDP1's NO_SHARD
+        if holder is None and live.stand_ins[names[weight]].requires_grad:  # as under FSDP1's NO_SHARD
             holder = next((each for each in stepped.values() if _lies_in(values, local(each.tensor))), None)
         if holder is not None:
             offset = (values.data_ptr() - local(holder.tensor).data_ptr()) // values.element_size()
             if values.numel() and not _lies_in(values, local(holder.tensor)):
-                raise SaveError(f"the optimizer does not step {live.first_names[weight]} where the model holds it")
+                raise SaveError(f"the optimizer does not step {names[weight]} where the model holds it")
             holder.add(weight, offset if values.numel() else 0, start, values.numel())
     return list(stepped.values())
 

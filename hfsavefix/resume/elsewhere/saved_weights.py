@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-
-import transformers
 
 from hfsavefix.backends import dtensor, whole, zero_files
 from hfsavefix.checkpoints import catalogue
@@ -16,7 +13,6 @@ from hfsavefix.formats.tensors import Stored
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Weight
 from hfsavefix.plan import layout
 from hfsavefix.resume import prompt_encoders, restore
@@ -71,11 +67,9 @@ def _of_fsdp(checkpoint: Path, form: Form) -> Weights:
 
 
 def _of_an_adapter(stored: Mapping[str, Weight], adapter: str, live: Inventory) -> Weights:
-    names = restore.live_names(live, adapter)
     if not wrappers.is_a(live.twin, "peft", "PeftModel"):
         stored = {name.removeprefix(restore.PEFT_PREFIX): weight for name, weight in stored.items()}
-    clean = tensor_names.without_wrappers(stored, names.keys())
-    return {names[name]: clean[name] for name in clean.keys() & names.keys()}
+    return restore.under_live_names(stored, live, adapter)
 
 
 def _of_prompts(checkpoint: Path, stored: Mapping[str, Stored], adapter: str, live: Inventory) -> Weights:
@@ -89,9 +83,6 @@ def _of_prompts(checkpoint: Path, stored: Mapping[str, Stored], adapter: str, li
 
 def _of_the_model(stored: Weights, live: Inventory) -> Weights:
     state = {name: live.weights[name].spec for name in live.state or live.weights}
-    steps = []
-    if isinstance(live.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(live.twin):
-        with contextlib.suppress(probe.UnplannableError):
-            steps = layout.of(live.twin, {name: live.weights[name] for name in state}, state)
+    steps = restore.conversions(live, state)
     clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(steps).keys())
     return {**clean, **layout.in_memory_names(steps, clean, state)}
