@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hfsavefix import context
-from hfsavefix.backends import whole
+from hfsavefix.backends import claiming, whole
 from hfsavefix.context import Folder, Kind
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
@@ -126,7 +126,10 @@ def session_of(trainer: Trainer, timeout: float | None) -> Session:
     timeout = timeout or getattr(trainer.args, "ddp_timeout", 1800)  # Neuron 0.4's args have none
     if on_xla():
         return finding.on_xla(accelerator.process_index, accelerator.num_processes, timeout)
-    return finding.in_process_group(timeout)
+    session = finding.in_process_group(timeout)
+    # A script may make a process group for its own ends, and give each rank a Trainer that knows of no other.
+    is_alone = session.size > 1 and accelerator.num_processes == 1 and not claiming.claim(model_of(trainer)).is_split
+    return Session() if is_alone else session
 
 
 def target(trainer: Trainer, output_dir: Folder | None) -> Folder:

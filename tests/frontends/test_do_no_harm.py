@@ -69,6 +69,27 @@ def test_a_rank_that_has_arrived_may_take_longer_than_the_timeout(lab):
     assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
 
 
+def train_a_model_on_each_rank(setup, base):
+    """A search, say, that has a process group only to compare the results."""
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
+        del os.environ[name]
+    hfsavefix.apply(timeout=5)
+    rank, settings = dist.get_rank(), {**CHECKPOINTS, "output_dir": f"run{dist.get_rank()}"}
+    trainer = trained(SINGLE, base, **settings, max_steps=1 + rank)
+    assert trainer.args.world_size == 1
+    if rank:
+        trainer = training.build(SINGLE, base, **settings, max_steps=3)
+        trainer.train(resume_from_checkpoint=True)
+    trainer.save_model(f"saved{rank}")
+
+
+def test_trainers_that_are_not_distributed_ignore_the_process_group(lab):
+    assert not any(map(warnings_in, lab.run(train_a_model_on_each_rank, DDP).logs))
+    for rank, step in enumerate((1, 3)):
+        assert catalogue.judge(lab.folder / f"run{rank}")[2:] == (step, {})
+        assert_same_tensors(lab.folder / f"saved{rank}", lab.folder / f"run{rank}/checkpoint-{step}")
+
+
 def checkpoint_where_only_node_0_has_the_mount(setup, base):
     hfsavefix.apply()
     Path(f"node{dist.get_rank()}").mkdir()

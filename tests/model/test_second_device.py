@@ -80,16 +80,18 @@ def test_a_planted_fault_is_caught(lab, library, planted, sign):
 
 def train(setup, base, library, is_default, resumes):
     second_device.start(library)
-    harness.on_gpus = True  # so that Trainer is not told to use the CPU
+    harness.on_gpus = setup.ranks == 1  # accelerate takes ranks for the CPU's or none, but honours their device
     hfsavefix.apply()
     model = models.load(base, "full", experts_implementation="eager", attn_implementation="eager")
-    trainer = resuming.build(setup, base, model=model, train_sampling_strategy="sequential")
-    assert trainer.model.device.type == NAME
+    unpinned = {"ddp_find_unused_parameters": False}
+    trainer = resuming.build(setup, base, model=model, train_sampling_strategy="sequential", **unpinned)
+    assert trainer.model.device.type == NAME and trainer.args.world_size == setup.ranks
     if is_default:
         torch.set_default_device(DEVICE)
     trainer.train("run/checkpoint-4" if resumes else None)
     trainer.save_model("resumed" if resumes else "through")
     live = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
+    trainer.accelerator.wait_for_everyone()
     torch.set_default_device(None)
     loaded = transformers.AutoModelForCausalLM.from_pretrained("resumed" if resumes else "through")
     torch.testing.assert_close(loaded.state_dict(), live, atol=0, rtol=0)

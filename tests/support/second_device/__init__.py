@@ -53,7 +53,8 @@ class Event:
 def _on_host(tensor):
     """What gloo gets."""
     assert tensor.device.type == NAME, "a collective was given a CPU tensor"
-    assert getattr(_thread, "has_device", False), "this thread has not set its device"
+    in_backward = torch._C._current_graph_task_id() != -1  # on CUDA, autograd's threads set their device
+    assert in_backward or getattr(_thread, "has_device", False), "this thread has not set its device"
     assert tensor.is_contiguous() and tensor.dtype in _NCCL_DTYPES
     return torch.ops.second_device.on_host.default.redispatch(
         torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), tensor.detach()
