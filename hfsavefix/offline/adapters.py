@@ -143,17 +143,22 @@ def _unwrap_experts(model: nn.Module) -> None:
 def _load(model: peft.PeftModel, config: peft.PeftConfig, specs: Specs) -> Fit:
     if not any(".experts." in name for name in specs) and not getattr(config, "target_parameters", None):
         _unwrap_experts(model)
-    needed = _selected(model, "default", embeddings=False)
     stored = {name: torch.empty(spec.shape, device="meta") for name, spec in specs.items()}
     try:
         result: Any = peft.set_peft_model_state_dict(model, stored)
     except KeyError as error:
+        needed = _selected(model, "default", embeddings=False)
         return Fit(sorted(needed.keys() - specs.keys()) or [str(error)], sorted(specs.keys() - needed.keys()))
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise NotBuiltError(f"the adapter could not be tried ({_brief(error)})") from error
         return Fit(wrong_shape=next(line.strip() for line in str(error).splitlines() if "size mismatch" in line))
     absent = set(result.missing_keys)
+    # PEFT's selection takes time in the square of the layers. Of plain LoRA it takes only what has the adapter's name.
+    is_plain = type(config) is peft.LoraConfig and config.bias == "none"
+    if is_plain and not result.unexpected_keys and not any("default" in name for name in absent):
+        return Fit()
+    needed = _selected(model, "default", embeddings=False)
     missing = [key for key, live in needed.items() if key not in specs and live and absent.issuperset(live)]
     unused = [names.without_adapter(name, "default") for name in result.unexpected_keys if name not in needed]
     # With a resized vocabulary, PEFT saves second copies that it never loads, such as a tied head's.
