@@ -93,8 +93,8 @@ def entry(path: Path) -> Entry:
     step = (checkpoints.step_of(path) or 0) if step is None else step
     if is_torn and not has_previous:
         return Entry(path, step, marker.run if marker and marker.nonces else None, False)
-    # An empty folder's writer died before it could put the marker in.
-    return Entry(path, step, record.run if record else None, any(path.glob("[!_]*")), record is None or record.finite)
+    is_finished = any(path.glob("[!_]*"))  # an empty folder's writer died before it could put the marker in
+    return Entry(path, step, record.run if record else None, is_finished, (record or marker or Marker()).finite)
 
 
 def entries(run: Path, pattern: str = "checkpoint[-_]*") -> list[Entry]:

@@ -60,9 +60,10 @@ def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
 def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays."""
     folder, layout, markers = checkpoint.folder, checkpoint.layout, list[Marker]()
+    is_finite = session.step("finite", None if checkpoint.is_finite() else True, lambda failed: not failed)
 
     def begin(run: Run, nonce: str) -> None:
-        markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce)]))
+        markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce, is_finite)]))
 
     def begin_on_rank_0(leaders: Collection[int]) -> tuple[list[int], dict, str]:
         run, nonce = checkpoint.run(), records.new_id()
@@ -77,7 +78,7 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     yield
     for marker in markers:
         replacing.note_the_end(folder, marker)
-    is_finite = session.step("written", None if checkpoint.is_finite() else True, lambda failed: not failed)
+    session.wait("written")
     if session.rank in leaders:
         end = next((rank for rank in leaders if rank > session.rank), session.size)
         _sync(folder, None if markers or session.rank == 0 else range(session.rank, end))

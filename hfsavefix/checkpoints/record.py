@@ -77,6 +77,7 @@ class Marker:
     kept: list[str] = field(default_factory=list)  # files that were there already, and are not upstream's
     last: str = ""  # the file that upstream writes last
     tails: dict[str, str] = field(default_factory=dict)  # of that file, once upstream has written it
+    finite: bool = True  # a kill just after upstream's last write leaves no record to say so
 
 
 Versions = dict[str, list[int]]

@@ -54,7 +54,7 @@ TRAINERS = Layout(
 )
 
 
-def begin(folder: Path, run: Run, layout: Layout, nonce: str) -> Marker | None:
+def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool) -> Marker | None:
     """Marks the folder, and moves a finished write aside. None on a mount where the marker would stay for good."""
     folder.mkdir(parents=True, exist_ok=True)
     if not can_delete(folder):
@@ -74,7 +74,7 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str) -> Marker | None:
     _clear_what_was_aside(folder, layout)
     others = {name: version for name, version in versions(folder).items() if name not in previous}
     nonces = dict.fromkeys([*(record.nonces if record else ()), *(old.nonces if old else ()), nonce])
-    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, others)), layout.last)
+    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, others)), layout.last, finite=is_finite)
 
     is_kept = previous and disk.can_rename(folder)
     if is_kept:

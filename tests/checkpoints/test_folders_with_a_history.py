@@ -188,6 +188,25 @@ def test_the_last_finite_checkpoint_is_spared_resumed_and_recovered(lab, setup):
     assert resumed.results[0] == 2 and "checkpoint-8, which holds NaN" in warnings_in(resumed.logs[0])[0]
 
 
+def diverge_and_die_after_the_last_write(setup, base):
+    write = transformers.TrainerState.save_to_json
+
+    def write_and_die(state, path):
+        write(state, path)
+        if state.global_step == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    transformers.TrainerState.save_to_json = write_and_die
+    train(setup, base, at=[(3, lambda trainer: next(trainer.model.parameters()).data.fill_(float("nan")))])
+
+
+def test_a_diverged_checkpoint_is_passed_over_though_it_never_got_its_record(lab):
+    assert lab.start(diverge_and_die_after_the_last_write, SINGLE).codes == [-signal.SIGKILL]
+    assert (lab.folder / "run/checkpoint-4/trainer_state.json").exists()
+    assert not (lab.folder / "run/checkpoint-4" / RECORD).exists()
+    assert lab.run(resumes_at, SINGLE, max_steps=4).results[0] == 2
+
+
 def run_twice_in_one_folder(setup, base, older_is_ours):
     older = resuming.build(setup, base, max_steps=10, save_steps=10)
     hfsavefix.apply() if older_is_ours else None

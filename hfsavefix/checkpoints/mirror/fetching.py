@@ -59,7 +59,7 @@ def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session
     names = [name for name in sorted(files) if sharing and not (nonces and _has(folder / name, files[name]))]
     session.wait(f"listed {copy.name}")
     if is_first and not nonces:
-        marker = replacing.begin(folder, copy.record.run, replacing.TRAINERS, nonce)
+        marker = replacing.begin(folder, copy.record.run, replacing.TRAINERS, nonce, copy.record.finite)
         nonces = marker.nonces if marker else [nonce]
     session.wait(f"marked {copy.name}")
     # With the state there, a checkpoint that has a marker would pass for one that stock has finished.
