@@ -24,7 +24,6 @@ from support import (
     named,
     read_json,
     refusal,
-    slow,
     tensors,
     trained,
     warnings_in,
@@ -36,6 +35,7 @@ from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import stale
 
+pytestmark = pytest.mark.slow
 DDP, FSDP1, FSDP2, ZERO3 = Setup("ddp"), Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
 TENSOR_PARALLEL = distributed(tp_size=2)
 
@@ -63,7 +63,6 @@ def checkpoint_on_a_slow_disk(setup, base):
     trained(setup, base, trainer_class=Slow, save_strategy="steps", save_steps=2)
 
 
-@pytest.mark.slow
 def test_a_rank_that_has_arrived_may_take_longer_than_the_timeout(lab):
     lab.run(checkpoint_on_a_slow_disk, DDP)
     assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
@@ -190,7 +189,6 @@ def push_from_two_branches(setup, base):
     model.save_pretrained("named", push_to_hub=True)
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("push")
 def test_ranks_meet_from_any_line_and_with_any_folder(hub, workspace, tmp_path):  # noqa: F811
     server, launcher = hub
@@ -224,7 +222,7 @@ def save_what_one_rank_has_gathered(setup, base, how):
     trainer.model.save_pretrained("again", is_main_process=is_main, state_dict=state and dict(state))
 
 
-@pytest.mark.parametrize("how", ["accelerate", slow("deepspeed")])
+@pytest.mark.parametrize("how", ["accelerate", "deepspeed"])
 def test_ranks_that_a_gather_gave_none_do_not_wait(lab, how):
     setup = Setup("zero3", zero=GATHER)
     lab.run(save_what_one_rank_has_gathered, setup, how=how, timeout=25)
@@ -246,7 +244,7 @@ def save_the_inner_model(setup, base, applies_first):
     return training.record_logits(trainer, setup)
 
 
-@pytest.mark.parametrize("orig_params", ["true", slow("false")])
+@pytest.mark.parametrize("orig_params", ["true", "false"])
 def test_the_model_inside_a_wrapper_is_saved_whole_or_the_wrapper_is_asked_for(lab, orig_params):
     setup = Setup("fsdp1", fsdp={"use_orig_params": orig_params})
     for messages in lab.run(save_the_inner_model, setup, applies_first=False).results:
@@ -269,7 +267,6 @@ def save_qlora(setup, base):
     trainer.save_model("saved")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("orig_params", ["false", "true"])
 def test_qlora_under_fsdp1(lab, orig_params):
     pytest.importorskip("bitsandbytes")
@@ -341,7 +338,7 @@ def save_an_offloaded_model(setup, base):
     assert model.lm_head.weight.is_meta
 
 
-@pytest.mark.parametrize("model", ["llama", slow("tied")])
+@pytest.mark.parametrize("model", ["llama", "tied"])
 def test_a_model_with_layers_on_the_disk(lab, model):
     setup = Setup("single", ranks=1, model=model)
     lab.run(save_an_offloaded_model, setup)
@@ -370,7 +367,8 @@ def save_through_an_override(setup, base, patches):
 
 
 @pytest.mark.parametrize(
-    ("setup", "patches"), [(SINGLE, True), slow(SINGLE, False), slow(FSDP1, True), slow(ZERO3, False)]
+    ("setup", "patches"),
+    [(SINGLE, True), (SINGLE, False), (FSDP1, True), (ZERO3, False)],
 )
 def test_an_override_gets_the_real_folder_and_its_writers_are_staged(lab, setup, patches):
     run, folder = lab.run(save_through_an_override, setup, patches=patches), lab.folder / "run/final"
@@ -393,7 +391,6 @@ def save_a_second_sharded_model_in_an_override(setup, base):
     training.build(setup, base, SavesItsTeacher).save_model("saved")
 
 
-@pytest.mark.slow
 def test_an_override_may_save_another_sharded_model(lab):
     lab.run(save_a_second_sharded_model_in_an_override, TENSOR_PARALLEL)
     for folder in ("saved", "saved/teacher"):
@@ -413,7 +410,6 @@ def write_stand_ins_last(setup, base):
     return refusal(lambda: trained(setup, base, trainer_class=Unguarded).save_model("saved"))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(TRANSFORMERS < (5, 23), reason="only the saving rank enters _save")
 def test_a_file_that_a_rank_without_the_weights_has_overwritten_is_refused(lab):
     for message in lab.run(write_stand_ins_last, FSDP1).results:
@@ -505,7 +501,6 @@ def use_collectives_in_an_override(setup, base):
     return losses == [trainer.evaluate()["eval_loss"]]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(TRANSFORMERS < (5, 23), reason="only the saving rank enters _save")
 def test_an_override_may_call_the_trainers_collectives(lab):
     setup = Setup("fsdp1", fsdp=FULL)

@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from frontends.test_push import Hub, hub  # noqa: F401
-from support import CHECKPOINTS, SINGLE, Lab, assert_same_tensors, named, slow, tensors, trained
+from support import CHECKPOINTS, SINGLE, Lab, assert_same_tensors, named, tensors, trained
 
 import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.slow
 FSDP1, FSDP2, ZERO3 = Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
 PACKAGE = os.path.dirname(hfsavefix.__file__) + os.sep
 FILTERING = {f.__code__ for f in (warnings.catch_warnings.__enter__, warnings.simplefilter, warnings.filterwarnings)}
@@ -114,14 +115,14 @@ def save_while_watched(setup, base, how):
     ("setup", "how"),
     [
         pytest.param(SINGLE, "save_model", id="single"),
-        slow(Setup("single", ranks=1, tuning="lora"), "save_model", id="lora"),
-        *(slow(SINGLE, how, id=how) for how in ("bad generation config", "override", "_save")),
-        slow(FSDP1, "save_model", id="fsdp1"),
-        slow(FSDP1, "override", id="fsdp1-override"),
-        slow(Setup("zero3", tuning="lora"), "save_model", id="zero3-lora"),
-        slow(ZERO3, "save_model", id="zero3"),
-        slow(FSDP1, "checkpoint", id="fsdp1-checkpoint"),
-        slow(ZERO3, "checkpoint", id="zero3-checkpoint"),
+        pytest.param(Setup("single", ranks=1, tuning="lora"), "save_model", id="lora"),
+        *(pytest.param(SINGLE, how, id=how) for how in ("bad generation config", "override", "_save")),
+        pytest.param(FSDP1, "save_model", id="fsdp1"),
+        pytest.param(FSDP1, "override", id="fsdp1-override"),
+        pytest.param(Setup("zero3", tuning="lora"), "save_model", id="zero3-lora"),
+        pytest.param(ZERO3, "save_model", id="zero3"),
+        pytest.param(FSDP1, "checkpoint", id="fsdp1-checkpoint"),
+        pytest.param(ZERO3, "checkpoint", id="zero3-checkpoint"),
     ],
 )
 def test_a_save_changes_nothing_even_for_a_moment(lab, setup, how):
@@ -173,11 +174,11 @@ def fsdp1(use_orig_params, **settings):
     ("setup", "how"),
     [
         pytest.param(fsdp1("true"), "assign", id="original parameters"),
-        slow(fsdp1("false"), "assign", id="flat parameters"),
-        slow(fsdp1("true", strategy="no_shard"), "assign", id="no_shard, original parameters"),
-        slow(fsdp1("false", strategy="no_shard"), "assign", id="no_shard, flat parameters"),
-        slow(fsdp1("true"), "after summon", id="after summon_full_params"),
-        slow(fsdp1("true"), "inside summon", id="inside summon_full_params"),
+        pytest.param(fsdp1("false"), "assign", id="flat parameters"),
+        pytest.param(fsdp1("true", strategy="no_shard"), "assign", id="no_shard, original parameters"),
+        pytest.param(fsdp1("false", strategy="no_shard"), "assign", id="no_shard, flat parameters"),
+        pytest.param(fsdp1("true"), "after summon", id="after summon_full_params"),
+        pytest.param(fsdp1("true"), "inside summon", id="inside summon_full_params"),
     ],
 )
 def test_fsdp1_saves_the_weights_that_the_script_assigned(lab, setup, how):
@@ -239,7 +240,7 @@ def save_other_placements(setup, base, how):
 @pytest.mark.skipif(version("torch") < (2, 6), reason="needs shard_placement_fn")
 @pytest.mark.parametrize(
     ("ranks", "how", "placement"),
-    [(2, "columns", "Shard(dim=1)"), slow(4, "over tensor parallelism", "_StridedShard")],
+    [(2, "columns", "Shard(dim=1)"), (4, "over tensor parallelism", "_StridedShard")],
 )
 def test_fsdp2_with_other_placements(lab, ranks, how, placement):
     setup = Setup("fsdp2", ranks=ranks)
@@ -346,7 +347,6 @@ def save_while_another_thread_trains(setup, base):
         running.result()
 
 
-@pytest.mark.slow
 def test_a_trainer_is_not_taken_for_the_second_trainer_of_another_thread(lab):
     run = lab.run(save_while_another_thread_trains, FSDP1, timeout=60)
     assert "another Trainer" not in run.logs[0]
@@ -394,7 +394,6 @@ def save_during_an_upload(setup, base, into):
     return was_held
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("slow push")
 @pytest.mark.parametrize("into", ["checkpoint", "output_dir"])
 def test_only_a_save_into_the_folder_being_uploaded_waits_for_the_upload(hub, workspace, tmp_path, into):  # noqa: F811

@@ -18,7 +18,6 @@ from support import (
     named,
     oddities,
     read_json,
-    slow,
     snapshot,
     tensors,
     trained,
@@ -41,6 +40,7 @@ import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.slow
 SIDES = {"stock": contextlib.nullcontext, "ours": applied}
 
 
@@ -100,7 +100,7 @@ def save_twice(setup, base, writer):
                 trainer.save_model("saved")
 
 
-@pytest.mark.parametrize("writer", ["append_to_a_log", slow("write_once")])
+@pytest.mark.parametrize("writer", ["append_to_a_log", "write_once"])
 def test_an_override_that_reads_the_folders_files(lab, writer):
     lab.run(save_twice, SINGLE, writer=writer)
     assert_no_difference(differences(contents(lab.folder / "stock"), contents(lab.folder / "ours")))
@@ -126,7 +126,11 @@ def save_a_head_beside_its_backbone(setup, base, head, backbone_shard_size):
 
 @pytest.mark.parametrize(
     ("head", "size"),
-    [("pytorch_model.bin", "5GB"), slow("pytorch_model.bin", "15KB"), slow("model.safetensors", "15KB")],
+    [
+        ("pytorch_model.bin", "5GB"),
+        ("pytorch_model.bin", "15KB"),
+        ("model.safetensors", "15KB"),
+    ],
 )
 def test_a_head_does_not_replace_its_backbone(lab, head, size):
     run = lab.run(save_a_head_beside_its_backbone, SINGLE, head=head, backbone_shard_size=size)
@@ -246,7 +250,7 @@ def save_odd_tensors(setup, base, kind):
     return found
 
 
-@pytest.mark.parametrize("kind", ["pretrained", slow("plain")])
+@pytest.mark.parametrize("kind", ["pretrained", "plain"])
 def test_odd_tensors(lab, kind):
     run = lab.run(save_odd_tensors, SINGLE, kind=kind)
     found = {part: lines for part, lines in run.results[0].items() if lines is not None}
@@ -297,8 +301,8 @@ FSDP1_PARTS = ["empty buffer", *["Linear(4, 0)"] * RESUMES_SGD]
     ("setup", "kinds", "parts"),
     [
         pytest.param(SINGLE, ["pretrained"], ["Linear(4, 0)"], id="one"),
-        slow(SINGLE, ["pretrained", "plain"], None, id="all"),
-        slow(FSDP1, ["pretrained"], FSDP1_PARTS, id="fsdp1"),
+        pytest.param(SINGLE, ["pretrained", "plain"], None, id="all"),
+        pytest.param(FSDP1, ["pretrained"], FSDP1_PARTS, id="fsdp1"),
     ],
 )
 def test_training_and_resuming_with_odd_tensors(lab, setup, kinds, parts):

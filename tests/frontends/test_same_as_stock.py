@@ -7,8 +7,10 @@ import collections
 import os
 
 import pytest
-from support import SINGLE, slow
+from support import SINGLE
 from support.oddities import KINDS, LIMITS, PARTS, PREVIOUS, TRAINERS, Case, compare, compare_all
+
+pytestmark = pytest.mark.slow
 
 
 def compare_combinations(setup, base, examples):
@@ -51,7 +53,7 @@ def compare_combinations(setup, base, examples):
     return counts
 
 
-@pytest.mark.parametrize("examples", [60, slow(int(os.environ.get("HFSAVEFIX_EXAMPLES", 250)))])
+@pytest.mark.parametrize("examples", [60, int(os.environ.get("HFSAVEFIX_EXAMPLES", 250))])
 def test_random_combinations(lab, examples):
     counts = lab.run(compare_combinations, SINGLE, examples=examples, timeout=300 + examples).results[0]
     assert counts["compared"] > examples / 2, counts
@@ -68,7 +70,6 @@ def compare_ingredients(setup, base, table, kinds):
     return len(cases), *compare_all(cases)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "kinds"),
     [

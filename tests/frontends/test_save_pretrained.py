@@ -18,7 +18,6 @@ from support import (
     assert_same_tensors,
     named,
     refusal,
-    slow,
     snapshot,
     tensors,
     trained,
@@ -28,6 +27,7 @@ import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.slow
 EVERY_CUT = named(
     {"zero3": Setup("zero3"), "fsdp1": Setup("fsdp1")},
     {
@@ -82,7 +82,6 @@ def save_with_arguments(setup, base):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.slow
 def test_its_arguments_are_honoured(lab):
     setup = Setup("fsdp2" if TRANSFORMERS >= (4, 53) else "fsdp1", model="mixtral")
     lab.run(save_with_arguments, setup)
@@ -112,7 +111,7 @@ def save_on_one_rank(setup, base, rank):
     return message, mismatch
 
 
-@pytest.mark.parametrize(("backend", "rank"), [("zero3", 0), slow("fsdp1", 0), slow("fsdp2", 1)])
+@pytest.mark.parametrize(("backend", "rank"), [("zero3", 0), ("fsdp1", 0), ("fsdp2", 1)])
 def test_on_one_rank_it_raises_and_does_not_pair_with_another_kind_of_save(lab, backend, rank):
     results = lab.run(save_on_one_rank, Setup(backend), rank=rank, timeout=40).results
     message = results[rank][0]
@@ -165,7 +164,6 @@ def save_a_small_adapter_from_rank_0(setup, base):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.slow
 def test_an_adapter_that_zero3_keeps_gathered_still_saves_from_one_rank(lab):
     setup = Setup("zero3", tuning="lora", zero={"stage3_param_persistence_threshold": 100})
     lab.run(save_a_small_adapter_from_rank_0, setup)
@@ -214,7 +212,8 @@ def run_the_accelerate_loop(setup, base):
 
 
 @pytest.mark.parametrize(
-    ("backend", "kind"), [slow("ddp", "DistributedDataParallel"), slow("fsdp2", "FSDPLlamaForCausalLM")]
+    ("backend", "kind"),
+    [("ddp", "DistributedDataParallel"), ("fsdp2", "FSDPLlamaForCausalLM")],
 )
 def test_the_accelerate_example(lab, backend, kind):
     assert lab.run(run_the_accelerate_loop, Setup(backend)).results == [kind] * 2

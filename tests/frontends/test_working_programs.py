@@ -30,7 +30,7 @@ import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = IN_BOTH_MODES
+pytestmark = [pytest.mark.slow, IN_BOTH_MODES]
 PREPARED = Setup("ddp", wrap=("prepare",), args={"remove_unused_columns": False})
 
 
@@ -88,7 +88,6 @@ def train_with_a_logging_callback(setup, base, from_all_ranks, late=0):
         {"fsdp1-full": Setup("fsdp1", fsdp=FULL), "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")},
     ),
 )
-@pytest.mark.slow
 def test_the_wandb_pattern(lab, setup):
     run = lab.run(train_with_a_logging_callback, setup, from_all_ranks=False)
     lab.assert_right(setup)
@@ -106,7 +105,6 @@ def test_a_second_trainer_on_all_ranks_saves_the_model(lab, setup):
     lab.assert_right(setup, "artifact")
 
 
-@pytest.mark.slow
 def test_a_second_trainer_waits_for_a_late_rank(lab):
     lab.run(train_with_a_logging_callback, Setup("fsdp2"), from_all_ranks=True, late=4)
     lab.assert_right(Setup("fsdp2"), "artifact")
@@ -209,7 +207,6 @@ def save_a_prompt(setup, base):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.slow
 def test_an_adapter_that_is_computed_when_saved(lab):
     lab.run(save_a_prompt, Setup("zero3"))
     lab.assert_loads_as_live(Setup("zero3"))
@@ -257,7 +254,6 @@ def evaluate_around_a_lonely_save(setup, base):
     hfsavefix.save(trainer, "saved")
 
 
-@pytest.mark.slow
 def test_fsdp2_stays_in_step_after_one_rank_has_looked_at_it(lab):
     lab.run(evaluate_around_a_lonely_save, Setup("fsdp2", model="tied"))
     assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in tensors(lab.folder / "saved").values())

@@ -74,6 +74,7 @@ def pefts_merge(model, folder):
     return tensors(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", CASES)
 def test_it_equals_pefts_merge(tmp_path, monkeypatch, case):

@@ -19,12 +19,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import SINGLE, assert_same_tensors, named, refusal, slow, snapshot, tensors, trained
+from support import SINGLE, assert_same_tensors, named, refusal, snapshot, tensors, trained
 
 import hfsavefix
 from hfsavefix.selftest import harness, models, training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.slow
 FSDP1, FSDP2, ZERO3 = Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
 SHARDED = named({"fsdp1": FSDP1}, {"zero3": ZERO3, "fsdp2": FSDP2})
 WRITER_ONLY = ("side files", "fsync", "rename")
@@ -124,9 +125,9 @@ def save_from_a_handler(setup, base, inner, each, max_shard_size):
     ("tuning", "inner", "each", "max_shard_size"),
     [
         pytest.param("full", "saved", 2, "5GB", id="same folder"),
-        slow("full", "inner", 12, "5GB", id="another folder"),
-        slow("full", "saved", 12, "15KB", id="same folder, several files"),
-        slow("lora", "saved", 5, "5GB", id="same folder, lora"),
+        pytest.param("full", "inner", 12, "5GB", id="another folder"),
+        pytest.param("full", "saved", 12, "15KB", id="same folder, several files"),
+        pytest.param("lora", "saved", 5, "5GB", id="same folder, lora"),
     ],
 )
 def test_a_signal_handler_saves_during_a_save(lab, tuning, inner, each, max_shard_size):
@@ -207,10 +208,10 @@ def save_after_ctrl_c(setup, base, victims, calls):
     ("setup", "victims", "calls"),
     [
         pytest.param(FSDP1, [0, 1], 2, id="fsdp1-all"),
-        slow(FSDP1, [0], 6, id="fsdp1-writer"),
-        slow(FSDP1, [1], 6, id="fsdp1-other"),
-        slow(ZERO3, [0, 1], 4, id="zero3-all"),
-        slow(FSDP2, [1], 4, id="fsdp2-other"),
+        pytest.param(FSDP1, [0], 6, id="fsdp1-writer"),
+        pytest.param(FSDP1, [1], 6, id="fsdp1-other"),
+        pytest.param(ZERO3, [0, 1], 4, id="zero3-all"),
+        pytest.param(FSDP2, [1], 4, id="fsdp2-other"),
     ],
 )
 def test_the_save_after_ctrl_c_works(lab, setup, victims, calls):
@@ -262,7 +263,7 @@ def save_after_a_restart(setup, base, port):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.parametrize("when", ["without rank 1", slow("without rank 0"), slow("side files"), slow("rename")])
+@pytest.mark.parametrize("when", ["without rank 1", "without rank 0", "side files", "rename"])
 def test_workers_that_restart_on_the_same_store_can_save(lab, when):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -375,7 +376,6 @@ for tuning in ("full", "lora"):
 """
 
 
-@pytest.mark.slow
 def test_a_save_from_an_atexit_handler(lab):
     base = lab.base(SINGLE)
     env = {**os.environ, "HF_HUB_OFFLINE": "1", "USE_TORCH_XLA": "0", "CUDA_VISIBLE_DEVICES": ""}

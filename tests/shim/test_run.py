@@ -19,6 +19,7 @@ from hfsavefix.selftest import models
 from hfsavefix.selftest.launcher import NO_CLOUD
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.slow
 RUN = [sys.executable, "-m", "hfsavefix", "run"]
 REPORT = """
 import json, os, subprocess, sys
@@ -236,7 +237,6 @@ if any(argument.endswith("sft.py") for argument in sys.orig_argv[:3]):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(version("trl") < (1,), reason="needs TRL 1")
 def test_trls_command_line_under_fsdp(lab):
     """One command for each rank, as on two nodes: torchrun's own store would listen on every interface."""

@@ -15,6 +15,7 @@ import hfsavefix
 from hfsavefix.selftest import models, scripts, training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.slow
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 3}
 # On a CPU, stock does not restore these backends' optimizer state exactly.
 WITH_SGD = ("fsdp1",) if TRANSFORMERS >= (5,) else ("fsdp1", "fsdp2")
@@ -58,7 +59,6 @@ MORE = {
 
 
 @pytest.mark.parametrize("setup", [*EVERY_BACKEND, *named({}, MORE)])
-@pytest.mark.slow
 def test_losses_equal_stocks_and_checkpoints_resume_on_stock(lab, setup):
     stock = lab.run(train, setup, fixed=False).results[0]
     (lab.folder / "run").rename(lab.folder / "stock")

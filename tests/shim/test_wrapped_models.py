@@ -12,6 +12,7 @@ import hfsavefix
 from hfsavefix.selftest import models, scripts, training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.slow
 PREPARED = Setup("ddp", wrap=("prepare",))
 LORA = dataclasses.replace(PREPARED, tuning="lora-head")
 COMPILED = {"torch_compile": True, "torch_compile_backend": "eager"}
@@ -151,7 +152,6 @@ def train_with_compiled_blocks(setup, base, resume=None):
     training.record_logits(trainer, setup)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [False, True])
 def test_blocks_compiled_one_by_one(lab, resumes):
     lab.run(train_with_compiled_blocks, SINGLE)

@@ -21,7 +21,6 @@ from support import (
     SINGLE,
     read_json,
     refusal,
-    slow,
     snapshot,
     tensors,
     trained,
@@ -35,6 +34,8 @@ from hfsavefix.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import verify
+
+pytestmark = pytest.mark.slow
 
 
 def kill_while_saving(setup, base, kills):
@@ -73,7 +74,7 @@ def kill_while_saving(setup, base, kills):
     return seen
 
 
-@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [10, 100])
 def test_real_sigkills(lab, kills):
     seen = lab.run(kill_while_saving, SINGLE, kills=kills).results[0]
     assert all(len(values) == 1 for values in seen)
@@ -140,7 +141,7 @@ BAD = {
     ("setup", "bad"),
     [(SINGLE, bad) for bad in BAD]
     + [(Setup("zero3"), "generation config")]
-    + [pytest.param(Setup("fsdp1"), bad, marks=pytest.mark.slow) for bad in ("generation config", "arguments")],
+    + [(Setup("fsdp1"), bad) for bad in ("generation config", "arguments")],
 )
 def test_no_side_file_costs_the_weights(lab, setup, bad):
     before, final = lab.run(save_with_bad_side_files, setup, bad=bad).logs[0].split("final save")
@@ -224,7 +225,7 @@ def test_every_kind_of_non_finite_value_is_noticed(dtype):
         assert not verify.is_finite(tensor)
 
 
-@pytest.mark.parametrize("backend", ["single", slow("fsdp1"), slow("zero3")])
+@pytest.mark.parametrize("backend", ["single", "fsdp1", "zero3"])
 @pytest.mark.parametrize("model", ["t5", "resnet"])
 def test_dtype_casts_floats_but_not_integers_or_fp32_modules(lab, backend, model):
     setup = Setup(backend, ranks=1 if backend == "single" else 2, model=model)
@@ -266,7 +267,6 @@ def save_slowly(setup, base, disable_tqdm):
 
 
 @pytest.mark.parametrize("disable_tqdm", [False, True])
-@pytest.mark.slow
 def test_a_long_save_shows_progress(lab, disable_tqdm):
     assert ("Saving model: " in lab.run(save_slowly, SINGLE, disable_tqdm=disable_tqdm).logs[0]) != disable_tqdm
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import CHECKPOINTS, SINGLE, named, oddities, refusal, slow, snapshot, tensors, trained, warnings_in
+from support import CHECKPOINTS, SINGLE, named, oddities, refusal, snapshot, tensors, trained, warnings_in
 from support.oddities import failing, limited, shards_named_by, stages_in
 
 import hfsavefix
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.slow
 ONE_FILE, SHARDS = "5GB", "15KB"
 
 
@@ -60,7 +61,7 @@ def assert_checkpoints_are_right(lab):
     assert not stages_in(lab.folder)
 
 
-@pytest.mark.parametrize("code", ["ENOSYS", slow("EPERM"), slow("EXDEV")])
+@pytest.mark.parametrize("code", ["ENOSYS", "EPERM", "EXDEV"])
 def test_a_mount_that_cannot_rename(lab, code):
     first, *later = warnings_in(lab.run(train_and_save_repeatedly, SINGLE, limit=f"rename {code}").logs[0])
     assert "before training: " in first and "not atomic" in first
@@ -68,7 +69,7 @@ def test_a_mount_that_cannot_rename(lab, code):
     assert_checkpoints_are_right(lab)
 
 
-@pytest.mark.parametrize("limit", ["folder fsync", slow("chmod"), slow("utime")])
+@pytest.mark.parametrize("limit", ["folder fsync", "chmod", "utime"])
 def test_a_step_that_is_not_permitted(lab, limit):
     assert len(warnings_in(lab.run(train_and_save_repeatedly, SINGLE, limit=limit).logs[0])) <= 1
     assert_checkpoints_are_right(lab)
@@ -85,7 +86,7 @@ def train_sharded(setup, base, limits):
     ("setup", "limits"),
     [
         pytest.param(Setup("fsdp1"), ["chmod", "utime", "folder fsync"], id="fsdp1"),
-        slow(Setup("zero3"), ["chmod", "utime", "folder fsync"], id="zero3"),
+        pytest.param(Setup("zero3"), ["chmod", "utime", "folder fsync"], id="zero3"),
     ],
 )
 def test_a_sharded_model_where_steps_are_not_permitted(lab, setup, limits):

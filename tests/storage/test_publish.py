@@ -101,6 +101,7 @@ def states_during(action, folder, copies, monkeypatch, hard_links):
     return states
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hard_links", [True, False], ids=["links", "copies"])
 @pytest.mark.parametrize(("old", "new"), list(itertools.product(LAYOUTS, LAYOUTS)))
 def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new, hard_links):

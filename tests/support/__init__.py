@@ -30,7 +30,7 @@ def named(quick, slow_ones=None):
     ]
 
 
-SHARDED = named({"fsdp1": Setup("fsdp1"), "zero3": Setup("zero3")}, {"fsdp2": Setup("fsdp2")})
+SHARDED = named({"fsdp1": Setup("fsdp1")}, {"zero3": Setup("zero3"), "fsdp2": Setup("fsdp2")})
 EVERY_BACKEND = [*named({"single": SINGLE}, {"ddp": Setup("ddp")}), *SHARDED]
 IN_BOTH_MODES = pytest.mark.parametrize("lab", ["shim", slow("diffs")], indirect=True)
 
