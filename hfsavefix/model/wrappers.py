@@ -64,7 +64,17 @@ def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
     """The wrappers around a module, from the outside in, and last the module."""
     known = _AROUND_THE_MODEL if outermost else _ANYWHERE
     child = next((known[cls] for cls in _classes(type(module)) if cls in known), None)
-    return [module] if child is None else [module, *layers(getattr(module, child), outermost)]
+    if child is None or _replicates_and_adds_weights(module):
+        return [module]
+    return [module, *layers(getattr(module, child), outermost)]
+
+
+def _replicates_and_adds_weights(module: nn.Module) -> bool:
+    """A subclass of DDP with a head of its own, say, is the model itself."""
+    if not any(is_a(module, "torch", kind) for kind in REPLICATING):
+        return False
+    others = [child.state_dict() for name, child in module.named_children() if name != "module"]
+    return any([*others, module._parameters, module._buffers])
 
 
 def bare(module: nn.Module, outermost: bool = True) -> nn.Module:

@@ -257,3 +257,22 @@ def evaluate_around_a_lonely_save(setup, base):
 def test_fsdp2_stays_in_step_after_one_rank_has_looked_at_it(lab):
     lab.run(evaluate_around_a_lonely_save, Setup("fsdp2", model="tied"))
     assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in tensors(lab.folder / "saved").values())
+
+
+class WithAHead(torch.nn.DataParallel):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(2, 2))
+        self.head = torch.nn.Linear(2, 2)
+
+
+def save_and_load_a_wrapper_with_weights(setup, base):
+    hfsavefix.apply()
+    saved, loaded = WithAHead(), WithAHead()
+    training.build(setup, base, model=saved).save_model("saved")
+    training.build(setup, base, model=loaded)._load_from_checkpoint("saved")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), atol=0, rtol=0)
+
+
+def test_a_subclass_of_a_wrapper_keeps_its_own_weights(lab):
+    lab.run(save_and_load_a_wrapper_with_weights, SINGLE)
+    assert tensors(lab.folder / "saved").keys() == WithAHead().state_dict().keys()
