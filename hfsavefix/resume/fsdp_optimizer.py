@@ -56,10 +56,7 @@ def load(
                 _load_fsdp2(optimizer_slots.inner(optimizer), model, reader)
             else:
                 upstream()
-        return
-    has_our_diff = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
-    has_our_diff = has_our_diff and holds("FSDP1's optimizer is initialised")
-    if reader and not has_our_diff:
+    elif reader:
         _load_fsdp1(optimizer, model, reader)
     else:
         upstream()

@@ -214,7 +214,6 @@ def pinned(fix: str) -> list[str]:
 # records the answer for every known fingerprint.
 TRAITS = {
     "all ranks enter _save": (f"{_TRAINER}._save", "should_save"),
-    "FSDP1's optimizer is initialised": (f"{_FSDP}:load_fsdp_optimizer", "planner_data"),
     "FSDP2's optimizer is initialised": (f"{_FSDP}:load_fsdp_optimizer", "get_optimizer_state_dict"),
     "FSDP2's adapter is gathered": (f"{_FSDP}:_set_model_state_dict", "full_state_dict"),
 }

@@ -110,6 +110,20 @@ def test_an_offloaded_model_keeps_the_file_that_it_reads_from(diff_lab):
     diff_lab.run(save_shards_into_the_folder_that_is_read_from, SINGLE)
 
 
+def rotate_around_marked_checkpoints(setup, base):
+    """A marked one may be torn, or just written by a JIT checkpoint whose Trainer has its own `_save_checkpoint`."""
+    for step in (1, 2, 3):
+        Path(f"run/checkpoint-{step}").mkdir(parents=True)
+    Path("run/checkpoint-3/checkpoint-is-incomplete.txt").touch()
+    transformers.trainer_utils.rotate_checkpoints("run", save_total_limit=1)
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5,), reason="has no JIT checkpoints")
+def test_rotation_keeps_the_newest_checkpoint_and_the_newest_unmarked_one(diff_lab):
+    diff_lab.run(rotate_around_marked_checkpoints, SINGLE)
+    assert sorted(os.listdir(diff_lab.folder / "run")) == ["checkpoint-2", "checkpoint-3"]
+
+
 def resume_an_older_wrapped_adapter(setup, base):
     model = torch.nn.DataParallel(models.load(base, "lora"))
     model.module.save_pretrained("older")
@@ -134,7 +148,10 @@ def test_an_adapter_that_transformers_added_is_saved_on_xla(diff_lab):
 
 def load_the_first_step_as_the_best(setup, base):
     trainer = trained(setup, base, **CHECKPOINTS)
+    trainer.evaluate()  # after which v1's root unit keeps its gathered parameters
+    load_best(trainer, "a checkpoint from other devices")
     load_best(trainer, "run/checkpoint-1")
+    training.record_logits(trainer, setup)
     trainer.save_model("saved")
 
 
@@ -142,6 +159,7 @@ def load_the_first_step_as_the_best(setup, base):
 def test_xla_fsdp_loads_the_best_model(diff_lab, setup):
     diff_lab.run(load_the_first_step_as_the_best, setup)
     assert_same_tensors(diff_lab.folder / "saved", diff_lab.folder / "run/checkpoint-1")
+    diff_lab.assert_loads_as_live(setup)
 
 
 def train_and_save(setup, base):

@@ -232,6 +232,10 @@ def unwrap_compiled_models(setup):
             assert utils.extract_model_from_parallel(compiled)._orig_mod is bare
         assert list(compiled.named_modules()) == before
 
+    compiled = torch.compile(shard(blocks()[1], use_orig_params=True), backend="eager")
+    compiled.register_forward_hook(lambda *_: "hooked")
+    assert utils.extract_model_from_parallel(compiled)(torch.ones(4)) == "hooked"
+
     # On stock, attributes reach a compiled DDP model's own once it has been unwrapped.
     bare = blocks()
     bare.config = "config"
@@ -258,6 +262,14 @@ def test_unwrapping_keeps_fsdp_and_is_otherwise_as_stock(patched, tmp_path):
     run(patched, unwrap_compiled_models, tmp_path, "fsdp1")
 
 
+class RefusesIdleSteps(torch.optim.AdamW):
+    """Like a schedule-free optimizer, it refuses a step that is taken only to give it a state."""
+
+    def step(self, closure=None):
+        assert self.param_groups[0]["lr"] > 0
+        return super().step(closure)
+
+
 def train_or_resume(setup, resume):
     """Returns the weights at the checkpoint and after the step that follows it, by case."""
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
@@ -270,6 +282,7 @@ def train_or_resume(setup, resume):
     accelerator = Accelerator(fsdp_plugin=plugin)
     weights = {}
     optimizers = {"no state": torch.optim.SGD, "ignores lr": lambda weights, lr: Adafactor(weights, weight_decay=0.1)}
+    optimizers["refuses an idle step"] = RefusesIdleSteps
     for case in ("original parameters", "flat parameters", "compiled", *optimizers):
         torch.manual_seed(0)
         model = torch.nn.Linear(8, 8)

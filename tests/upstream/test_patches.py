@@ -136,4 +136,4 @@ def test_edit_export_and_rebase(tmp_path, monkeypatch):
     patches.export(series)
     assert [patch.read_text() for patch in patches.patches_of(series)] == original
     patches.rebase(series, "1.15.0")
-    assert "copy(compiled_model)" in patches.patches_of("accelerate/1.15.0")[0].read_text()
+    assert "isinstance(model, FSDP)" in patches.patches_of("accelerate/1.15.0")[0].read_text()
