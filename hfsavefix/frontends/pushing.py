@@ -23,11 +23,11 @@ def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if now.kind is Kind.CHECKPOINT and now.folder is not None and now.folder.is_dir():
         # Trainer has copied the checkpoint's weights to `output_dir`, where an earlier save's may still be.
         pushed = _weights_in(now.folder)
-    patterns = shadows.replaced_by(pushed) if pushed <= present else []
-    if not patterns or arguments.get("delete_patterns"):
+    stale = shadows.preferred_to(pushed) if pushed <= present else []
+    if not stale or arguments.get("delete_patterns"):
         return dict(arguments)
-    ignored = [*(arguments.get("ignore_patterns") or ()), *shadows.matching(present - pushed, patterns)]
-    return {**arguments, "ignore_patterns": ignored, "delete_patterns": patterns}  # it spares what it uploads
+    ignored = [*(arguments.get("ignore_patterns") or ()), *sorted((present - pushed).intersection(stale))]
+    return {**arguments, "ignore_patterns": ignored, "delete_patterns": stale}  # it spares what it uploads
 
 
 def remove_stale(trainer: Trainer) -> None:
@@ -37,7 +37,7 @@ def remove_stale(trainer: Trainer) -> None:
         "repo_id": trainer.hub_model_id,
         "revision": getattr(trainer.args, "hub_revision", None),
     }
-    if stale := shadows.matching(set(api.list_repo_files(**repository)) - pushed, shadows.replaced_by(pushed)):
+    if stale := sorted(set(api.list_repo_files(**repository)).intersection(shadows.preferred_to(pushed)) - pushed):
         deletions = [CommitOperationDelete(name) for name in stale]
         api.create_commit(**repository, operations=deletions, commit_message="Remove the replaced weights")
 

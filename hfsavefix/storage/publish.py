@@ -132,9 +132,10 @@ def _withdraw_and_fill(levels: list[_Level], outdated: list[Path]) -> None:
         disk.sync(level.folder)
     for level in levels:
         _move(_spares_of(level.side_files) + level.shards, level.folder)
-    levels[0].stale.move_aside(outdated, "it is of an earlier save, and would be read as the new model's")
+    levels[0].stale.move_aside(outdated)
     for level in reversed(levels):
         _move(level.entries, level.folder)
+        level.stale.put_back_the_outranked()
 
 
 def _switch(level: _Level, stage: Stage) -> None:

@@ -1,4 +1,7 @@
-"""Old files that would shadow or contradict a new save. One that holds anything else is moved aside."""
+"""Old files that the loader would take in place of a new save. They are moved aside, and all others stay.
+
+The exception is stock's own: the numbered shards of the format that is written are deleted.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,12 @@ from pathlib import Path
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import side_names
+from hfsavefix.formats import shadows, side_names
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
 from hfsavefix.log import logger
 from hfsavefix.storage import disk, manifest
 
 ASIDE = "_replaced-hfsavefix"
-_ENTRIES = ADAPTER_ENTRIES + MODEL_ENTRIES
 
 
 class Stale:
@@ -25,122 +27,118 @@ class Stale:
     def __init__(self, folder: Path, new: list[Path], is_partial: bool, spared: Collection[Path]) -> None:
         """`new` are the save's files. If it `is_partial`, as a head is, the weights that it lacks must stay."""
         self._folder = folder
-        self._replaced = folders.present(folder, tuple(p.name for p in new if p.name in _ENTRIES))
-        self._new_names = {path.name for path in new} | {path.name for path in spared if path.parent == folder}
-        model = [path for path in new if path.name in MODEL_ENTRIES]
-        adapter = [path for path in new if path.name in ADAPTER_ENTRIES]
-        old_model = self._old(folders.present(folder, MODEL_ENTRIES))
-        overwritten = [old for old in folders.present(folder, MODEL_ENTRIES) if old not in spared]
-        self.replaces_model = bool(model) and (not is_partial or all(_covers(model, old) for old in overwritten))
-        copies = [old for old in old_model if self.replaces_model and _agrees(model[0], old)]
-        self._model = [old for old in old_model if self.replaces_model and old not in copies]
-        self._adapter = self._old(folders.present(folder, ADAPTER_ENTRIES)) if adapter or self.replaces_model else []
-        self._adapter = [old for old in self._adapter if not (adapter and _agrees(adapter[0], old))]
-        self._has_adapter = not self._new_names.isdisjoint(ADAPTER_ENTRIES)
-        self.detaches_adapter = bool(self._adapter) and not self._has_adapter
-        named = self._old(_named_adapters(folder)) if self.detaches_adapter else []
-        self._named = [place for place in named if not any(path.parent == place for path in spared)]
+        self._staying = {path.name for path in new} | {path.name for path in spared if path.parent == folder}
+        model, adapter = ([path for path in new if path.name in kind] for kind in (MODEL_ENTRIES, ADAPTER_ENTRIES))
+        old_models = [old for old in folders.present(folder, MODEL_ENTRIES) if old not in spared]
+        self.replaces_model = bool(model) and (not is_partial or all(_covers(model[0], old) for old in old_models))
+        entries = adapter + model if self.replaces_model else adapter
 
-        # Stock overwrites a model of the same format, and deletes its shards.
+        self._overwritten = folders.present(folder, tuple(path.name for path in adapter + model))
+        preferred = shadows.preferred_to({path.name for path in entries})
+        self._shadows = [old for old in self._old(preferred) if not any(_agrees(each, old) for each in entries)]
+        has_adapter = not self._staying.isdisjoint(ADAPTER_ENTRIES)
+        if has_adapter:
+            self._shadows = [old for old in self._shadows if old.name != ADAPTER_CONFIG]
+        self.detaches_adapter = not has_adapter and any(old.name not in MODEL_ENTRIES for old in self._shadows)
+        # The loader would take these only while the new entry points are not there yet.
+        kinds = (*(ADAPTER_ENTRIES if adapter else ()), *(MODEL_ENTRIES if self.replaces_model else ()))
+        self._outranked = [old for old in self._old(kinds) if old.name not in preferred]
+
+        shards = self._old(shard.name for shard in folders.shards_in(folder)) if self.replaces_model else []
         formats = {folders.format_of(path) for path in model}
-        entries = [old for old in self._model if not (folders.is_index(old) and folders.format_of(old) in formats)]
-        self._kept = {old for old in entries if not _covers(model, old)}
-        formats |= {folders.format_of(old) for old in entries if folders.is_index(old) and old not in self._kept}
-        shards = self._old(folders.shards_in(folder)) if self.replaces_model else []
-        self._shards = [shard for shard in shards if folders.format_of(shard) not in map(folders.format_of, copies)]
-        self._kept |= {shard for shard in self._shards if folders.format_of(shard) not in formats}
-        self._kept |= {old for old in self._adapter if not _covers(adapter, old)}
+        self._deleted = [shard for shard in shards if folders.format_of(shard) in formats]
+        indexes = [old for old in self._outranked if folders.is_index(old) and folders.format_of(old) in formats]
+        self._deleted += [index for index in indexes if _is_ours(index, folder)]
+        moved_formats = {folders.format_of(old) for old in self._shadows if folders.is_index(old)} - formats
+        self._shadows_shards = [shard for shard in shards if folders.format_of(shard) in moved_formats]
         names = (ASIDE + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
         self._aside = next(folder / name for name in names if not (folder / name).exists())
 
-    def _old(self, paths: list[Path]) -> list[Path]:
-        return [path for path in paths if path.name not in self._new_names]
+    def _old(self, names: Iterable[str]) -> list[Path]:
+        return folders.present(self._folder, tuple(name for name in names if name not in self._staying))
 
     def withdraw(self) -> None:
-        """Before any new file is in place. From the first step on, the folder loads as the old model or not at all."""
-        self._keep_configs()
-        old = [*self._replaced, *self._model, *self._adapter]
+        """Removes every entry point. From the first step on, the folder loads as the old model or not at all."""
+        self._keep_config()
         # An adapter's config without its weights stops the loader. Of each kind, the one that loads goes last.
-        for name in (*reversed(ADAPTER_ENTRIES), *reversed(MODEL_ENTRIES)):
-            if (path := self._folder / name) in old:
-                disk.remove(path) if path in self._replaced else self._remove([path])
-        self._remove_adapter_config()
+        for name in (*reversed(ADAPTER_ENTRIES), *reversed(MODEL_ENTRIES), ADAPTER_CONFIG):
+            path = self._folder / name
+            if path in self._overwritten:
+                disk.remove(path)
+            elif path in self._shadows:
+                self.move_aside([path])
+            elif path in self._deleted:
+                path.unlink()
+            elif path in self._outranked:
+                self._aside.mkdir(exist_ok=True)
+                disk.move(path, self._aside / name)
         self.remove_the_rest()
 
+    def put_back_the_outranked(self) -> None:
+        """Ends a withdrawal, once the new entry points are in place."""
+        for path in self._outranked:
+            if path not in self._deleted:
+                disk.move(self._aside / path.name, path)
+        with contextlib.suppress(OSError):  # unless it holds more
+            self._aside.rmdir()
+
     def remove_entry_points(self) -> None:
-        """Once the new ones are in place, and before the new configs are. The one that loads goes last."""
-        self._keep_configs()
-        self._remove(reversed(self._model))
-        if self._has_adapter:
-            self._remove(self._adapter)
-        self._remove_adapter_config()
+        """Moves those that shadow the new ones, which are in place. The one that loads goes last."""
+        self._keep_config()
+        self.move_aside(reversed(self._shadows))
 
     def remove_the_rest(self) -> None:
-        self._remove(path for path in self._adapter + self._shards if path.exists() or path.is_symlink())
-        for place in self._named:
-            self.move_aside(sorted(place.iterdir()), "it belongs with the adapter that the new model replaces")
-            place.rmdir()
+        self.move_aside(self._shadows_shards)
+        for path in self._deleted:
+            path.unlink(missing_ok=True)
 
-    def move_aside(self, paths: Iterable[Path], why: str) -> None:
+    def move_aside(self, paths: Iterable[Path]) -> None:
         for path in paths:
             target = self._aside / path.relative_to(self._folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             disk.move(path, target)
-            logger.warning(f"moved {path} to {target.parent}: {why}")
+            logger.warning(f"moved {path} to {target.parent}: it is of an earlier save, and would be loaded instead")
 
-    def _keep_configs(self) -> None:
-        for config, weights in ((CONFIG, self._model), (ADAPTER_CONFIG, self._adapter)):
-            if self._kept.intersection(weights) and self._old(folders.present(self._folder, (config,))):
+    def _keep_config(self) -> None:
+        """Copies the old config beside the weights that are moved, so that they still load."""
+        for config, entries in ((CONFIG, MODEL_ENTRIES), (ADAPTER_CONFIG, ADAPTER_ENTRIES)):
+            if any(old.name in entries for old in self._shadows) and self._old([config]):
                 self._aside.mkdir(exist_ok=True)
                 shutil.copy(self._folder / config, self._aside)
-
-    def _remove_adapter_config(self) -> None:
-        if self.replaces_model and not self._has_adapter:  # or the old adapter would be attached to the new weights
-            self._remove(self._old(folders.present(self._folder, (ADAPTER_CONFIG,))))
-
-    def _remove(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if path in self._kept:
-                self.move_aside([path], "it has other tensors than the new save")
-            else:
-                path.unlink(missing_ok=True)
-                logger.info(f"removed {path}, which the new weights replace")
 
 
 def side_files(folder: Path, staged: Path, outdated: Iterable[str]) -> list[Path]:
     """The files of an earlier tokenizer or processor, which would be read as the new model's."""
     old = side_names.found_in(folder, outdated)
     if (staged / side_names.TOKENIZER_CONFIG).exists():
-        with contextlib.suppress(SaveError, OSError):
-            ours = manifest.read(folder)  # any other may be the script's own, such as a processor's chat template
-            extras = side_names.found_in(folder, side_names.TOKENIZER_EXTRAS)
-            old += [path for path in extras if path in ours and manifest.digest(path) == ours[path]["crc32"]]
+        extras = side_names.found_in(folder, side_names.TOKENIZER_EXTRAS)
+        old += [path for path in extras if _is_ours(path, folder)]  # the script may have put a chat template there
     return [path for path in sorted(set(old)) if not (staged / path.relative_to(folder)).exists()]
 
 
-def _named_adapters(folder: Path) -> list[Path]:
-    """PEFT puts nothing else in their subfolders. A checkpoint, or a save of its own, has at least a model card."""
-    places = (config.parent for config in sorted(folder.glob(f"[!_]*/{ADAPTER_CONFIG}")))
-    usual = {ADAPTER_CONFIG, *ADAPTER_ENTRIES}
-    return [place for place in places if not place.is_symlink() and {path.name for path in place.iterdir()} <= usual]
+def _is_ours(small_file: Path, folder: Path) -> bool:
+    """Whether the folder's manifest lists the file as it is now."""
+    with contextlib.suppress(SaveError, OSError, KeyError):
+        return manifest.read(folder)[small_file]["crc32"] == manifest.digest(small_file)
+    return False
 
 
 def _agrees(new: Path, old: Path) -> bool:
     """Whether `old` has the same values in the other format, as when a script saves both, and hides none of `new`."""
-    if folders.format_of(new) == folders.format_of(old):
+    if folders.format_of(new) == folders.format_of(old) or not folders.is_weight_file(old):
         return False
     with contextlib.suppress(SaveError):
         ours, theirs = folders.read_weights(new), folders.read_weights(old)
         common = ours.keys() & theirs.keys()
         # safetensors loads first, and has one name for each tie.
-        hides = folders.format_of(old) == ".safetensors" and {ours[name] for name in common} != set(ours.values())
+        hides = {ours[name] for name in common} != set(ours.values())
         pairs = ((ours[name].read(), theirs[name].read()) for name in common)
         return bool(common) and not hides and all(first.to(second.dtype).equal(second) for first, second in pairs)
     return False
 
 
-def _covers(entries: list[Path], old: Path) -> bool:
+def _covers(new: Path, old: Path) -> bool:
     """Whether the new entry point has a tensor for each that the old one has."""
     with contextlib.suppress(SaveError):
-        return bool(entries) and folders.read_weights(old).keys() <= folders.read_weights(entries[0]).keys()
+        return folders.read_weights(old).keys() <= folders.read_weights(new).keys()
     return False

@@ -126,7 +126,9 @@ def test_a_push_removes_only_what_would_load_in_its_place(hub, workspace, tmp_pa
     lab, setup = Lab(launcher, workspace, tmp_path), SINGLE
     server.files, stay = dict.fromkeys(STALE + OLD_ADAPTER + OTHERS, b"old"), OTHERS
     if how == "adapter":  # whose base may be there
-        setup, how, stay = Setup("single", ranks=1, tuning="lora"), "push_to_hub", OTHERS + STALE
+        setup, how, stay = Setup("single", ranks=1, tuning="lora"), "push_to_hub", OTHERS + STALE + OLD_ADAPTER[1:]
+    else:  # the loader would take none of these. A checkpoint is one file, and the other saves have an index
+        stay += STALE[1:] if how == "checkpoints" else STALE[2:]
     lab.run(push_over_older_weights, setup, how=how)
     assert {name for name, content in server.files.items() if content == b"old"} == set(stay)
     download({name: content for name, content in server.files.items() if name not in stay}, tmp_path / "downloaded")

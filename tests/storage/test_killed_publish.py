@@ -46,10 +46,10 @@ def published(folder):
     return frozenset(item for item in snapshot(folder).items() if not item[0].startswith(("_stage", "_lock")))
 
 
-def answers(folder, base):
+def answers(folder, base, below):
     """Of each model in the folder that stock libraries load."""
     found = []
-    for place in filter(Path.is_dir, (folder, folder / "second", folder / "mine")):
+    for place in filter(Path.is_dir, (folder, *(folder / name for name in below))):
         is_adapter = (place / "adapter_config.json").exists()
         with contextlib.suppress(OSError, ValueError):
             model = transformers.AutoModelForCausalLM.from_pretrained(base if is_adapter else place)
@@ -69,16 +69,17 @@ def test_no_state_is_a_mix_and_recover_completes_each(shelf, tmp_path, monkeypat
         hfsavefix.save(build(base, version), folder, processing_class=tokenizer, **options)
 
     base, folder = shelf / "single", tmp_path / "model"
+    below = () if new == "full" else ("second", "mine")  # a full model leaves an adapter's subfolder alone
     save(old, 1)
-    before = answers(folder, base)
+    before = answers(folder, base, below)
     states = states_during(lambda: save(new, 2), folder, tmp_path, monkeypatch, hard_links=True)
-    after = answers(folder, base)
+    after = answers(folder, base, below)
     assert before and after and before.isdisjoint(after)
     gaps, sealed = 0, (state for state in states if list(state.glob("_stage*/model/hfsavefix.json")))
     for state in {published(state): state for state in sealed}.values():
-        found = answers(state, base)
+        found = answers(state, base, below)
         assert found <= before or found <= after, state
         gaps += not found
         hfsavefix.recover(state, state / "recovered")
-        assert answers(state / "recovered", base) in ([after, before] if found == before else [after]), state
+        assert answers(state / "recovered", base, below) in ([after, before] if found == before else [after]), state
     assert gaps

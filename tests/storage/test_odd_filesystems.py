@@ -35,7 +35,7 @@ def values_in(folder):
     verdict = hfsavefix.check(folder, deep=True)
     assert verdict.ok, str(verdict)
     is_sharded = Path(folder, "model.safetensors.index.json").exists()
-    files = {str(path.relative_to(folder)) for path in Path(folder).rglob("*.safetensors")}
+    files = {path.name for path in Path(folder).glob("*.safetensors")}
     assert files == (shards_named_by(folder) if is_sharded else {"model.safetensors"})
     assert not stages_in(folder)
     return torch.cat([parameter.flatten() for parameter in model.parameters()]).unique().tolist()

@@ -22,6 +22,7 @@ from hfsavefix.storage.staging import Stage
 
 NAMES = [f"layer{number}.weight" for number in range(6)]
 LAYOUTS = ("single", "2 shards", "3 shards", "bin", "2 bin shards", "adapter")
+RANK = {"adapter": 0, "single": 1, "2 shards": 2, "3 shards": 2, "bin": 3, "2 bin shards": 4}  # in the loader's order
 USERS_FILES = {"notes.txt": "mine", "checkpoint-1/model.safetensors": "a checkpoint", "model.fp16.safetensors": "mine"}
 
 
@@ -122,11 +123,14 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
 
     write(tmp_path / "clean", new, 2)
     expected = {*snapshot(tmp_path / "clean"), *USERS_FILES, "hfsavefix.json"}
-    if new == "adapter":  # it needs its base
-        write(tmp_path / "base", old, 1)
-        expected |= set(snapshot(tmp_path / "base"))
-    elif old == "adapter":  # the new model does not hold its tensors
-        expected |= {f"{stale.ASIDE}/adapter_{name}" for name in ("config.json", "model.safetensors")}
+    write(tmp_path / "old", old, 1)
+    olds = set(snapshot(tmp_path / "old"))
+    if RANK[old] < RANK[new]:  # the loader would take it
+        expected |= {f"{stale.ASIDE}/{name}" for name in olds}
+    elif new == "adapter" or ("bin" in old) != ("bin" in new):
+        expected |= olds
+    else:  # stock deletes the shards of its own format
+        expected |= {name for name in olds if "-of-" not in name}
     assert {name if hard_links else name.replace("-alt1", "") for name in snapshot(folder)} == expected
     assert all((folder / name).read_text() == text for name, text in USERS_FILES.items())
 
@@ -138,7 +142,7 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
         save(state, lambda stage: write(stage, "2 shards", 3))
         assert loaded_values(state) == {3}
         assert not staging.stages_in(state)
-        assert len([*state.glob("*-of-*"), *state.glob("*.bin*"), *state.glob("adapter*")]) == 2
+        assert len([*state.glob("model*-of-*"), *state.glob("adapter*")]) == 2
 
 
 def load_every_state(setup, base, old, new):
@@ -278,13 +282,36 @@ def test_a_replaced_file_keeps_its_mode(tmp_path, old, new):
     for path in tmp_path.iterdir():
         path.chmod(0o600)
     save(tmp_path, fill)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in staging.files_in(tmp_path)} == {0o600}
 
 
-@pytest.mark.parametrize("old", ["single", "bin", "2 bin shards"])
-def test_stale_weights_that_hold_other_tensors_are_moved_aside(tmp_path, monkeypatch, old):
+@pytest.mark.parametrize(("old", "new"), [("single", "2 shards"), ("single", "bin"), ("2 shards", "bin")])
+def test_weights_that_the_loader_prefers_are_moved_aside(tmp_path, old, new):
     write(tmp_path, old, 1)
     before = snapshot(tmp_path)
-    monkeypatch.setitem(globals(), "NAMES", NAMES[:4])
-    save(tmp_path, lambda stage: write(stage, "2 shards", 2))
+    save(tmp_path, lambda stage: write(stage, new, 2))
     assert loaded_values(tmp_path) == {2} and snapshot(tmp_path / stale.ASIDE) == before
+
+
+@pytest.mark.parametrize("old", ["bin", "2 bin shards"])
+def test_weights_that_the_loader_would_not_take_stay_and_never_load_with_the_new_config(tmp_path, monkeypatch, old):
+    def fill(stage):
+        write(stage, "single", 2)
+        (stage / "config.json").write_text('{"new": true}')
+
+    folder = tmp_path / "model"
+    write(folder, old, 1)
+    weights = {name: digest for name, digest in snapshot(folder).items() if name != "config.json"}
+    for state in states_during(lambda: save(folder, fill), folder, tmp_path, monkeypatch, hard_links=True):
+        assert loaded_values(state) in (None, {2} if "new" in (state / "config.json").read_text() else {1})
+        assert set(weights.values()) <= set(snapshot(state).values())
+    assert weights.items() <= snapshot(folder).items() and not (folder / stale.ASIDE).exists()
+
+
+def test_an_outranked_index_is_deleted_only_if_it_is_ours(tmp_path):
+    write(tmp_path / "theirs", "2 shards", 1)
+    save(tmp_path / "ours", lambda stage: write(stage, "2 shards", 1))
+    for name in ("theirs", "ours"):
+        save(tmp_path / name, lambda stage: write(stage, "single", 2))
+        assert not list((tmp_path / name).glob("*-of-*"))  # as on stock
+        assert (tmp_path / name / "model.safetensors.index.json").exists() == (name == "theirs")

@@ -158,9 +158,10 @@ def merge_into_the_adapters_folder(setup, base, how):
 def test_a_merged_model_moves_the_adapter_into_a_subfolder(lab, how):
     lab.run(merge_into_the_adapters_folder, LORA, how=how)
     saved, before = lab.folder / "saved", snapshot(lab.folder / "before")
-    adapters = {name: digest for name, digest in before.items() if name.startswith(("adapter_", "second/"))}
-    assert len(adapters) == 4 and snapshot(saved / ASIDE) == adapters
-    assert snapshot(saved).keys() & before.keys() >= {"a save of its own/adapter_model.safetensors"}
+    adapters = {name: digest for name, digest in before.items() if name.startswith("adapter_")}
+    assert len(adapters) == 2 and snapshot(saved / ASIDE) == adapters
+    for subfolder in ("second", "a save of its own"):  # the loader does not look there
+        assert snapshot(saved / subfolder) == snapshot(lab.folder / "before" / subfolder) != {}
     assert not adapters.keys() & snapshot(saved).keys() and read_json(saved / "config.json")
     lab.assert_loads_as_live(LORA, tolerance=1e-4)
     lab.assert_loads_as_live(LORA, f"saved/{ASIDE}")

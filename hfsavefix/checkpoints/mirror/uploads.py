@@ -115,8 +115,9 @@ class SaveUpload(Upload):
             self.store.remove(self._at(index))
         self._send([*(name for name in self.files if name not in (*entries, *manifests)), *entries])
         ours = set(self.store.read(self._at(MANIFEST)).get("files", ())) if MANIFEST in held else set()
-        for name in shadows.matching(held.keys() - self.files.keys(), shadows.replaced_by(self.files)):
-            if (self.source / name).exists():  # the save has found that it agrees
+        replaced = {*shadows.preferred_to(self.files), *(name for name in ours if folders.is_weight_file(Path(name)))}
+        for name in sorted(replaced & held.keys() - self.files.keys()):
+            if (self.source / name).exists():  # the save has left it
                 continue
             if name not in ours:
                 self.store.copy(self._at(name), self._at(f"{stale.ASIDE}/{name}"))
