@@ -59,7 +59,7 @@ SELECTED = {
         "beside_stock": "",
         "proofs": "not three",
         "unfrozen": "single or fsdp1 or views or filtered",
-        "against_the_base": "",
+        "absent": "",
         "merged_model": "",
         "save_pretrained": "merges_rightly",
         "merge": "equals_pefts",

@@ -31,7 +31,7 @@ def apply(
     skip: Iterable[str] = (),
     strict: bool = False,
     dtype: str | torch.dtype | None = None,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
     timeout: float | None = None,
     save_at_end: bool = False,
     writers: int | None = None,
@@ -42,9 +42,10 @@ def apply(
 
     Args:
         skip: ids of fixes to leave off.
-        strict: raise `SaveError`, in place of a warning, if the installed code is not known to this release.
+        strict: raise `SaveError`, in place of a warning, if the installed code is not known to this release. A bug
+            in hfsavefix then raises too.
         dtype: "bfloat16", "float16" or "float32" to cast floating weights on the way out. Checkpoints are not cast.
-        max_shard_size: the size at which a new weight file is started.
+        max_shard_size: the size at which a new weight file is started. None means upstream's, or 5GB if sharded.
         timeout: seconds to wait for the other ranks to call `save_model`. None means `args.ddp_timeout`.
         save_at_end: also save to `args.output_dir` when `train()` ends.
         writers: how many ranks write a sharded model's files. None means one on each node that sees the folder.
@@ -80,7 +81,7 @@ def save(
     path: str | os.PathLike[str] | None = None,
     *,
     dtype: str | torch.dtype | None = None,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
     timeout: float | None = None,
     merge_lora: bool = False,
     processing_class: object = None,
@@ -129,7 +130,7 @@ def recover(
     dtype: str | torch.dtype | None = None,
     *,
     overwrite: bool = False,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
     merge_lora: bool = False,
     best: bool = False,
 ) -> Path:

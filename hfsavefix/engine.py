@@ -15,17 +15,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix import context, proving, roles, routes
-from hfsavefix.backends import rescue
+from hfsavefix import bugs, context, proving, roles, routes
+from hfsavefix.backends import offloaded, rescue
+from hfsavefix.background import Worker
 from hfsavefix.context import Kind
-from hfsavefix.errors import DiskError, SaveError, describe, some
+from hfsavefix.errors import DiskError, SaveError, describe, relayed, some
 from hfsavefix.job import SaveJob
 from hfsavefix.log import logger
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.plan import base_settings
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
 from hfsavefix.routes import Save
-from hfsavefix.storage import publish
+from hfsavefix.storage import disk, publish, verify
 from hfsavefix.storage.staging import Stage
 from hfsavefix.storage.verify import Written
 
@@ -66,6 +67,8 @@ def reported(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if bugs.is_theirs(error) and (isinstance(error, SaveError) or not disk.has_failed(error, folder)):
+            raise
         cause: BaseException = error
         while isinstance(cause, SaveError) and cause.__cause__:
             cause = cause.__cause__
@@ -73,7 +76,7 @@ def reported(folder: Path) -> Iterator[None]:
         message = f"{_PREAMBLE} {folder}: {describe(error).rstrip('.')}. The model in memory is intact.{retry}"
         if str(error).startswith(_PREAMBLE):  # an override's own call of a writer has said it all
             message = str(error)
-        raise (DiskError if isinstance(cause, OSError) else SaveError)(message) from error
+        raise relayed((DiskError if isinstance(cause, OSError) else SaveError)(message)) from error
 
 
 def _run_or_rescue(job: SaveJob, session: Session) -> list[str]:
@@ -84,7 +87,7 @@ def _run_or_rescue(job: SaveJob, session: Session) -> list[str]:
         if not job.claim.is_split or job.exporter.given is not None:
             raise
         outcome = rescue.attempt(job.claim, [job.options.rescue_in or job.folder, job.folder], job.step, session)
-        raise SaveError(f"{str(error).rstrip('.')}. {outcome}".strip()) from error
+        raise relayed(SaveError(f"{str(error).rstrip('.')}. {outcome}".strip())) from error
 
 
 def _run(job: SaveJob, session: Session) -> list[str]:
@@ -92,13 +95,13 @@ def _run(job: SaveJob, session: Session) -> list[str]:
     started = time.perf_counter()
     job = proving.proven(job, session)
     with roles.elected(job, session) as (elected, place):
-        save = Save(job, session, elected, place)
         chosen = session.tell("route", routes.choose(job), elected.coordinator)
-        written = next(filter(None, (routes.BY_NAME[name](save) for name in chosen)))
+        save, written = routes.first_that_serves(chosen, Save(job, session, elected, place))
         size = _publish(save, written)
         left_out = session.step("left out", place.left_out or None, _each_once)
     if size is not None:
-        _report(save, written, size, time.perf_counter() - started)
+        with bugs.optional("report the save"):
+            _report(save, written, size, time.perf_counter() - started)
     return left_out
 
 
@@ -112,14 +115,28 @@ def _publish(save: Save, written: Written) -> int | None:
     has_files = written.specs or save.session.rank == save.roles.coordinator  # upstream may write on one node only
     publishes = save.publishes and has_files and not job.exporter.only_reads
     if publishes and isinstance(place, Stage):
-        base = job.base_record or base_settings.record(save.inventory.twin, save.inventory.has_another_base)
-        size = publish.seal(place, written.digests, job.step, _read_from(job), base)
+        size = _seal(save, place, written)
     save.session.wait("sealed")  # so every publisher has a verified, durable copy before any is published
     if publishes and isinstance(place, Stage):
         job.exporter.before_publishing()
         publish.publish(place, written.is_partial, job.exporter.spared)
     elif publishes and not isinstance(place, Stage):
         size = place.finish(job.step, written.is_partial, job.exporter.spared)
+    return size
+
+
+def _seal(save: Save, stage: Stage, written: Written) -> int:
+    job, base = save.job, save.job.base_record
+    if job.claim.model is not None:
+        offloaded.require_sources_kept(job.claim.model, stage.folder, stage.path)
+    if base is None:
+        with bugs.optional("record the adapter's base"):
+            base = base_settings.record(save.inventory.twin, job.claim.model)
+    with Worker() as worker:  # while the disk syncs
+        non_finite = worker.submit(verify.non_finite, written.unread)
+        size = publish.seal(stage, written.digests, job.step, _read_from(job), base)
+    with bugs.optional("look for NaN in the saved weights"):
+        written.non_finite += non_finite.result()
     return size
 
 

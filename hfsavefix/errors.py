@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class SaveError(RuntimeError):
     """A complete model could not be written or read. The message gives the cause and the remedy."""
 
+    is_relayed = False
+
 
 class DiskError(SaveError, OSError):
     """The cause is an `OSError`, which is what a script catches on stock."""
@@ -13,6 +15,23 @@ class DiskError(SaveError, OSError):
 
 class UnknownFormatError(SaveError):
     """hfsavefix cannot read a file, which may well be sound."""
+
+
+def relayed(error: SaveError) -> SaveError:
+    """Marks an error that only passes on its `__cause__`, to the other ranks or with more words."""
+    error.is_relayed = True
+    return error
+
+
+def origin(error: BaseException) -> BaseException:
+    """Returns the error that was first raised."""
+    while isinstance(error, SaveError) and error.is_relayed and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def is_from_the_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) or "(os error " in str(error)  # as safetensors and tokenizers word it
 
 
 def describe(error: BaseException) -> str:

@@ -28,6 +28,7 @@ class Exporter:
     call = "hfsavefix.save()"  # ranks meet only if they have made the same one
     may_write = True  # on this rank
     is_collective = False  # the ranks meet even if the model is not sharded
+    saves_plain_models = False  # `save_live` writes an unsharded model rightly, and waits for no other rank
     is_streamable = True  # it would write plain safetensors, so the engine may write the weights in its place
     is_override = False  # it runs other people's code, which gets the real folder
     wants_base = False  # it may read the frozen base of an adapter

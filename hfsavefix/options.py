@@ -15,7 +15,7 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**
 
 class Options(NamedTuple):
     dtype: str | None = None
-    max_shard_bytes: int = 5 * 10**9
+    max_shard_bytes: int | None = None
     timeout: float | None = None
     save_at_end: bool = False
     writers: int | None = None
@@ -32,7 +32,7 @@ class Options(NamedTuple):
 
 def parse(
     dtype: object = None,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
     timeout: float | None = None,
     save_at_end: bool = False,
     writers: int | None = None,
@@ -42,10 +42,7 @@ def parse(
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype_name not in (None, *DTYPES):
         raise ValueError(f"dtype={dtype!r} is not supported. Use None to keep the model's, or {', '.join(DTYPES)}.")
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", str(max_shard_size).strip().upper())
-    max_shard_bytes = int(float(size[1]) * _UNITS.get(size[2], 0)) if size else 0
-    if max_shard_bytes < 1:
-        raise ValueError(f"max_shard_size={max_shard_size!r} is not a size. Use a number of bytes, '500MB' or '5GB'.")
+    max_shard_bytes = None if max_shard_size is None else _bytes(max_shard_size)
     if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
         raise ValueError(f"timeout={timeout!r} is not a positive number of seconds. Use None for args.ddp_timeout.")
     for name, value in (("save_at_end", save_at_end), ("auto_resume", auto_resume)):
@@ -55,6 +52,14 @@ def parse(
         raise ValueError(f"writers={writers!r} is not a positive whole number. Use None for one on each node.")
     chosen = Options(dtype_name, max_shard_bytes, timeout, save_at_end, writers)
     return chosen._replace(auto_resume=auto_resume, mirror=None if mirror is None else _mirror(mirror))
+
+
+def _bytes(max_shard_size: int | str) -> int:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", str(max_shard_size).strip().upper())
+    count = int(float(size[1]) * _UNITS.get(size[2], 0)) if size else 0
+    if count < 1:
+        raise ValueError(f"max_shard_size={max_shard_size!r} is not a size. Use a number of bytes, '500MB' or '5GB'.")
+    return count
 
 
 def _mirror(given: object) -> str:

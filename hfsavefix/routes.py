@@ -1,8 +1,9 @@
-"""The three ways in which weights reach a folder. Each runs on all ranks, and returns None on all if it cannot serve.
+"""The four ways in which weights reach a folder. Each runs on all ranks, and returns None on all if it cannot serve.
 
+live       upstream saves an unsharded model as it is, and the result is checked
 streamed   upstream writes the side files; we write the weights, a batch at a time
 gathered   the publishers get whole tensors, and hand upstream's writer a twin that holds them
-upstream   upstream saves the live model, and the result is checked
+upstream   upstream saves a model that only it, or that it too, can put together, and the result is checked
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ import contextlib
 import dataclasses
 import functools
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from torch import nn
 
+from hfsavefix import bugs
 from hfsavefix import roles as all_roles
 from hfsavefix.backends import fsdp1, offloaded, whole
 from hfsavefix.errors import SaveError
@@ -24,9 +26,11 @@ from hfsavefix.formats.fingerprints import FIXED, UNKNOWN
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.job import Place, SaveJob
 from hfsavefix.model import fetching, schedule, wrappers
+from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
+from hfsavefix.model.stand_ins import configs
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.plan import against_the_base, assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
+from hfsavefix.plan import absent, assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
 from hfsavefix.plan.planning import Files, Plan, Share
 from hfsavefix.ranks.session import Session
 from hfsavefix.roles import Roles
@@ -47,6 +51,7 @@ class Save:
     session: Session
     roles: Roles
     place: Place
+    is_live: bool = False  # upstream writes the model itself, so no twin is made
 
     @property
     def publishes(self) -> bool:
@@ -55,13 +60,26 @@ class Save:
     @functools.cached_property
     def inventory(self) -> Inventory:
         source = self.job.source
-        listed = source if isinstance(source, Inventory) else self.job.claim.inventory(source)
-        if listed is not source and listed.placeholders:
-            raise verify.refuse(listed.placeholders)
-        if listed is not source and self.job.options.merge_lora:
-            return merging.merged(listed)
-        unfrozen.ask_the_optimizer(listed, self.job.optimizer)
-        return against_the_base.marked(listed) if self.publishes else listed
+        if isinstance(source, Inventory):
+            listed = source
+        else:
+            listed = inventories.as_it_is(wrappers.bare(source)) if self.is_live else self.job.claim.inventory(source)
+            if listed.placeholders:
+                raise verify.refuse(listed.placeholders)
+            if self.job.options.merge_lora:
+                return merging.merged(listed)
+        if wrappers.has_adapter(listed.twin) and listed.stand_ins and not self.is_live:
+            unfrozen.mark(listed, self.changed_in_the_base(listed))
+        return listed
+
+    def changed_in_the_base(self, inventory: Inventory) -> set[str]:
+        """Returns the parameters under an adapter that a load of its base would not give back."""
+        assert inventory.twin is not None
+        changed = unfrozen.trained(inventory, self.job.optimizer)
+        if self.publishes:
+            with bugs.optional("look for weights that the adapter's base lacks"):
+                changed |= unfrozen.names_of(inventory.twin, absent.from_the_base(inventory.twin))
+        return changed
 
 
 def choose(job: SaveJob) -> list[str]:
@@ -73,12 +91,49 @@ def choose(job: SaveJob) -> list[str]:
             raise SaveError(f"hfsavefix does not handle {job.claim.unclaimed.way}. {merging.OFFLINE}")
     if job.claim.unclaimed:
         return ["upstream"]
+    is_streamable = exporter.is_streamable and not exporter.is_override and exporter.given is None
+    ours = ["streamed", "gathered"] if is_streamable else ["gathered"]
+    if _is_for_upstream(job):
+        return ["live"] if exporter.is_override else ["live", *ours]
     if exporter.is_override or exporter.given is not None:
-        return ["gathered"]
-    ours = ["streamed", "gathered"] if exporter.is_streamable else ["gathered"]
+        return ours
     # On a sharded model, unknown code may hang or exhaust memory.
     is_trusted = exporter.verdict == FIXED or (exporter.verdict == UNKNOWN and not job.claim.is_split)
     return ["upstream", *ours] if is_trusted and not (options.dtype or options.merge_lora) else ours
+
+
+def _is_for_upstream(job: SaveJob) -> bool:
+    """True for an unsharded model, unless an option needs our writer."""
+    exporter, options, model = job.exporter, job.options, job.source
+    if not (isinstance(model, nn.Module) and exporter.saves_plain_models and job.claim.is_plain):
+        return False
+    can_be_resized = exporter.is_streamable and not exporter.is_override and planning.is_ordinary(wrappers.bare(model))
+    return not (options.dtype or options.merge_lora or (options.max_shard_bytes and can_be_resized))
+
+
+def live(save: Save) -> Written | None:
+    """Needs no other rank. If upstream fails, or leaves out a part, the routes that follow may get round the cause."""
+    exporter, inventory = save.job.exporter, save.inventory
+    try:
+        exporter.save_live(save.place)
+    except Exception as error:
+        is_final = exporter.is_override or not save.publishes or disk.has_failed(error, save.place.folder)
+        if is_final or bugs.is_a_bug(error):
+            raise
+        return None
+    if not save.publishes:
+        return Written()
+    if exporter.is_override:
+        return _inspect(save)
+    if wrappers.has_adapter(inventory.twin):
+        wanted = unfrozen.names(inventory.twin, exporter.with_embeddings, save.changed_in_the_base(inventory))
+        values = inventory.stand_ins if exporter.callers_state is None else exporter.callers_state
+        unfrozen.add_to_the_adapters(save.place.path, inventory.twin, wanted, values)
+    with contextlib.suppress(SaveError):
+        written = _inspect(save)
+        if written.specs and (exporter.given is not None or completeness.holds_the_plain_model(inventory, written)):
+            return written
+    return None
 
 
 def streamed(save: Save) -> Written | None:
@@ -101,6 +156,7 @@ def streamed(save: Save) -> Written | None:
         if session.rank in roles.writers and names is not None:
             plan = planning.streamed(inventory, job.options, job.exporter.file_name, names, len(roles.writers))
 
+    _pass_on_settings(save, inventory.twin)
     plan, reports = plan or Plan(), []
     with _transfer(save, plan, inventory, roles.writers) as (share, outputs):
         if share.files and not job.exporter.only_reads:
@@ -153,10 +209,23 @@ def gathered(save: Save) -> Written:
             _add_the_unfrozen(save, twin, state)
     elif exporter.is_override:
         exporter.stand_by(save.place, save.inventory.filled({}) if save.job.claim.is_split else None)
+    _pass_on_settings(save, twin)
     del twin, state
     if exporter.is_override:
         save.session.wait("overridden")
     return _inspect(save) if save.publishes else Written()
+
+
+def _pass_on_settings(save: Save, twin: nn.Module | None) -> None:
+    """Collective. Sets on the live configs what the writer has set on the twin's, as stock's own save does."""
+    model, settings = save.job.claim.model, {}
+    if model is None or save.job.options.merge_lora:
+        return
+    if twin is not None and save.session.rank == save.roles.coordinator:
+        with bugs.optional("read what the save has set in the config"):
+            settings = configs.differences(twin, wrappers.bare(model))
+    for attribute, values in save.session.tell("settings", settings, save.roles.coordinator).items():
+        vars(getattr(wrappers.bare(model), attribute)).update(values)
 
 
 def _add_the_unfrozen(save: Save, twin: nn.Module, state: Tensors | None) -> None:
@@ -183,7 +252,8 @@ def _gather(save: Save) -> tuple[nn.Module | None, Tensors | None]:
         values = {given[name]: tensor for name, tensor in tensors.items()}
         return inventory.sharing, {name: values[weight] for name, weight in given.items()}
     twin, state = inventory.with_state(tensors) if share.steps else (inventory.sharing, None)
-    return (live if (live := _live_for_an_override(job, inventory)) is not None else twin), state
+    itself = _live_for_an_override(job, inventory)
+    return (twin if itself is None else itself), state
 
 
 def _live_for_an_override(job: SaveJob, inventory: Inventory) -> nn.Module | None:
@@ -213,8 +283,8 @@ def upstream(save: Save) -> Written | None:
     has_finished = True
     try:
         save.job.exporter.save_live(place)
-    except Exception:
-        if unclaimed:
+    except Exception as error:
+        if unclaimed or bugs.is_a_bug(error):
             raise
         has_finished = False  # if the cause lasts, the next route reports it
     save.session.wait("upstream")
@@ -256,6 +326,11 @@ def _finish_config(save: Save, specs: Mapping[str, Spec]) -> None:
     dtypes.align_config(folder, inventory.twin, specs.values(), save.job.options.dtype)
 
 
-BY_NAME: dict[str, Callable[[Save], Written | None]] = {
-    route.__name__: route for route in (streamed, gathered, upstream)
-}
+def first_that_serves(chosen: list[str], save: Save) -> tuple[Save, Written]:
+    """Tries the routes in turn. Returns the save as the one that has served saw it, and what that has written."""
+    by_name = {route.__name__: route for route in (live, streamed, gathered, upstream)}
+    for name in chosen:
+        attempt = dataclasses.replace(save, is_live=True) if name == "live" else save
+        if written := by_name[name](attempt):
+            return attempt, written
+    raise AssertionError("the last route always serves")

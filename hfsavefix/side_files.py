@@ -89,7 +89,7 @@ def _write(
     attempt: Callable[[list[Obstacle]], object], look: Callable[[], list[Obstacle]], twin: Any, place: Place
 ) -> None:
     try:
-        _stage_the_model_card(twin, place)
+        stage_the_model_card(twin, place)
         attempt([])
         return
     except Exception as error:
@@ -100,7 +100,7 @@ def _write(
     for obstacle in found:
         _note(obstacle, place)
         vars(twin).update(obstacle.for_twin)
-    _stage_the_model_card(twin, place)
+    stage_the_model_card(twin, place)
     attempt(found)
 
 
@@ -118,7 +118,7 @@ def _note(obstacle: Obstacle, place: Place) -> None:
     place.left_out.append(f"{message} Mend that, and call its save_pretrained() on that folder.")
 
 
-def _stage_the_model_card(twin: nn.Module, place: Place) -> None:
+def stage_the_model_card(twin: nn.Module, place: Place) -> None:
     """PEFT edits the card that it finds, so the card is part of the save."""
     if isinstance(place, Stage) and wrappers.is_a(wrappers.bare(twin), "peft", "PeftModel"):
         with contextlib.suppress(FileNotFoundError):

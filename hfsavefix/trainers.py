@@ -106,6 +106,15 @@ def model_of(trainer: Trainer) -> nn.Module:
     return engine if engine is not None and wrappers.bare(engine) is wrappers.bare(model) else model
 
 
+def saves_its_model_as_it_is(trainer: Trainer) -> bool:
+    """True if upstream's `save_model` hands the bare `trainer.model` to `_save`, and gathers nothing."""
+    if on_xla() or trainer.is_fsdp_enabled or zero_settings(trainer).get("stage") == 3:
+        return False
+    model: Any = trainer.model
+    has_its_engine = model_of(trainer) is trainer.deepspeed
+    return wrappers.bare(model) is model and (has_its_engine or not trainer.is_deepspeed_enabled)
+
+
 def has_stock_writer(trainer: Trainer) -> bool:
     return planning.is_code_of(trainer, "_save", "transformers.trainer")
 

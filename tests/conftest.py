@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from hfsavefix.selftest.launcher import NO_CLOUD, Launcher
+from hfsavefix.selftest.launcher import NO_CLOUD
 
 os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
-from support import Lab, LabWithoutShim, diffs, snapshot, stores  # noqa: E402
+from support import BUG, Lab, LabWithoutShim, LauncherWithoutBugs, diffs, snapshot, stores  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -23,8 +23,18 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def launcher():
-    with contextlib.closing(Launcher(preload=["pytest", "peft.tuners.lora.bnb"])) as shared:
+    with contextlib.closing(LauncherWithoutBugs(preload=["pytest", "peft.tuners.lora.bnb"])) as shared:
         yield shared
+
+
+@pytest.fixture(autouse=True)
+def no_bug_is_survived(monkeypatch):
+    """hfsavefix goes on after a bug of its own, with a warning. That must not hide the bug from a test."""
+    from hfsavefix import bugs
+
+    monkeypatch.setattr(bugs, "_reported", set())
+    yield
+    assert not bugs._reported, f"{BUG} at these lines"
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from hfsavefix import backends
-from hfsavefix.backends import fsdp1, whole
+from hfsavefix.backends import fsdp1, state_dicts, whole
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
@@ -38,6 +39,16 @@ class Claim:
         """Whether a save takes every rank."""
         marked = self.unclaimed is not None and self.unclaimed.is_split
         return marked or self.error is not None or any(weight.is_split for weight in self.weights.values())
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """True if upstream's writer can have the bare model as it is: whole, with no wrapper inside, and off XLA."""
+        if self.model is None or self.unclaimed or self.error or self.weights:
+            return False
+        model = wrappers.bare(self.model)
+        tensors = (*model.parameters(), *model.buffers())
+        needs_copies = any(tensor.device.type == "xla" or state_dicts.is_miswritten(tensor) for tensor in tensors)
+        return not (needs_copies or twin.is_twin(model) or wrappers.has_wrappers(model))
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         if self.model is None or not self.weights:

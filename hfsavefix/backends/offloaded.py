@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hfsavefix.backends import whole
+from hfsavefix.errors import SaveError
+from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.tensors import Claims, Taken, Weight
 
@@ -32,6 +34,26 @@ def claim(model: nn.Module) -> Taken | None:
                         claims[id(module), name] = weights.setdefault(id(tensor), weight)
     is_quantized = any(vars(module).get("hf_quantizer") for module in model.modules())  # its scales lie elsewhere
     return Taken(claims) if claims and not is_quantized else None
+
+
+def sources_in(model: nn.Module, folder: Path) -> dict[Path, set[str]]:
+    """Returns the folder's files from which the model still reads its offloaded layers, with the tensors' names."""
+    hooks = (vars(module).get("_hf_hook") for module in model.modules())
+    maps = (getattr(each, "weights_map", None) for hook in hooks for each in getattr(hook, "hooks", [hook]))
+    indexes = (getattr(getattr(each, "dataset", each), "index", None) for each in maps)
+    names: dict[str, set[str]] = {}
+    for index in {id(each): each for each in indexes if isinstance(each, dict)}.values():
+        for name, entry in index.items():
+            if entry.get("safetensors_file"):
+                names.setdefault(entry["safetensors_file"], set()).add(entry.get("weight_name", name))
+    return {Path(file): names[file] for file in names if Path(file).parent.resolve() == folder.resolve()}
+
+
+def require_sources_kept(model: nn.Module, folder: Path, staged: Path) -> None:
+    """Raises unless each of those files is replaced by one that holds the same tensors, or the save is an adapter."""
+    for file, names in sources_in(model, folder).items() if folders.present(staged, folders.MODEL_ENTRIES) else ():
+        if not (staged / file.name).is_file() or not names <= folders.read_weights(staged / file.name).keys():
+            raise SaveError(f"the model reads its offloaded layers from {file}, which this save would take away")
 
 
 def _read(offloaded: Any, name: str, is_wanted: bool) -> torch.Tensor:

@@ -58,24 +58,32 @@ def _is_a_shard(value: Any, weight: Weight | None) -> bool:
     return weight is not None and own not in (None, weight.spec.shape) and getattr(value, "shape", None) == own
 
 
-def safe_to_write(model: nn.Module, state: Mapping | None) -> dict | None:
-    """With copies of the tensors that upstream's writer would get wrong. None if there are none."""
+def is_miswritten(value: object) -> bool:
+    """True for a tensor that upstream's writer would get wrong."""
+    if not torch.is_tensor(value) or nn.parameter.is_lazy(value):
+        return False
     # Until 4.40, it takes all views of one buffer for ties, and ZeRO-1/2 keeps the parameters in one.
     confuses_views = not hasattr(transformers.modeling_utils, "_find_disjoint")
+    return has_pending_sign(value) or (confuses_views and is_view(value))
 
-    def is_unsafe(value: object) -> bool:
-        return torch.is_tensor(value) and (has_pending_sign(value) or (confuses_views and is_view(value)))
 
-    if not any(map(is_unsafe, (*model.parameters(), *model.buffers()) if state is None else state.values())):
+def safe_to_write(model: nn.Module, state: Mapping | None) -> dict | None:
+    """With copies of the tensors that upstream's writer would get wrong. None if there are none."""
+    if not any(map(is_miswritten, (*model.parameters(), *model.buffers()) if state is None else state.values())):
         return None
     safe, copies = dict(model.state_dict() if state is None else state), {}
     for name, value in safe.items():
-        if is_unsafe(value):
+        if is_miswritten(value):
             memory = value.data_ptr(), value.shape, value.stride(), value.is_conj(), value.is_neg()  # equal for a tie
             if memory not in copies:
                 copies[memory] = value.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
             safe[name] = copies[memory]
     return safe
+
+
+def for_one_attempt(model: nn.Module, state: Mapping) -> dict:
+    """Returns a dict for upstream's writer. transformers 5 empties it, and another route may need the caller's."""
+    return safe_to_write(model, state) or dict(state)
 
 
 def is_the_models_own(inventory: Inventory, state: Mapping) -> bool:

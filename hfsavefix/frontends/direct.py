@@ -10,12 +10,14 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import context, engine, side_files, trainers
+from hfsavefix import bugs, context, engine, side_files, trainers
 from hfsavefix.backends import claiming, state_dicts
+from hfsavefix.backends.claiming import Claim
 from hfsavefix.context import Folder, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.job import Exporter, FilesExporter, Place, SaveJob
 from hfsavefix.log import logger
+from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
@@ -31,6 +33,14 @@ class _DirectExporter(Exporter):
         self._upstream, self._trainer, self._folder, self.callers_state = upstream, trainer, folder, state
         self.is_override = not planning.saves_as_stock(wrappers.bare(trainers.model_of(trainer)))
         self.is_streamable, self.spared = False, context.current().written()
+        self.saves_plain_models = not wrappers.has_wrappers(trainer.model)  # type: ignore[arg-type]
+
+    def save_live(self, place: Place) -> None:
+        model, state = trainers.model_of(self._trainer), self.callers_state
+        state = None if state is None else state_dicts.for_one_attempt(model, state)
+        side_files.stage_the_model_card(model, place)
+        with side_files.writing(self, place, self._folder, self._trainer) as folder, bugs.theirs():
+            self._upstream(self._trainer, folder, state)
 
     def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
         def save(trainer: Trainer) -> None:
@@ -64,7 +74,8 @@ def save(
     if claim.unclaimed or (claim.is_split and trainers.is_cut_by_transformers(trainer.model)):
         return upstream(trainer, output_dir, state)  # every rank goes on to `save_pretrained`, where they meet
 
-    inventory, step = claim.inventory(model), trainer.state.global_step
+    inventory = inventories.as_it_is(wrappers.bare(model)) if claim.is_plain else claim.inventory(model)
+    step = trainer.state.global_step
     # From 5.23 the ranks that do not write have returned by now.
     may_gather = not all_ranks_enter_save or trainer.args.world_size == 1 or trainer.args.save_on_each_node
     instead = state_dicts.not_weights(inventory, state, may_gather)
@@ -72,13 +83,15 @@ def save(
         exporter = _DirectExporter(upstream, trainer, folder, state)
         if state is None and not claim.is_split:  # the engine reads them now, and copies ZeRO-2's views
             now.require_current()
-            return engine.save(SaveJob(inventory, path, Options(), exporter, claim, step, trainer.optimizer))
+            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, trainer.optimizer))
         exporter.given = {}
+        if claim.is_plain:
+            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, trainer.optimizer))
         if exporter.is_override and claim.is_split and state:  # the override may look at the model, too
             shapes = inventory.shapes
             whole = {name: value for name, value in state.items() if name in shapes and value.shape == shapes[name]}
             inventory = dataclasses.replace(inventory, live=inventory.filled(whole))
-        return engine.save(SaveJob(inventory, path, Options(), exporter, step=step, optimizer=trainer.optimizer))
+        return engine.save(SaveJob(inventory, path, Options(), exporter, Claim(model), step, trainer.optimizer))
     if saved_at_end is None:
         raise SaveError(
             f"Could not save to {path}: _save() was given {instead}. The folder is untouched. "

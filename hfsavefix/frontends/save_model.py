@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine, side_files, trainers
+from hfsavefix import bugs, engine, side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.context import Folder
 from hfsavefix.errors import SaveError
@@ -49,6 +49,7 @@ class TrainerExporter(Exporter):
         self.may_write = trainers.may_write(trainer)
         self.is_streamable = getattr(args, "save_safetensors", True)
         self.is_override = trainers.has_an_override(trainer)
+        self.saves_plain_models = trainers.saves_its_model_as_it_is(trainer)
         self.wants_base = not trainers.has_stock_writer(trainer) and trainers.stock_gathers(trainer)
         # Under FSDP a node other than the first may hold no weights yet. On XLA upstream's save has a rendezvous.
         is_on_each_node = trainer.is_fsdp_enabled and args.save_on_each_node
@@ -58,7 +59,7 @@ class TrainerExporter(Exporter):
     def write(self, place: Place, twin: nn.Module | None, state: Tensors | None) -> None:
         def save(trainer: Trainer, **more: object) -> None:
             # transformers 5 empties the dict that it is given, and this may be tried twice.
-            with side_files.writing(self, place, self._folder, trainer, **more) as folder:
+            with side_files.writing(self, place, self._folder, trainer, **more) as folder, bugs.theirs():
                 trainer._save(folder) if state is None else trainer._save(folder, state_dict=dict(state))
 
         if not self.is_override:
@@ -94,8 +95,9 @@ class TrainerExporter(Exporter):
                 raise
 
     def save_live(self, place: Place) -> None:
-        with copy_of(self._trainer) as trainer, side_files.writing(self, place, self._folder, trainer) as folder:
-            self._call.upstream(trainer, folder)
+        side_files.stage_the_model_card(trainers.model_of(self._trainer), place)
+        with side_files.writing(self, place, self._folder, self._trainer) as folder, bugs.theirs():
+            self._call.upstream(self._trainer, folder)
 
     def before_publishing(self) -> None:
         if self.waits_for_push and hasattr(self._trainer, "_finish_current_push"):
@@ -164,5 +166,5 @@ def push(trainer: Trainer, exported: Folder, export: Callable[[Folder], object])
             export(folder)
 
     revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
-    with copy_of(trainer, save_model=save_model) as clone:
+    with copy_of(trainer, save_model=save_model) as clone, bugs.theirs():
         clone.push_to_hub(commit_message="Model save", **revision)  # type: ignore[arg-type]

@@ -11,18 +11,19 @@ from torch import nn
 
 from hfsavefix import context, engine, side_files, trainers
 from hfsavefix import options as all_options
-from hfsavefix.backends import claiming, state_dicts, xla
+from hfsavefix.backends import claiming, offloaded, state_dicts, xla
 from hfsavefix.backends.claiming import Claim
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.plan import planning
+from hfsavefix.plan import base_settings, planning
 from hfsavefix.ranks import finding
 from hfsavefix.ranks.session import Session
 from hfsavefix.storage.in_place import InPlace
@@ -39,7 +40,7 @@ _trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 class _PretrainedExporter(Exporter):
     """Upstream's `save_pretrained`, with the caller's arguments."""
 
-    call = "save_pretrained()"
+    call, saves_plain_models = "save_pretrained()", True
 
     def __init__(self, upstream: Callable, model: Any, folder: Folder, arguments: Mapping[str, Any]) -> None:
         self._upstream, self._model, self._folder, self._arguments = upstream, model, folder, arguments
@@ -70,8 +71,12 @@ class _PretrainedExporter(Exporter):
             side_files.write_model(twin, place, save)
 
     def save_live(self, place: Place) -> None:
+        arguments = dict(self._arguments)
+        if self.callers_state is not None:
+            arguments["state_dict"] = state_dicts.for_one_attempt(self._model, self.callers_state)
+        side_files.stage_the_model_card(self._model, place)
         with side_files.writing(self, place, self._folder) as folder:
-            self._upstream(self._model, folder, **self._arguments)
+            self._upstream(self._model, folder, **arguments)
 
 
 def _has_a_say(model: nn.Module) -> bool:
@@ -92,6 +97,7 @@ def note_training(model: nn.Module, trainer: object = None) -> None:
             _fully_tuned.pop(id(module), None)
     else:
         _fully_tuned[id(model)] = model
+        base_settings.note_changed(model)
 
 
 def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mapping[str, Any], options: Options) -> bool:
@@ -109,6 +115,8 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     size = arguments.get("max_shard_size")
     limit = all_options.parse(max_shard_size=size).max_shard_bytes if size and claim.is_split else None
     options = options._replace(dtype=None, max_shard_bytes=limit or options.max_shard_bytes)
+    if not claim.is_split:  # upstream writes it, by its own arguments
+        options = options._replace(max_shard_bytes=None)
     exporter = _PretrainedExporter(upstream, model, folder, arguments)
     job = SaveJob(model, Path(folder).absolute(), options, exporter, claim, optimizer=_optimizer_of(model))
     if now.kind is Kind.OVERRIDE:
@@ -118,6 +126,10 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     is_beyond_us = claim.unclaimed or claim.error
     if not (claim.is_split or is_beyond_us) and _is_an_adapter(job):
         return _save_an_adapter(job)
+    if claim.backend is offloaded and exporter.may_write and offloaded.sources_in(model, job.folder):
+        exporter.verdict = FIXED  # upstream writes, but into a stage
+        engine.save(job)
+        return True
     if not claim.is_split or (is_beyond_us and state is not None):
         return _save_as_on_stock(upstream, job, folder, arguments)
     if is_beyond_us:
@@ -160,9 +172,7 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
         return copies is not None
     with InPlace(job.folder) as place:
         upstream(job.source, folder, **arguments)
-    pickles = [*folders.present(job.folder, folders.MODEL_ENTRIES[2:]), *job.folder.glob("pytorch_model-*")]
-    is_safetensors = any(folders.format_of(entry) == ".safetensors" for entry in place.entry_points())
-    place.finish(None, is_partial, [*job.exporter.spared, *pickles * is_safetensors])
+    place.finish(None, is_partial, job.exporter.spared)
     return True
 
 

@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import nn
 from transformers import Trainer
 
-from hfsavefix import engine, side_files, trainers
+from hfsavefix import bugs, engine, side_files, trainers
 from hfsavefix.backends import claiming
 from hfsavefix.context import Folder
 from hfsavefix.errors import SaveError
@@ -57,8 +57,9 @@ def save_trainer(
 class _ModelExporter(Exporter):
     """The model's `save_pretrained`, or its state dict if it has none."""
 
-    def __init__(self, model: nn.Module, folder: Folder, processor: Any, may_write: bool) -> None:
+    def __init__(self, model: nn.Module, folder: Folder, processor: Any, may_write: bool, is_plain: bool) -> None:
         self._model, self._folder, self._processor, self.may_write = wrappers.bare(model), folder, processor, may_write
+        self.saves_plain_models = is_plain and hasattr(self._model, "save_pretrained")
         self.is_override = not planning.saves_as_stock(self._model)
 
     def write(self, place: Place, twin: Any, state: Tensors | None) -> None:
@@ -71,9 +72,12 @@ class _ModelExporter(Exporter):
             self._save_processor(place, folder)
 
     def save_live(self, place: Place) -> None:
-        with side_files.writing(self, place, self._folder) as folder:
-            self._model.save_pretrained(folder)  # type: ignore[operator]
-            self._save_processor(place, folder)
+        if self.may_write or not self.saves_plain_models:  # a model that only upstream can gather takes every rank
+            side_files.stage_the_model_card(self._model, place)
+            with side_files.writing(self, place, self._folder) as folder:
+                with bugs.theirs():
+                    self._model.save_pretrained(folder)  # type: ignore[operator]
+                self._save_processor(place, folder)
 
     def _save_processor(self, place: Place, folder: Folder) -> None:
         if self._processor is not None and self.may_write:
@@ -83,5 +87,5 @@ class _ModelExporter(Exporter):
 def save_model_alone(model: nn.Module, path: Folder, options: Options, processor: object) -> None:
     claim = claiming.claim(model)
     session = save_pretrained.session_of(claim, options)
-    exporter = _ModelExporter(model, path, processor, may_write=session.rank == 0)
+    exporter = _ModelExporter(model, path, processor, may_write=session.rank == 0, is_plain=claim.is_plain)
     engine.save(SaveJob(model, Path(path).absolute(), options, exporter, claim), session)

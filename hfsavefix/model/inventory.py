@@ -38,7 +38,6 @@ class Inventory:
     live: nn.Module | None = None
     computed: dict[Weight, Computed] = field(default_factory=dict)
     base_folder: Path | None = None  # of a merged model: its base's files, whose config it keeps
-    has_another_base: bool = False  # the model under its adapter is not the one in the files that it names
 
     @property
     def sharing(self) -> nn.Module | None:
@@ -105,6 +104,20 @@ def unlisted(model: nn.Module) -> Inventory:
     return Inventory(twin=twins.build(model), live=model)
 
 
+def as_it_is(model: nn.Module) -> Inventory:
+    """Lists an unsharded model without a twin. It stands in for itself, so nothing of it may be changed."""
+    held = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    tensors = {name: tensor for name, tensor in held if not nn.parameter.is_lazy(tensor)}
+    weights = {id(tensor): Weight(Spec.of(tensor), tensor) for tensor in tensors.values()}
+    named = {name: weights[id(tensor)] for name, tensor in tensors.items()}
+    return Inventory(named, model, None, tensors, _placeholders(model, tensors), live=model)
+
+
+def _placeholders(model: nn.Module, tensors: Tensors) -> list[str]:
+    empty = (name for name, tensor in tensors.items() if tensor.shape == (0,) and name.endswith(".weight"))
+    return [name for name in empty if type(model.get_submodule(name.removesuffix(".weight"))) in _NEED_A_MATRIX]
+
+
 def take(model: nn.Module, taken: Taken) -> Inventory:
     """This rank holds whole whatever a backend has not taken."""
     whole: dict[object, Weight] = {}
@@ -128,20 +141,17 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
     twin, made = _twin(model, taken, held_whole, stand_in)
     weight_of = {id(tensor): weight for weight, tensor in made.items()}
     stand_ins: Tensors = {}
-    placeholders = []
     for path, module in twin.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and id(tensor) in weight_of:
                 stand_ins[f"{path}.{name}" if path else name] = tensor
-                if tensor.shape == (0,) and name == "weight" and type(module) in _NEED_A_MATRIX:
-                    placeholders.append(f"{path}.{name}")
     weights = {name: weight_of[id(tensor)] for name, tensor in stand_ins.items()}
     is_plain = all(w.spec.dtype in DTYPES for w in made) and all(_is_plain(w.tensor) for w in whole.values())
     is_plain = is_plain and not any(module._state_dict_pre_hooks for module in twin.modules())  # they may set values
     state = twin.state_dict(keep_vars=True) if is_plain else {}
     is_plain = is_plain and all(tensor is stand_ins.get(name) for name, tensor in state.items())
     names = list(state) if is_plain else None
-    return Inventory(weights, twin, names, stand_ins, placeholders, live=model)
+    return Inventory(weights, twin, names, stand_ins, _placeholders(twin, stand_ins), live=model)
 
 
 def _twin(

@@ -23,7 +23,6 @@ from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Taken, Tensors, Weight
 from hfsavefix.offline import adapters, recover_model
 from hfsavefix.plan import architecture, base_settings, layout, merging, untying
-from hfsavefix.plan.against_the_base import CHANGE_THE_BASE
 from hfsavefix.plan.base_settings import Settings
 from hfsavefix.plan.layout import Step
 
@@ -40,7 +39,7 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
         raise SaveError(
             f"{base} is quantized, so a merge would not be exact. Pass --base with the full-precision model."
         )
-    if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(CHANGE_THE_BASE):
+    if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(merging.CHANGE_THE_BASE):
         raise SaveError(
             f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
             "with hfsavefix.save(..., merge_lora=True), or convert the adapter to plain LoRA with PEFT."

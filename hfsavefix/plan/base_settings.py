@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import base_model
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import CONFIG
+from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 
 Settings = dict[str, Any]
@@ -22,6 +25,7 @@ _OF_THE_RUN = frozenset(
     {"transformers_version", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "architectures"}
     | {"quantization_config", "distributed_config", "compile_config"}
 )
+_changed = WeakIdKeyDictionary()  # by live model, the name that it had when its weights changed
 
 
 def base_folder(model: Any) -> Path | None:
@@ -30,7 +34,28 @@ def base_folder(model: Any) -> Path | None:
     return base_model.on_this_machine(getattr(model, "name_or_path", None), revision)
 
 
-def record(adapted: Any, has_another_base: bool) -> Settings | None:
+def note_changed(model: Any) -> None:
+    """Notes that a wrapper has seen this model merged or trained, so it differs from the files that it names."""
+    _changed[model] = getattr(model, "name_or_path", None)
+
+
+def _is_changed(model: Any) -> bool:
+    """A script that has saved the changed model may have given it that name since."""
+    is_changed = bool(_changed[model]) and _changed[model] == model.name_or_path
+    if is_changed:
+        _warn_once(model.name_or_path)
+    return is_changed
+
+
+@functools.cache
+def _warn_once(base: str) -> None:
+    logger.warning(
+        f"the adapter names {base} as its base, but the model under it has other weights. It answers as it does now "
+        "only on top of those, so keep them, or save the two as one with hfsavefix.save(..., merge_lora=True)"
+    )
+
+
+def record(adapted: Any, live: Any) -> Settings | None:
     """For the manifest of an adapter: a fingerprint of its base, and the changes to each config. See manifest.md."""
     model = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
     if not wrappers.has_adapter(adapted) or not isinstance(model, transformers.PreTrainedModel):
@@ -38,7 +63,8 @@ def record(adapted: Any, has_another_base: bool) -> Settings | None:
     base = base_folder(model)
     configs = {CONFIG: model.config, GENERATION_CONFIG: getattr(model, "generation_config", None)}
     changes = {name: _changes_to(config, base, name) for name, config in configs.items() if config is not None}
-    fingerprint = "unsaved" if has_another_base else base and base_model.fingerprint(base)
+    is_unsaved = live is not None and any(map(_is_changed, filter(_changed.__contains__, live.modules())))
+    fingerprint = "unsaved" if is_unsaved else base and base_model.fingerprint(base)
     return {"fingerprint": fingerprint, "changes": changes, "active": _active_adapters(adapted)}
 
 

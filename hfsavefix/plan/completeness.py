@@ -14,7 +14,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Mark
-from hfsavefix.plan import architecture, layout, planning, unfrozen
+from hfsavefix.plan import architecture, layout, planning, ties, unfrozen
 from hfsavefix.storage.verify import Written
 
 
@@ -28,6 +28,14 @@ def is_partial(inventory: Inventory, written: Written) -> bool:
         if isinstance(tensor, nn.Parameter) and name not in ignored and (keeps_frozen or tensor.requires_grad)
     }
     return _elements(written) < max(sum(needed.values()), 1)
+
+
+def holds_the_plain_model(inventory: Inventory, written: Written) -> bool:
+    """After upstream has saved an unsharded model. Renames and conversions keep the number of elements."""
+    if wrappers.has_adapter(inventory.twin):
+        return True
+    tied_names = ties.not_remade(inventory.twin, inventory.weights)
+    return not is_partial(inventory, written) and written.specs.keys() >= set(tied_names)
 
 
 def holds_the_model(inventory: Inventory, written: Written, folder: Path, is_plain: bool) -> bool:

@@ -22,6 +22,7 @@ from hfsavefix.model.tensors import Taken, Tensors, Weight
 from hfsavefix.plan import base_settings, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
+CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise LoRA
 _INPUT = "unmerged:"  # before the names of the tensors that go into a merge
 _PEFTS_LAYERS = ("BaseTunerLayer", "ModulesToSaveWrapper", "AuxiliaryTrainingWrapper")
 
@@ -57,13 +58,13 @@ def _is_pefts(module: nn.Module) -> bool:
     return any(wrappers.is_a(module, "peft", kind) for kind in _PEFTS_LAYERS)
 
 
-def _base_of(adapted: Any) -> Any:
+def base_of(adapted: Any) -> Any:
     return adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
 
 
 def without_the_adapter(adapted: nn.Module) -> Any:
     """A twin of the plain model, with the same tensors."""
-    base = _base_of(adapted)
+    base = base_of(adapted)
     # Copies, since a layer that PEFT has wrapped in one place may be used bare in another.
     layers = filter(_is_pefts, base.modules())
     model = twin.build(base, substitutes={id(layer): twin.shallow_copy(_unloaded(layer)) for layer in layers})
@@ -74,7 +75,7 @@ def without_the_adapter(adapted: nn.Module) -> Any:
 
 def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
     """`base_folder` has the base's files, if it is not the one that the model was loaded from."""
-    base = _base_of(inventory.twin)
+    base = base_of(inventory.twin)
     model, name_of = without_the_adapter(base), {id(tensor): name for name, tensor in inventory.stand_ins.items()}
     held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     weights = {name: inventory.weights[name_of[id(tensor)]] for name, tensor in held if id(tensor) in name_of}

@@ -29,6 +29,7 @@ from hfsavefix.plan import dtypes, layout, ties, unfrozen
 from hfsavefix.plan.layout import Step
 from hfsavefix.storage import verify
 
+FILE_BYTES = 5 * 10**9  # unless `max_shard_size` is given
 BATCH_BYTES = 16 * 2**20
 BATCH_ITEMS = 256
 Files = dict[str, dict[str, Spec]]
@@ -95,7 +96,7 @@ def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_n
     for name, spec in specs.items():
         owned.setdefault((position + spec.nbytes // 2) * writers // total, []).append(name)
         position += spec.nbytes
-    shards = [_files(names, specs, options.max_shard_bytes) for names in owned.values()]
+    shards = [_files(names, specs, options.max_shard_bytes or FILE_BYTES) for names in owned.values()]
     count, numbers = sum(map(len, shards)), itertools.count(1)
     share_of = {name: number for number, names in enumerate(owned.values()) for name in names}
     own_steps: list[list[Step]] = [[] for _ in shards]
@@ -123,6 +124,11 @@ def can_stream(inventory: Inventory) -> bool:
     model = inventory.twin
     if inventory.state is None or model is None:
         return inventory.state is not None
+    return is_ordinary(model)
+
+
+def is_ordinary(model: nn.Module) -> bool:
+    """True if transformers' own `save_pretrained` saves it, and it has no adapter and is not quantized."""
     is_special = wrappers.has_adapter(model) or getattr(model, "hf_quantizer", None) is not None
     return is_code_of(model, "save_pretrained", "transformers.modeling_utils") and not is_special
 

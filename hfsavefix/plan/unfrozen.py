@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,24 +32,43 @@ def _of_the_base(module: nn.Module, prefix: str = "") -> Tensors:
     return found
 
 
-def ask_the_optimizer(inventory: Inventory, optimizer: Any) -> None:
-    """Sets `requires_grad` of the base's stand-ins to whether they were trained. Scripts freeze and unfreeze later."""
-    if optimizer is None or inventory.twin is None or not wrappers.has_adapter(inventory.twin):
-        return
+def trained(inventory: Inventory, optimizer: Any) -> set[str]:
+    """Returns the base's trained parameters. The optimizer knows them, since scripts freeze and unfreeze later."""
+    assert inventory.twin is not None
     held = {id(parameter) for group in optimizers.groups_of(optimizer) for parameter in group}
     with_state = optimizers.with_state(optimizer)
     live = {name: inventory.weights[name] for name, t in inventory.stand_ins.items() if isinstance(t, nn.Parameter)}
     members = {name for name, weight in live.items() if id(weight.tensor) in held}
-    for name in live.keys() & _of_the_base(inventory.twin).keys() if members else ():
+
+    def was_trained(name: str) -> bool:
         weight, stand_in = live[name], inventory.stand_ins[name]
+        if not members:  # it is another model's optimizer, or there is none
+            return stand_in.requires_grad
         # An optimizer may have been given frozen parameters too. A rank has state only for what it has a part of.
         is_chosen = len(members) < len(live) and (weight.is_split or not with_state)
-        was_trained = stand_in.requires_grad or id(weight.tensor) in with_state or is_chosen
-        stand_in.requires_grad_(name in members and was_trained and stand_in.is_floating_point())
+        has_moved = stand_in.requires_grad or id(weight.tensor) in with_state or is_chosen
+        return name in members and has_moved and stand_in.is_floating_point()
+
+    return set(filter(was_trained, live.keys() & _of_the_base(inventory.twin).keys()))
 
 
-def names(model: Any, with_embeddings: bool = True) -> list[str]:
-    """Those that were trained, resized embeddings, and batch norm's statistics.
+def mark(inventory: Inventory, changed: Collection[str]) -> None:
+    """Notes them on a twin as `requires_grad`, which reaches the saves that an override makes of it."""
+    assert inventory.twin is not None
+    of_the_base = _of_the_base(inventory.twin)
+    ids = {id(of_the_base[name]) for name in changed}
+    for tensor in of_the_base.values():
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            tensor.requires_grad_(id(tensor) in ids)
+
+
+def names_of(model: nn.Module, parameters: Collection[torch.Tensor]) -> set[str]:
+    ids = set(map(id, parameters))
+    return {name for name, tensor in _of_the_base(model).items() if id(tensor) in ids}
+
+
+def names(model: Any, with_embeddings: bool = True, changed_parameters: Collection[str] | None = None) -> list[str]:
+    """Those that were trained or marked, resized embeddings, and batch norm's statistics.
 
     A tie has all its names, since transformers 5 undoes it when it loads an adapter.
     """
@@ -57,7 +76,9 @@ def names(model: Any, with_embeddings: bool = True) -> list[str]:
         return []
     base = model.get_base_model() if wrappers.is_a(model, "peft", "PeftModel") else model
     tensors, embeddings = _of_the_base(model), _embeddings(base)
-    changed = {id(tensor) for tensor in tensors.values() if tensor.requires_grad}
+    if changed_parameters is None:
+        changed_parameters = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    changed = {id(tensors[name]) for name in changed_parameters}
     for module in model.modules():
         if getattr(module, "track_running_stats", False):  # they move in training, frozen or not
             changed |= set(map(id, module.buffers(recurse=False)))

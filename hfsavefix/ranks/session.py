@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hfsavefix import bugs
 from hfsavefix.errors import SaveError, describe
 
 REPORT_AFTER_SECONDS = 30.0
@@ -22,6 +23,8 @@ meetings: collections.Counter[int] = collections.Counter()
 
 class AgreedError(SaveError):
     """Every rank knows of this failure, and raises it too."""
+
+    is_relayed = True
 
 
 class RanksMissingError(SaveError):
@@ -135,6 +138,8 @@ class Session:
         except (AgreedError, RanksMissingError):
             raise
         except Exception as error:
+            if self.size == 1 and bugs.is_theirs(error):
+                raise
             raise self._fail((f"rank {self.rank}: " if self.size > 1 else "") + describe(error)[:2000]) from error
         except BaseException:
             self._abandon()

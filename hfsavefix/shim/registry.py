@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+from hfsavefix import bugs
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats.fingerprints import FAULTY, FIXED, UNKNOWN, locate
 from hfsavefix.log import logger
 from hfsavefix.options import Options
 from hfsavefix.shim import pins
 from hfsavefix.shim.fixes import FIXES, WRAPS, Wrap
+from hfsavefix.shim.proxies import FunctionProxy
 
 APPLIED = "applied"
 PENDING = "pending import"
@@ -67,7 +69,7 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
             raise SaveError(f"{problem}. Upgrade hfsavefix, install a supported release, or drop strict=True.")
         if any(_chosen.get(fix) != UNKNOWN for fix in unknown):
             logger.warning(f"{problem}. Upstream will save unsharded models first, and be checked.")
-    options, _is_applied = new_options, True
+    options, _is_applied, bugs.strict = new_options, True, strict
     _chosen.clear()
     _chosen.update(chosen)
     for module in dict.fromkeys(module for module, _ in _chains):
@@ -80,7 +82,7 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
 
 def revert() -> None:
     global options, _is_applied
-    options, _is_applied = Options(), False
+    options, _is_applied, bugs.strict = Options(), False, False
     _chosen.clear()
     for place, (owner, proxy) in list(_proxies.items()):
         name = place[1].rpartition(".")[2]
@@ -107,7 +109,7 @@ def _wrap(module: ModuleType, place: Place) -> None:
         return
     if not any(found is proxy for _, proxy in _proxies.values()):  # else it was imported by name, already wrapped
         call = partial(_call, place, getattr(owner, name))
-        found = wrapt.FunctionWrapper(found, call, lambda: bool(_running(place)))
+        found = FunctionProxy(":".join(place), found, call, lambda: bool(_running(place)))
         setattr(owner, name, found)
     _proxies[place] = (owner, found)
 
@@ -122,12 +124,16 @@ def _running(place: Place) -> list[Wrap]:
 
 def _call(place: Place, original: Callable, _: Callable, instance: object, args: tuple, kwargs: dict) -> Any:
     """Run the chain. Each wrapper gets the next as a plain function, which takes a method's `self` first."""
-    chain = original
+    chain: Callable = original
     for wrap in reversed(_running(place)):
-        file, _dot, function = wrap.wrapper.partition(":")
-        module = importlib.import_module(f"hfsavefix.shim.{file}")  # only now, because it imports torch
-        chain = partial(getattr(module, function), chain)
+        chain = partial(bugs.guarded, partial(_run, wrap), chain)
     return chain(*([] if instance is None else [instance]), *args, **kwargs)
+
+
+def _run(wrap: Wrap, /, *args: Any, **kwargs: Any) -> Any:
+    file, _, function = wrap.wrapper.partition(":")
+    module = importlib.import_module(f"hfsavefix.shim.{file}")  # only now, because it imports torch
+    return getattr(module, function)(*args, **kwargs)
 
 
 def around_a_save(folder: object, trainer: Any = None) -> contextlib.AbstractContextManager[None]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer
 
-from hfsavefix import context, preflight, trainers
+from hfsavefix import bugs, context, preflight, trainers
 from hfsavefix.backends import merge_and_unload as merges
 from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
@@ -24,7 +24,7 @@ from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
 from hfsavefix.shim import pins, registry
 
-_saved_at_end: weakref.WeakKeyDictionary[Trainer, Path] = weakref.WeakKeyDictionary()
+_saved_at_end = WeakIdKeyDictionary()  # by Trainer, the folder
 
 
 def _verdict(trainer: Trainer) -> str | None:
@@ -78,7 +78,8 @@ def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) 
     with preflight.checks(trainer, registry.options, enabled=registry.is_on("safe-write")):
         result = wrapped(trainer, *args, **kwargs)
     if registry.options.save_at_end:
-        trainer.save_model(_internal_call=True)  # a full save, without a push
+        with bugs.theirs():
+            trainer.save_model(_internal_call=True)  # a full save, without a push
         _saved_at_end[trainer] = Path(trainers.target(trainer, None)).absolute()
     return result
 

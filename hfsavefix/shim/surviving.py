@@ -21,6 +21,7 @@ from hfsavefix.log import logger
 from hfsavefix.resume import automatic, termination
 from hfsavefix.resume.voting import ranks_that
 from hfsavefix.shim import registry
+from hfsavefix.shim.proxies import FunctionProxy
 
 
 def train(
@@ -58,7 +59,8 @@ def _surround_the_override(trainer: Trainer) -> None:
 
     owner = next(kind for kind in type(trainer).__mro__ if "save_model" in vars(kind))
     if not isinstance(vars(owner)["save_model"], wrapt.FunctionWrapper):  # as Trainer's own is by now
-        wrapt.wrap_function_wrapper(owner, "save_model", surrounded)
+        name = f"{owner.__module__}:{owner.__qualname__}.save_model"
+        owner.save_model = FunctionProxy(name, vars(owner)["save_model"], surrounded)  # type: ignore[attr-defined]
 
 
 def around_a_save(

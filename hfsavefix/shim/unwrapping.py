@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hfsavefix.model import wrappers
 
@@ -18,7 +18,7 @@ class _Given:
     is_prepared: bool = False
 
 
-_given: weakref.WeakKeyDictionary[Any, _Given] = weakref.WeakKeyDictionary()
+_given = WeakIdKeyDictionary()  # by Trainer, which may be unhashable
 
 
 def _is_only_replicated_or_compiled(model: Any) -> bool:

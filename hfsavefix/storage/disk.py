@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hfsavefix.errors import is_from_the_disk
 from hfsavefix.log import logger
 
 # How CIFS, FUSE and object-store mounts say "not here". An I/O error or a full disk is not among them.
@@ -101,6 +102,6 @@ def can_rename(folder: Path) -> bool:
 def has_failed(error: BaseException, folder: Path) -> bool:
     """Whether `error` is a failed write to `folder`. A file that was to be copied there, and is gone, is not."""
     if not isinstance(error, OSError):
-        return "(os error " in str(error)  # as safetensors and tokenizers word it
+        return is_from_the_disk(error)
     named = [Path(name).absolute() for name in (error.filename, error.filename2) if isinstance(name, (str, Path))]
     return not named or any(path.is_relative_to(folder.absolute()) for path in named)

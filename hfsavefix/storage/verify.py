@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
-from hfsavefix.formats.tensors import FLOATS, Spec
+from hfsavefix.formats.tensors import FLOATS, Spec, Stored
 from hfsavefix.log import logger
 from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
@@ -28,6 +28,7 @@ class Written:
 
     specs: dict[str, Spec] = field(default_factory=dict)
     non_finite: list[str] = field(default_factory=list)
+    unread: dict[str, Stored] = field(default_factory=dict)  # another writer's tensors, which may not be finite
     digests: dict[Path, str] = field(default_factory=dict)  # of the files that were hashed as they were written
     is_partial: bool = False
 
@@ -63,14 +64,14 @@ def refuse(empty: Collection[str]) -> SaveError:
 
 def written_by_upstream(place: Stage | InPlace, in_model: Shapes) -> Written:
     """Check files whose names are another writer's choice. What we cannot read is not a placeholder."""
-    written, unread, is_staged = Written(), [], isinstance(place, Stage)
+    written, unknown, is_staged = Written(), [], isinstance(place, Stage)
     for entry in place.entry_points():
         try:
             found = folders.read_weights(entry)
         except SaveError as error:
             if is_staged and not isinstance(error, UnknownFormatError):
                 raise
-            unread.append(entry.name)
+            unknown.append(entry.name)
             continue
         empty = placeholders({name: stored.spec.shape for name, stored in found.items()}, in_model)
         if empty or not found:
@@ -78,9 +79,9 @@ def written_by_upstream(place: Stage | InPlace, in_model: Shapes) -> Written:
         for name, stored in found.items():
             path = str(entry.parent.relative_to(place.path) / name)
             written.specs[path] = stored.spec
-            written.non_finite += [path] if is_staged and not is_finite(stored.read()) else []
-    if isinstance(place, InPlace) and (unread or not (written.specs or place.published())):
-        what = f"{some(unread)} in a format of its own" if unread else "no standard weight file"
+            written.unread[path] = stored
+    if isinstance(place, InPlace) and (unknown or not (written.specs or place.published())):
+        what = f"{some(unknown)} in a format of its own" if unknown else "no standard weight file"
         logger.warning(f"{place.folder}: the overridden writer wrote {what}, so that was not checked")
     return written
 
@@ -92,6 +93,10 @@ def require_values(place: InPlace) -> None:
             f"the override wrote {some(empty)} on a rank that does not have the weights. Every rank runs it, so put "
             "that under `if self.args.should_save`"
         )
+
+
+def non_finite(tensors: Mapping[str, Stored]) -> list[str]:
+    return [name for name, stored in tensors.items() if stored.spec.dtype in FLOATS and not is_finite(stored.read())]
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

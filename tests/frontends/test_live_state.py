@@ -125,11 +125,13 @@ def save_while_watched(setup, base, how):
         pytest.param(ZERO3, "checkpoint", id="zero3-checkpoint"),
     ],
 )
-def test_a_save_changes_nothing_even_for_a_moment(lab, setup, how):
+def test_a_save_changes_only_what_stock_does_even_for_a_moment(lab, setup, how):
     run = lab.run(save_while_watched, setup, how=how)
     looks, _, saves = run.results[0]
     assert looks > 20
-    allowed = {"trainer: saves"} if how == "override" else set()
+    allowed = {"the config: dtype", "the config: torch_dtype"}  # upstream's writer sets these
+    allowed |= {"trainer: saves"} if how == "override" else set()
+    allowed |= {"the adapter config default: inference_mode"} if setup.backend == "single" else set()  # and PEFT's
     assert not {name for _, changed, _ in run.results for name in changed} - allowed
     assert saves == (1 if how == "override" else None)
     if how == "checkpoint":

@@ -244,7 +244,7 @@ def test_dtype_casts_floats_but_not_integers_or_fp32_modules(lab, backend, model
 def save_with_a_corrupting_writer(setup, base):
     from hfsavefix.storage import writer
 
-    hfsavefix.apply()
+    hfsavefix.apply(max_shard_size="5GB")  # so that our writer runs
     raw_bytes = writer.raw_bytes
     writer.raw_bytes = lambda tensor: raw_bytes(tensor)[:-1]
     trainer = training.build(setup, base)
@@ -259,7 +259,7 @@ def test_files_that_do_not_match_the_model_are_never_published(lab):
 def save_slowly(setup, base, disable_tqdm):
     from hfsavefix.storage import writer
 
-    hfsavefix.apply()
+    hfsavefix.apply(max_shard_size="5GB")  # so that our writer runs
     trainer = training.build(setup, base, disable_tqdm=disable_tqdm)
     planning.BATCH_BYTES, raw_bytes = 2000, writer.raw_bytes
     writer.raw_bytes = lambda tensor: time.sleep(0.07) or raw_bytes(tensor)

@@ -10,9 +10,11 @@ import safetensors.torch
 import torch
 
 from hfsavefix.selftest import models, scenarios, training
+from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup, version
 
 TRANSFORMERS = version("transformers")
+BUG = "a bug in hfsavefix"
 SINGLE = Setup("single", ranks=1)
 FULL = {"state_dict_type": "FULL_STATE_DICT"}
 GATHER = {"stage3_gather_16bit_weights_on_model_save": True}
@@ -33,6 +35,16 @@ def named(quick, slow_ones=None):
 SHARDED = named({"fsdp1": Setup("fsdp1")}, {"zero3": Setup("zero3"), "fsdp2": Setup("fsdp2")})
 EVERY_BACKEND = [*named({"single": SINGLE}, {"ddp": Setup("ddp")}), *SHARDED]
 IN_BOTH_MODES = pytest.mark.parametrize("lab", ["shim", slow("diffs")], indirect=True)
+
+
+class LauncherWithoutBugs(Launcher):
+    """Fails the test if hfsavefix has gone on after a bug of its own, unless the call `expects_bugs`."""
+
+    def call(self, function, folder, setup=None, timeout=120, expects_bugs=False, **arguments):
+        run = super().call(function, folder, setup, timeout, **arguments)
+        for log in () if expects_bugs else run.logs:
+            assert BUG not in log, log[log.index(BUG) :][:5000]
+        return run
 
 
 class Lab:

@@ -1,4 +1,4 @@
-"""Configs that save even when upstream's validation refuses them."""
+"""The configs of a twin: copies that save even when upstream's validation refuses them, and what a save sets."""
 
 from __future__ import annotations
 
@@ -25,6 +25,24 @@ def lenient(config: Any, file_name: str) -> Any:
     clone = copy.copy(config)
     clone.__class__ = type(type(config).__name__, (type(config),), {"save_pretrained": save_pretrained})
     return clone
+
+
+def differences(twin: Any, live: Any) -> dict[str, dict[str, Any]]:
+    """Returns, for each config, the plain settings in which the twin's differs from the live model's."""
+    found = {}
+    for attribute in FILES:
+        new, old = (getattr(getattr(model, attribute, None), "__dict__", {}) for model in (twin, live))
+        changed = {key: value for key, value in new.items() if _is_plain(value) and repr(value) != repr(old.get(key))}
+        if old and changed:
+            found[attribute] = changed
+    return found
+
+
+def _is_plain(value: object) -> bool:
+    """True if JSON gives the value back unchanged."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(each) for key, each in value.items())
+    return all(map(_is_plain, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
 
 
 def unloadable(generation_config: Any) -> list[str]:

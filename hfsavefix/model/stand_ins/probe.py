@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hfsavefix.errors import SaveError, describe
+from hfsavefix.errors import SaveError, describe, is_from_the_disk
 from hfsavefix.formats import folder as folders
 from hfsavefix.model.stand_ins import configs, twin
 from hfsavefix.model.tensors import Tensors
@@ -61,7 +61,7 @@ def saved_names(model: Any, state: Ties, folder: Path, write: Write) -> Names:
             save(dict(numbered))
         saved = safetensors.torch.load((folder / folders.SINGLE_FILE).read_bytes())
     except Exception as error:
-        if isinstance(error, OSError) or "os error" in str(error):  # the disk's fault, as safetensors words it
+        if is_from_the_disk(error):
             raise
         raise UnplannableError(f"its names cannot be worked out without its values ({describe(error)})") from error
     (folder / folders.SINGLE_FILE).unlink()

@@ -1,4 +1,4 @@
-"""An adapter also holds the changes to its base that the optimizer knows nothing of."""
+"""What an adapter holds of its base, apart from what the optimizer has trained."""
 
 import peft
 import pytest
@@ -39,14 +39,23 @@ def of_the_base(folder):
     return {name.removeprefix("base_model.model.") for name in tensors(folder) if "lora_" not in name}
 
 
-def test_frozen_weights_that_have_changed_are_saved_and_saved_again():
-    model = adapted()
-    model.base_model.model.model.norm.weight.data += 0.5
-    model.get_input_embeddings().weight.data[7] = 1
-    hfsavefix.save(model, "first")
-    hfsavefix.save(loaded("first", is_trainable=True), "second")
-    assert of_the_base("second") == {"model.norm.weight", "model.embed_tokens.weight"}
-    assert_same_answers(loaded("second"), model)
+def merge_and_adapt_again(setup, base):
+    hfsavefix.apply()
+    first = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(base), lora())
+    first.save_pretrained("first")
+    second = peft.get_peft_model(first.merge_and_unload(), lora("v_proj"))
+    second.save_pretrained("second")
+    served = peft.PeftModel.from_pretrained(transformers.LlamaForCausalLM.from_pretrained(base), "first", "first")
+    served.load_adapter("second", "second")
+    served.base_model.set_adapter(["first", "second"])
+    assert_same_answers(served, second)
+    return refusal(lambda: hfsavefix.recover("second", "merged", merge_lora=True))
+
+
+def test_a_second_adapter_holds_nothing_of_the_first_and_says_that_its_base_has_changed(lab):
+    run = lab.run(merge_and_adapt_again, SINGLE)
+    assert not of_the_base(lab.folder / "second")
+    assert run.logs[0].count("has other weights") == 1 and "other weights" in run.results[0]
 
 
 def test_a_pooler_that_was_drawn_at_random_is_saved():
@@ -63,18 +72,13 @@ def test_a_pooler_that_was_drawn_at_random_is_saved():
     assert_same_answers(load("merged"), model)
 
 
-def test_what_has_not_changed_is_not_added():
+def test_frozen_weights_that_the_base_has_are_not_added():
     hfsavefix.save(adapted(torch_dtype=torch.bfloat16).float(), "cast")
     merged = adapted()
+    merged.base_model.model.model.norm.weight.data += 0.5  # nothing shows that, short of reading the base
     merged.merge_adapter()
     hfsavefix.save(merged, "merged in")
     assert not of_the_base("cast") and not of_the_base("merged in")
-
-
-def test_a_base_that_is_on_no_disk_is_named(caplog):
-    hfsavefix.save(peft.get_peft_model(adapted().merge_and_unload(), lora()), "saved")
-    assert not of_the_base("saved") and "has other weights" in caplog.text
-    assert "other weights" in refusal(lambda: hfsavefix.recover("saved", "merged", merge_lora=True))
 
 
 def test_a_tied_embedding_loads_through_transformers_too():
