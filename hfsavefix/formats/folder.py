@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
-from hfsavefix.formats import limits, safetensors, torch_zip, trainer_state
+from hfsavefix.formats import limits, safetensors, torch_zip
 from hfsavefix.formats.tensors import Stored
 
 CONFIG = "config.json"
@@ -79,16 +79,13 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_json(path: Path) -> object:
-    """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here.
-
-    A long `trainer_state.json` gives only its top-level numbers and strings, so never write that back.
-    """
-    if trainer_state.is_long(path):
-        return trainer_state.settings(path)
+    """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here."""
     try:
         return json.loads(read_bytes(path).decode("utf-8"))
     except (ValueError, RecursionError) as error:
         raise SaveError(f"{path} is not valid JSON in plain UTF-8 ({describe(error)}). Correct the file.") from error
+    except MemoryError as error:
+        raise limits.TooLargeError(f"{path} does not fit into memory. Shorten it, or use a larger machine.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

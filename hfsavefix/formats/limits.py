@@ -15,6 +15,7 @@ MAX_LAYERS = 10_000
 MAX_LABELS = 1_000_000
 MAX_EXPERTS = 1_000_000  # in all layers together
 MAX_PARTS = 1_000_000  # modules and parameters together
+_UNBOUNDED = "trainer_state.json"  # its log grows with the run, and Trainer reads it whole too
 _LAYERS = re.compile(r"(^|_)(layers?|depths?|blocks|stages|levels|codebooks|quantizers|flows)$")
 _EXPERTS = re.compile(r"(^|_)experts$")
 
@@ -28,7 +29,7 @@ def require_small(path: Path) -> None:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
         raise SaveError(f"{path} is not a regular file. Put the right file in its place.")
-    if status.st_size > MAX_FILE_BYTES:
+    if status.st_size > MAX_FILE_BYTES and path.name != _UNBOUNDED:
         raise TooLargeError(
             f"{path} has {status.st_size:,} bytes, and the limit for such a file is {MAX_FILE_BYTES:,}. "
             "Put the right file in its place."

@@ -12,7 +12,7 @@ from support import read_json
 from support.model_folders import codes, copy_of, edit, shelf  # noqa: F401
 
 from hfsavefix.checkpoints import catalogue
-from hfsavefix.formats import checkpoints, limits, trainer_state
+from hfsavefix.formats import checkpoints, limits
 
 CAPPED = """
 import json, pathlib, resource, sys
@@ -86,16 +86,14 @@ def test_the_largest_models_are_within_the_limits():
 
 @pytest.mark.parametrize("indent", [2, 4, None])
 def test_a_long_trainer_state_is_never_refused(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(trainer_state, "MAX_PARSED_BYTES", 2**17)
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", 2**17)
-    path = tmp_path / "checkpoint-7/trainer_state.json"
+    path = tmp_path / "checkpoint-1/trainer_state.json"
     path.parent.mkdir()
     log = [{"loss": 0.5, "global_step": step} for step in range(5000)]
-    text = json.dumps({"global_step": 7, "log_history": log, "max_steps": 9}, indent=indent)
+    text = json.dumps({"log_history": log, "global_step": 7}, indent=indent)
     path.write_text(text + "\n")
+    assert path.stat().st_size > limits.MAX_FILE_BYTES
     assert checkpoints.step_of(path.parent) == 7 and "trainer_state" not in str(catalogue.lacks(path.parent))
-    if indent == 2:  # as Trainer writes it
-        assert trainer_state.settings(path) == {"global_step": 7, "max_steps": 9}
-        for end in (len(text) - 1, text.rindex("    }") + 5):
-            path.write_text(text[:end])
-            assert "the end of trainer_state.json" in str(catalogue.lacks(path.parent))
+    for damaged in (text[:-1], text[: text.rindex("]")].rstrip(), text.replace("2500", "\0")):
+        path.write_text(damaged)
+        assert "trainer_state.json" in str(catalogue.lacks(path.parent))
