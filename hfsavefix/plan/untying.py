@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
+from transformers.modeling_outputs import MoEModelOutputWithPastAndCrossAttentions
 
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.model.stand_ins import twin
@@ -59,14 +60,42 @@ def _ties(model: Any, names: Mapping[str, object]) -> list[list[str]]:
     return architecture.aliases({name: tensor for name, tensor in state.items() if name in names})
 
 
-def _output_scale(model: nn.Module) -> float:
-    """T5 and its kin scale what goes into the head only if that is tied."""
-    config: Any = model.config
-    is_scaled = getattr(config, "scale_decoder_outputs", None)
-    if is_scaled is None and getattr(config, "tie_word_embeddings", False):
-        code = "".join(inspect.getsource(type(model).forward).split())
-        is_scaled = "ifself.config.tie_word_embeddings:" in code and "**-0.5" in code
-    return config.hidden_size**-0.5 if is_scaled else 1
+def _output_scale(model: Any) -> float:
+    """Returns the factor that T5 and its kin apply before a tied head, and drop once the config unties it."""
+    config = model.config
+    if model.get_output_embeddings() is None:
+        return 1
+    if hasattr(config, "scale_decoder_outputs"):
+        return config.hidden_size**-0.5 if config.scale_decoder_outputs else 1
+    if not (getattr(config, "is_encoder_decoder", False) and hasattr(config, "relative_attention_num_buckets")):
+        return 1
+    try:
+        return _reaching_the_head(model, tied=config.tie_word_embeddings) / _reaching_the_head(model, tied=False)
+    except Exception as error:
+        raise _refusal("tensors", f"the model could not be run to see its output scale ({describe(error)})") from error
+
+
+def _reaching_the_head(model: Any, tied: bool) -> float:
+    """Runs the model's own `forward` without weights, and returns what the head gets if the decoder gives ones."""
+    blank, tokens = twin.blank(model), torch.zeros((1, 1), dtype=torch.long, device="cpu")
+    blank.config.tie_word_embeddings = tied
+    blank.encoder = blank.decoder = _Ones(blank.config)
+    blank.set_output_embeddings(nn.Identity())
+    return blank(input_ids=tokens, decoder_input_ids=tokens, return_dict=True).logits.item()
+
+
+class _Ones(nn.Module):
+    """Stands in for an encoder or a decoder, with the fields that any of T5's kin reads from one."""
+
+    def __init__(self, config: object) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, *_: object, **__: object) -> object:
+        ones: Any = torch.ones((1, 1, 1), dtype=torch.float64, device="cpu")
+        output = MoEModelOutputWithPastAndCrossAttentions(last_hidden_state=ones)
+        output.attention_mask = None
+        return output
 
 
 def _refusal(what: str, why: str) -> SaveError:

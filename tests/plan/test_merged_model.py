@@ -91,6 +91,29 @@ def test_a_merge_that_parts_tied_tensors_answers_as_the_live_model(tmp_path, cas
         torch.testing.assert_close(logits(loaded), logits(model), atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["MT5", "UMT5", "LongT5", "SwitchTransformers"])
+def test_the_output_scale_of_t5s_kin_goes_into_the_head(tmp_path, family):
+    model_class = getattr(transformers, f"{family}ForConditionalGeneration")
+    sizes = {"vocab_size": 101, "d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_decoder_layers": 1}
+    config = model_class.config_class(**sizes, tie_word_embeddings=True, decoder_start_token_id=0, num_experts=2)
+    model_class(config).save_pretrained(tmp_path / "base")
+    model = adapted(model_class.from_pretrained(tmp_path / "base"), target_modules=["lm_head"])
+    for folder in merges(model, tmp_path):
+        torch.testing.assert_close(logits(model_class.from_pretrained(folder)), logits(model), atol=2e-5, rtol=1e-4)
+
+
+def test_a_subclass_of_t5_keeps_its_output_scale(tmp_path):
+    class Own(transformers.T5ForConditionalGeneration):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model_class = write_base("t5", tmp_path / "base")
+    model = adapted(Own.from_pretrained(tmp_path / "base"), target_modules=["lm_head"])
+    hfsavefix.save(model, tmp_path / "live", merge_lora=True)
+    loaded = model_class.from_pretrained(tmp_path / "live")
+    torch.testing.assert_close(logits(loaded), logits(model), atol=2e-5, rtol=1e-4)
+
+
 def test_a_tie_that_the_loader_would_not_make_again_is_saved_under_each_name(tmp_path):
     model = create("bart").eval()
     model.config.tie_word_embeddings = False
