@@ -34,6 +34,10 @@ def add(folder: Path, base: Path | None, report: Report) -> None:
         try:
             found = choosing.find(place, base, thorough=False, skip_own_files=bool(codes & _SPOILT) or place != folder)
             return _recommend(found, folder, base, report)
+        except choosing.UnknownStepError as error:
+            if place == folder:
+                _note_unknown_step(error, report)
+                return _recommend(error.own, folder, base, report)
         except NoWeightsError as error:
             if place == folder and folder.is_dir():
                 report.remedy = str(error) if "raw-checkpoint" in codes else _elsewhere(folder) or report.remedy
@@ -61,10 +65,16 @@ def note_later_steps(folder: Path, base: Path | None, report: Report) -> None:
         return
     try:
         found = choosing.find(folder, base, thorough=False)
+    except choosing.UnknownStepError as error:
+        return _note_unknown_step(error, report)
     except SaveError as error:
         return report.skip("the comparison with the checkpoints", error)
     if found.folder != folder or found.place.is_dir():
         report.notes.append(f"{found.place} is further on than this model. `hfsavefix recover` would take that.")
+
+
+def _note_unknown_step(error: choosing.UnknownStepError, report: Report) -> None:
+    report.notes.append(f"{error.own.place.name} does not record its step, so {error.last.place} may be further on.")
 
 
 def _recommend(found: Found, folder: Path, base: Path | None, report: Report) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +22,7 @@ _THETA = {
 _ONLY_THETA = ("rope_theta", "rotary_emb_base")
 _FRACTION = ("partial_rotary_factor", "rotary_pct")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "rope_type", "type")
-_JUDGED = ("rope_parameters", "scale_decoder_outputs", "dtype")
+_JUDGED = {"rope_parameters", "scale_decoder_outputs", "dtype"}
 
 
 def check(path: Path, report: Report) -> None:
@@ -109,10 +107,8 @@ def _differing_scaling(config: Any, parameters: Values) -> Iterator[str]:
 
 def _unknown(values: Values, config: Any) -> set[str]:
     """The keys that the config's class does not know. Whether they matter, only the newer release knows."""
-    import transformers
-
-    arguments = inspect.signature(type(config)).parameters
-    known = {*arguments, *transformers.PretrainedConfig().to_dict(), *config.attribute_map, *_JUDGED}
-    with contextlib.suppress(Exception):  # a config that is made of others may have no defaults
-        known |= type(config)().to_dict().keys()  # with those that it derives
-    return {key for key, value in values.items() if key not in known and value is not None}
+    try:
+        default = type(config)()
+    except Exception:  # a config that is made of others may have no defaults
+        return set()
+    return {key for key, value in values.items() if not hasattr(default, key) and value is not None} - _JUDGED

@@ -6,11 +6,13 @@ import contextlib
 import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from hfsavefix.errors import SaveError, UnknownFormatError, describe
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import foreign, limits
-from hfsavefix.offline import check_config, side_files, vocabulary
+from hfsavefix.formats.side_names import TOKENIZER_CONFIG
+from hfsavefix.offline import check_config, check_tokens, side_files
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import MODULES, Files
 
@@ -19,26 +21,29 @@ CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
 EDITED = "it was edited by hand, or cut short."
 _NOT_COPIED = "only some of the model's files were copied."
 _TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
-_SINCE_5 = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # with the older name
 _SETTINGS = re.compile(
     r"((generation_|adapter_|scheduler_|sentence_bert_|\w*processor_)?config|config_sentence_transformers)\.json"
 )
 
 
-def check(files: Files, report: Report) -> None:
+def check(files: Files, report: Report) -> Any:
+    """Returns the tokenizer, if there is one that could be loaded."""
     for path in files.values():
         _check_file(path, report)
     if any(problem.code == "too-large" for problem in report.problems):
-        return  # what follows would read the file
+        return None  # what follows would read the file
     for name, named_by in side_files.absent_code(files).items():
         report.add("missing-file", f"{named_by} needs {name}, which is not there.", _NOT_COPIED)
     _check_parts(files, report)
     if folders.CONFIG in files and folders.ADAPTER_CONFIG not in files:
         with contextlib.suppress(SaveError, OSError):  # reported above
             check_config.check(files[folders.CONFIG], report)
-    if report.ok:
-        _load_tokenizer(files, report)
-        _load_generation_config(files, report)
+    if not report.ok:
+        return None
+    _load_generation_config(files, report)
+    vocabularies = (path for name, path in files.items() if "/" not in name and check_tokens.FILES.fullmatch(name))
+    path = files.get(TOKENIZER_CONFIG) or next(vocabularies, None)
+    return check_tokens.load(path.parent, report) if path else None
 
 
 def _check_file(path: Path, report: Report) -> None:
@@ -55,7 +60,7 @@ def _check_file(path: Path, report: Report) -> None:
             limits.require_counts(folders.read_json(path), path)
         elif is_settings or _TOKENIZER_JSON.fullmatch(path.name):
             folders.read_json(path)
-        elif vocabulary.FILES.fullmatch(path.name) or path.suffix in (".jinja", ".py"):
+        elif check_tokens.FILES.fullmatch(path.name) or path.suffix in (".jinja", ".py"):
             limits.require_small(path)
         elif path.suffix == ".safetensors" or folders.is_any_weight_file(path):
             with contextlib.suppress(UnknownFormatError):
@@ -98,57 +103,6 @@ def _check_parts(files: Files, report: Report) -> None:
             report.add(
                 "missing-file", f"{files[named_by]} needs the {what} of {part}, which are not there.", _NOT_COPIED
             )
-
-
-def _load_tokenizer(files: Files, report: Report) -> None:
-    config, purpose = files.get("tokenizer_config.json"), "loading the tokenizer"
-    if config is None or not report.has(purpose, "transformers"):
-        return
-    import transformers
-
-    from hfsavefix.offline.quiet import quiet
-
-    values = folders.read_json(config)
-    try:
-        with quiet():
-            kind = values.get("tokenizer_class")
-            is_own = hasattr(transformers, str(kind)) if kind else _has_own_model_type(config.parent)
-            if kind in _SINCE_5 and not (is_own or values.get("auto_map")):
-                message = (
-                    f"{config} names {kind}, which transformers {transformers.__version__} lacks, so AutoTokenizer "
-                    f"raises. Install transformers 5, or set tokenizer_class to {_SINCE_5[kind]}."
-                )
-                return report.add("bad-config", message, "transformers 5 wrote it.")
-            if values.get("auto_map") or not is_own:
-                return report.skip(purpose, "its class is not one of transformers' own")
-            # Given a config, it does not read the model's, whose class may be remote code.
-            neutral = transformers.PretrainedConfig() if kind else None
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                config.parent, config=neutral, trust_remote_code=False, local_files_only=True
-            )
-            if isinstance(tokenizer.model_max_length, str):  # it would raise at its first use
-                raise TypeError("model_max_length is not a number")
-            if "chat_template.jinja" in files and not getattr(tokenizer, "chat_template", None):
-                report.notes.append(
-                    f"transformers {transformers.__version__} ignores chat_template.jinja. To use it, copy its text "
-                    f"into {config.name}, as chat_template."
-                )
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        # 4.57 imports protobuf while it handles any error, and so hides that error if protobuf is absent.
-        first = error.__context__ if isinstance(error, ImportError) and error.__context__ else error
-        reason = " ".join(describe(first).split())
-        has_vocabulary = any(path.suffix in (".model", ".spm", ".tiktoken") for path in files.values())
-        if isinstance(first, ImportError) or (has_vocabulary and "install" in reason):
-            return report.skip(purpose, reason[:200])
-        message = f"The tokenizer in {config.parent} does not load ({reason[:200]})."
-        report.add("damaged-file", message, "a file is missing or cut short, or a newer release wrote it.")
-
-
-def _has_own_model_type(folder: Path) -> bool:
-    import transformers
-
-    values = folders.read_json(folder / folders.CONFIG) if (folder / folders.CONFIG).is_file() else {}
-    return not values.get("auto_map") and str(values.get("model_type")) in transformers.CONFIG_MAPPING
 
 
 def _load_generation_config(files: Files, report: Report) -> None:

@@ -13,7 +13,7 @@ from hfsavefix.formats import limits, safetensors
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import names
-from hfsavefix.offline import check_adapter, discovery, likeness, records, side_files
+from hfsavefix.offline import check_adapter, discovery, records, rivals, side_files
 from hfsavefix.offline.check_side_files import CUT_SHORT, EDITED
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import verify
@@ -173,7 +173,7 @@ def _check_ties(model: Any, entry: Path, report: Report) -> None:
         report.add("broken-tie", message, "the writer kept one name of a shared tensor, and this loader needs others.")
     for first, *others in ties.overwritten(model, weights):
         for other in others:
-            if not likeness.are_same({first: weights[first]}, {first: weights[other]}, False):
+            if not rivals.is_equal(weights[first], weights[other]):
                 message = (
                     f"{first} and {other} differ in {entry}, but {CONFIG} ties them, so this transformers keeps only "
                     "one. If both were trained, set tie_word_embeddings to false."

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from hfsavefix.checkpoints import catalogue
-from hfsavefix.errors import SaveError, UnknownFormatError, describe, some
+from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
@@ -73,7 +73,7 @@ def _inspect(folder: Path, base: Path | None, deep: bool, report: Report) -> Non
         _check_level(part, base, deep, report)
     if not (has_own or parts):
         _explain_absence(folder, report)
-    check_side_files.check(files, report)
+    tokenizer = check_side_files.check(files, report)
     if (folder / manifest.MANIFEST).exists():
         _check_manifest(folder, deep, report)
     elif deep:
@@ -81,7 +81,7 @@ def _inspect(folder: Path, base: Path | None, deep: bool, report: Report) -> Non
     for level in dict.fromkeys([folder, *parts]) if report.ok else ():
         models = folders.model_entries(level)
         for entry in (folders.present(level, ADAPTER_ENTRIES) or models or folders.other_entries(level))[:1]:
-            check_tokens.check(entry, folder, base or (level if models else None), report)
+            check_tokens.check(entry, folder, tokenizer, base or (level if models else None), report)
 
 
 def _check_stages(folder: Path, report: Report) -> None:
@@ -106,7 +106,7 @@ def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) ->
     if variants := [entry.name for entry in others if entry.name.count(".") > 1 + 2 * folders.is_index(entry)]:
         report.notes.append(f"from_pretrained needs variant= to load {some(variants)}.")
     for entries in (adapters, models):
-        _check_rivals(entries, deep, report)
+        _check_rivals(entries, report)
     if adapters and models:
         is_base = rivals.is_base_of(adapters[0], models[0], base)
         if is_base is False:
@@ -117,30 +117,22 @@ def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) ->
                 "stale-file", message, "a full or merged model was saved over an adapter, or the other way round."
             )
         elif is_base is None:
-            report.skip(f"whether {models[0].name} is the adapter's base", "pass --base with a folder that holds it")
+            report.skip(f"whether {models[0].name} is the adapter's base", "it needs torch, and --base with that base")
     elif models and (folder / ADAPTER_CONFIG).exists():
         message = f"{ADAPTER_CONFIG} has no adapter weights, and makes from_pretrained look for them."
         report.add("stale-file", message, "a full model was saved over an adapter.")
     return bool(adapters or models or others)
 
 
-def _check_rivals(entries: list[Path], deep: bool, report: Report) -> None:
-    if len(entries) < 2:
-        return
-    if other := rivals.differing(entries, thorough=deep and report.has("comparing all values", "torch")):
-        report.add("stale-file", f"{entries[0]} is loaded, and {other.name} beside it has other weights.", _LEFT_OVER)
-    for entry in entries[1:]:
-        try:
-            folders.read_weights(entry)
-        except UnknownFormatError as error:
-            report.skip(f"the comparison of {entries[0].name} with {entry.name}", error)
-        except SaveError as error:
-            if entry.name == folders.INDEX:  # servers that read the index first fail on it
-                report.add(
-                    "stale-file", f"{entries[0]} is loaded, and {entry.name} describes another save.", _LEFT_OVER
-                )
-            else:
-                report.notes.append(f"{entries[0].name} is loaded, so this does not matter to it: {error}")
+def _check_rivals(entries: list[Path], report: Report) -> None:
+    if ignored := [entry.name for entry in entries[1:]]:
+        report.notes.append(f"from_pretrained loads {entries[0]} and ignores {some(ignored)}. Other programs may not.")
+    for other, verdict in rivals.among(entries):
+        if verdict is False:
+            message = f"{entries[0]} is loaded, and {other.name} beside it has other weights."
+            report.add("stale-file", message, _LEFT_OVER)
+        else:
+            report.skip(f"the comparison of {entries[0].name} with {other.name}", "it needs torch, and the same names")
 
 
 def _explain_absence(folder: Path, report: Report) -> None:

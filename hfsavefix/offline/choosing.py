@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import filecmp
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +9,22 @@ from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
-from hfsavefix.offline import discovery, interrupted, likeness, records, rivals, side_files
+from hfsavefix.offline import discovery, interrupted, records, rivals
 from hfsavefix.offline.discovery import Found, NoWeightsError
 from hfsavefix.storage import staging, verify
 
 
+class UnknownStepError(SaveError):
+    """The folder's own model does not record its step, so a checkpoint beside it may be earlier or later."""
+
+    def __init__(self, own: Found, last: Found) -> None:
+        why = f"{own.place} does not record its step, and is not a copy of {last.place}"
+        super().__init__(rivals.name_one(why, own.place, last.place))
+        self.own, self.last = own, last
+
+
 def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
-    """The best weights at or below `path`. Unless `thorough`, little data is read, and torch is not needed."""
+    """The best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
     if path.is_file():
         return discovery.in_file(path)
     if not path.is_dir():
@@ -53,14 +60,16 @@ class _Search:
         run = checkpoints.run_folder(path)
         numbered = {child: number for child in run.iterdir() if (number := discovery.number_of(child))}
         own, others = catalogue.of_the_latest_run(catalogue.entries(run))
-        self.latest = next((each for each in own if each.is_finished), None)
-        self.has_diverged = not all(each.is_finite for each in own)
-        for place, why in catalogue.reasons(
-            self.latest, [each for each in own if each.is_finished], others, {}
-        ).items():
-            self.remarks.append(f"{place} {why}.")
-            del numbered[place]
-        numbered = {place: number for place, number in numbered.items() if place not in {each.path for each in others}}
+        finished = [each for each in own if each.is_finished]
+        usable = [each for each in finished if each.is_finite] or finished
+        self.latest, self.has_diverged = next(iter(usable), None), usable != finished
+        highest = self.latest.step if self.latest else -1
+        skipped = {each.path: "is from before the run was last resumed" for each in usable if each.step > highest}
+        skipped |= {each.path: "holds NaN or infinite weights" for each in finished if each not in usable}
+        skipped |= {each.path: "is from an earlier run" for each in others}
+        higher = [each.path for each in (*finished, *others) if each.step > highest]
+        self.remarks += [f"{place} {skipped[place]}." for place in higher]
+        numbered = {place: number for place, number in numbered.items() if place not in skipped}
         numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
         highest_first = sorted(numbered, key=lambda place: (numbered[place], place), reverse=True)
         self.steps = {place: numbered[place][0] for place in highest_first if place.is_dir()}
@@ -80,11 +89,13 @@ class _Search:
             own = None
         own_step = self._recorded_step(own) if own else None
         for step, found in self._numbered(own, own_step):
-            if own and own_step is None and self._is_final(own, found, step):
-                break
-            if own:
-                of_step = "an earlier save" if own_step is None else f"of step {own_step}"
-                self.remarks.append(f"{own.place} is {of_step}, and {found.place} is of step {step}.")
+            if own and own_step is None:
+                if not (self.thorough and rivals.are_equal(own.tensors, found.tensors)):
+                    raise UnknownStepError(own, found)
+                if found.stage is None:
+                    break
+            elif own:
+                self.remarks.append(f"{own.place} is of step {own_step}, and {found.place} is of step {step}.")
             return found
         if own and own.stage is None:
             self._require_unmixed(own_step)
@@ -99,7 +110,7 @@ class _Search:
             return None
         if run.earlier_model == catalogue.model_in(self.path):
             return "was saved before the run last started"
-        may_be_spoilt = self.thorough and self.has_diverged and self.latest and self.latest.is_finite
+        may_be_spoilt = self.thorough and self.has_diverged
         if may_be_spoilt and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
             return "holds NaN or infinite weights"
         return None
@@ -117,9 +128,7 @@ class _Search:
                 )
 
     def _first_in(self, folder: Path) -> Found | None:
-        for result in discovery.in_folder(
-            folder, self.base, self.thorough, self.skip_own_files and folder == self.path
-        ):
+        for result in discovery.in_folder(folder, self.base, self.skip_own_files and folder == self.path):
             if isinstance(result, Found):
                 return result
             self.remarks.append(result)
@@ -135,8 +144,8 @@ class _Search:
             if stage not in self.steps and folders.entry_point(stage) and (found := self._first_in(stage)):
                 # A later save of ours would have removed the stage. Another tool's would not.
                 is_foreign = own and not records.describes(self.path, own.weight_files, deep=False)
-                if own and is_foreign and not likeness.are_same(own.tensors, found.tensors, self.thorough):
-                    raise rivals.ambiguous(f"{own.place} differs from {found.place}", (own.place, found.place))
+                if own and is_foreign and not rivals.are_equal(own.tensors, found.tensors):
+                    raise SaveError(rivals.name_one(f"{found.place} does not record its step", own.place, found.place))
                 return found
         if own is None or own.place in self.steps:
             return None
@@ -165,38 +174,3 @@ class _Search:
                 yield step, found
             elif not any(str(place) in remark for remark in self.remarks):
                 self.remarks.append(f"{place} holds no weights.")
-
-    def _is_final(self, own: Found, last: Found, step: int) -> bool:
-        """Whether a model that does not record its step is at least as late as `last`, the highest whole one."""
-        if likeness.are_same(own.tensors, last.tensors, self.thorough):
-            return last.stage is None
-        state = _state(last.folder) if last.folder != self.path else {}
-        for place in self.steps:
-            with contextlib.suppress(SaveError):
-                older = next((f for f in discovery.in_folder(place, self.base, False) if isinstance(f, Found)), None)
-                if (
-                    older
-                    and older.place != last.place
-                    and likeness.are_same(own.tensors, older.tensors, self.thorough)
-                ):
-                    # load_best_model_at_end makes an earlier step the final model.
-                    is_best = Path(str(state.get("best_model_checkpoint"))).name == place.name
-                    return is_best and self._has_same_arguments(last)
-        root_step = _state(self.path).get("global_step")  # only a bound: save_state() runs even if no model was saved
-        if (isinstance(root_step, int) and root_step < step) or state.get("max_steps") == step:
-            return False
-        if self._has_same_arguments(last):  # the run went on after its last checkpoint
-            return True
-        why = f"{own.place} does not record its step and differs from {last.place}"
-        raise rivals.ambiguous(why, (own.place, last.place))
-
-    def _has_same_arguments(self, last: Found) -> bool:
-        ours, theirs = self.path / side_files.ARGUMENTS, last.folder / side_files.ARGUMENTS
-        return ours != theirs and ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False)
-
-
-def _state(folder: Path) -> dict[str, object]:
-    try:
-        return folders.read_json(folder / checkpoints.STATE)
-    except (SaveError, OSError):
-        return {}

@@ -122,7 +122,7 @@ def in_file(path: Path) -> Found:
     return _read(Source("weight files", path), path.parent)
 
 
-def in_folder(folder: Path, base: Path | None, thorough: bool, skip_own_files: bool = False) -> Iterator[Found | str]:
+def in_folder(folder: Path, base: Path | None, skip_own_files: bool = False) -> Iterator[Found | str]:
     """Each set of weights in one save's folder, best first, or else why it cannot be used."""
     home = folder.parent if _SHARD_FOLDER.fullmatch(folder.name) else folder
     if catalogue.is_interrupted(home):
@@ -144,7 +144,7 @@ def in_folder(folder: Path, base: Path | None, thorough: bool, skip_own_files: b
             yield str(error)
         else:
             if found.place.is_file():
-                rivals.require_one_model(found.place.parent, base, thorough)
+                rivals.require_one_model(found.place.parent, base)
             has_any = True
             yield found
     if not has_any and (unread := unread if sources else unknown_in(folder)):

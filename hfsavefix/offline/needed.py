@@ -112,19 +112,19 @@ def _named_by(name: str, files: Mapping[str, Path]) -> Iterator[str]:
 def _modules_in(config: Any) -> list[str]:
     """The Python modules that a config names for `trust_remote_code`."""
     if isinstance(config, list):  # sentence-transformers' modules
-        classes = _strings([module.get("type") for module in config if isinstance(module, dict)])
+        classes = strings([module.get("type") for module in config if isinstance(module, dict)])
     elif isinstance(config, dict):
-        classes = _strings([config.get("auto_map"), config.get("custom_pipelines")])
+        classes = strings([config.get("auto_map"), config.get("custom_pipelines")])
         if isinstance(own_pipeline := config.get("_class_name"), list):  # diffusers' [module, class]
-            classes.append(".".join(_strings(own_pipeline)))
+            classes.append(".".join(strings(own_pipeline)))
     else:
         classes = []
     return [name.rpartition("--")[2].rpartition(".")[0].replace(".", "/") for name in classes]
 
 
-def _strings(value: object) -> list[str]:
+def strings(value: object) -> list[str]:
     if isinstance(value, (dict, list)):
-        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _strings(each)]
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in strings(each)]
     return [value] if isinstance(value, str) else []
 
 

@@ -56,14 +56,25 @@ def step_in(folder: Path) -> int | None:
     return None
 
 
+def _save_of(path: Path, deep: bool) -> Path | None:
+    """Returns the folder whose manifest lists this file as it is now. A named adapter lies in a subfolder of that."""
+    for top in (path.parent, path.parent.parent):
+        recorded = listed(top).get(path.relative_to(top).as_posix())
+        if recorded and state_of(path, recorded, deep) is State.AS_SAVED:
+            return top
+    return None
+
+
+def is_as_saved(path: Path) -> bool:
+    return _save_of(path, deep=False) is not None
+
+
 def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
     """What was recorded with the adapter in the first such folder, unless another tool has saved there since."""
     for place, entry in ((p, e) for p in places if p for e in folders.present(p, folders.ADAPTER_ENTRIES)[:1]):
-        for top in (place, place.parent):  # a named adapter lies in a subfolder of its save
-            recorded = listed(top).get(entry.relative_to(top).as_posix())
-            if recorded and state_of(entry, recorded, deep=True) is State.AS_SAVED:
-                record = manifest.base_in(top)
-                return record if record is None or top == place else {**record, "active": []}
+        if top := _save_of(entry, deep=True):
+            record = manifest.base_in(top)
+            return record if record is None or top == place else {**record, "active": []}
     return None
 
 

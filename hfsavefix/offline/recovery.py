@@ -22,6 +22,7 @@ from hfsavefix.offline import (
     bases,
     check_side_files,
     choosing,
+    copying,
     discovery,
     records,
     recover_adapter,
@@ -77,7 +78,8 @@ def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool
     elif beside := [entry for entry in folders.model_entries(found.folder) if entry != found.place]:
         files.pop(CONFIG, None)  # with it, transformers would look for the base's weights in the result
         logger.warning(f"passed over: {beside[0]}, which the adapter may need as its base")
-    if others := [entry.name for entry in folders.other_entries(found.folder) if entry != found.place]:
+    entries = folders.other_entries(found.folder) + ([] if is_adapter else folders.model_entries(found.folder))
+    if others := [entry.name for entry in entries if entry != found.place]:
         logger.warning(f"passed over: {some(others)}")
     files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
     if config not in files:
@@ -130,7 +132,7 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
 
     def write(folder: Path, model: nn.Module | None, state: Tensors | None) -> None:
         probe.save_weights(folder, model, state)
-        side_files.copy(files, folder)
+        copying.copy(files, folder)
         if config != folders.read_json(config_file):
             (folder / config_file.name).write_bytes(folders.json_bytes(config))
 
@@ -196,7 +198,7 @@ def _merging_job(
     )
 
     def write(folder: Path, model: Any, state: Tensors | None) -> None:
-        side_files.copy(own, folder)
+        copying.copy(own, folder)
         probe.save_weights(folder, model, state)
         base_settings.write_generation_config(folder, changes.get(base_settings.GENERATION_CONFIG, {}))
 

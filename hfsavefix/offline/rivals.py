@@ -1,34 +1,70 @@
-"""A folder with the weight files of more than one save. Their contents decide which is the model, or nothing does."""
+"""Weights of more than one save in one folder. Unless the manifest decides, or they are equal, the user must."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hfsavefix.backends import whole
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
-from hfsavefix.offline import bases, likeness
+from hfsavefix.model import names
+from hfsavefix.model.tensors import Weight
+from hfsavefix.offline import bases, records
+
+Weights = Mapping[str, Weight]
 
 
-class AmbiguousError(SaveError):
-    """Only file times could tell which weights are wanted."""
-
-
-def ambiguous(why: str, places: Iterable[Path]) -> AmbiguousError:
+def name_one(why: str, *places: Path) -> str:
     commands = " or ".join(f"`hfsavefix recover {shlex.quote(str(place.absolute()))} DST`" for place in places)
-    return AmbiguousError(f"{why}, and it is ambiguous which is the later save. Name the one you want: {commands}.")
+    return f"{why}, so it is ambiguous which is the later save. Name one: {commands}."
 
 
-def differing(entries: list[Path], thorough: bool) -> Path | None:
-    """An entry that has other weights than the first, which is the one that loads."""
+def are_equal(first: Weights, second: Weights) -> bool | None:
+    """Compares all values, up to the first that differs. Returns None without torch, or if the names do not match.
+
+    One side may have more tensors, since formats differ in whether they store a tied tensor twice.
+    """
+    if importlib.util.find_spec("torch") is None:
+        return None
+    first, second = _plain(first), _plain(second)
+    shared = [name for name in first if name in second]
+    if not all(is_equal(first[name], second[name]) for name in shared):
+        return False
+    return True if shared and len(shared) == min(len(first), len(second)) else None
+
+
+def _plain(tensors: Weights) -> Weights:
+    return {names.without_adapter(name, "default"): w for name, w in names.without_wrappers(tensors).items()}
+
+
+def is_equal(first: Weight, second: Weight) -> bool:
+    """Compares the bytes, so that NaN equals itself. Allows a cast, and rows that were added for new tokens."""
+    import torch
+
+    if first.cut == second.cut:
+        return True
+    if first.spec.shape[1:] != second.spec.shape[1:]:
+        return False
+    a, b = torch.atleast_1d(first.read(), second.read())
+    a, b = a[: len(b)].flatten(), b[: len(a)].flatten()
+    return any(torch.equal(x.to(y.dtype).view(torch.uint8), y.view(torch.uint8)) for x, y in ((a, b), (b, a)))
+
+
+def among(entries: list[Path]) -> Iterator[tuple[Path, bool | None]]:
+    """Yields each entry that may be a later save than the first, which loads, with the result of `are_equal`."""
+    if len(entries) < 2 or records.is_as_saved(entries[0]):
+        return
     for other in entries[1:]:
-        with contextlib.suppress(SaveError):  # one that cannot be read is no rival
-            if likeness.are_same(whole.read_checkpoint(entries[0]), whole.read_checkpoint(other), thorough) is False:
-                return other
-    return None
+        try:
+            verdict = are_equal(whole.read_checkpoint(entries[0]), whole.read_checkpoint(other))
+        except SaveError:  # one that cannot be read is no rival
+            continue
+        if not verdict:
+            yield other, verdict
 
 
 def is_base_of(adapter: Path, model: Path, base: Path | None) -> bool | None:
@@ -39,15 +75,20 @@ def is_base_of(adapter: Path, model: Path, base: Path | None) -> bool | None:
             return True  # it can have no other
         base = base or bases.named_by(config)
         for entry in folders.model_entries(base)[:1] if base else ():
-            return likeness.are_same(whole.read_checkpoint(entry), whole.read_checkpoint(model), thorough=False)
+            return entry.samefile(model) or are_equal(whole.read_checkpoint(entry), whole.read_checkpoint(model))
     return None
 
 
-def require_one_model(folder: Path, base: Path | None, thorough: bool) -> None:
+def require_one_model(folder: Path, base: Path | None) -> None:
     adapters, models = folders.present(folder, folders.ADAPTER_ENTRIES), folders.model_entries(folder)
     entries = adapters or models or folders.other_entries(folder)
-    if other := differing(entries, thorough):
-        raise ambiguous(f"{entries[0]} and {other.name} hold different weights", (entries[0], other))
-    if adapters and models and not (verdict := is_base_of(adapters[0], models[0], base)):
+    for other, _ in among(entries):
+        raise SaveError(
+            name_one(f"No manifest describes {entries[0]}, and {other.name} lies beside it", entries[0], other)
+        )
+    if not (adapters and models):
+        return
+    verdict = is_base_of(adapters[0], models[0], base)
+    if verdict is False or (verdict is None and not records.is_as_saved(adapters[0])):
         doubt = "is not its base" if verdict is False else "may be its base (--base FOLDER would show) or another save"
-        raise ambiguous(f"{models[0]} lies beside an adapter and {doubt}", (adapters[0], models[0]))
+        raise SaveError(name_one(f"{models[0]} lies beside an adapter and {doubt}", adapters[0], models[0]))

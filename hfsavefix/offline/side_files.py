@@ -13,7 +13,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints, foreign, side_names
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
-from hfsavefix.offline import copying, needed
+from hfsavefix.offline import needed
 from hfsavefix.storage import manifest, staging, stale
 
 Files = dict[str, Path]  # by path inside the model's folder
@@ -116,11 +116,9 @@ def _code_named_by(files: Files) -> dict[str, str]:
     named = {}
     for name in filter(lambda name: name.endswith("config.json"), files):
         with contextlib.suppress(SaveError, OSError):
-            auto_map = folders.read_json(files[name]).get("auto_map")
-            for value in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
-                for reference in value if isinstance(value, list) else [value]:
-                    if isinstance(reference, str) and "--" not in reference:  # that names another repository
-                        named[(Path(name).parent / f"{reference.rpartition('.')[0]}.py").as_posix()] = name
+            for reference in needed.strings(folders.read_json(files[name]).get("auto_map")):
+                if "--" not in reference:  # that names another repository
+                    named[(Path(name).parent / f"{reference.rpartition('.')[0]}.py").as_posix()] = name
     return named
 
 
@@ -136,7 +134,3 @@ def absent_code(files: Files) -> dict[str, Path]:
             imported = re.findall(rb"^\s*from\s+\.(\w+)\s+import", folders.read_bytes(files[name]), re.MULTILINE)
             pending += [(str(Path(name).with_name(f"{module.decode()}.py")), name) for module in imported]
     return absent
-
-
-def copy(files: Files, target: Path) -> None:
-    copying.copy(files, target)

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from support import CHECKPOINTS, SINGLE, read_json, slow, tensors, trained
-from support.model_folders import copy_of, shelf  # noqa: F401
+from support.model_folders import copy_of, llama, shelf  # noqa: F401
 
 import hfsavefix
 from hfsavefix import cli
@@ -84,7 +84,6 @@ FAULTS = {
     "config only": (lambda folder: (folder / "model.safetensors").unlink(), "no-weights", False),
     "no folder": (shutil.rmtree, "no-weights", False),
     "truncated": (truncate, "damaged-file", False),
-    "stale index": (leave_an_index, "stale-file", True),
     "index alone": (only_a_stale_index, "damaged-file", False),
     "stale adapter config": (leave_an_adapter_config, "stale-file", True),
     "empty adapter": (only_an_empty_adapter, "empty-adapter", False),
@@ -103,6 +102,22 @@ def test_each_fault_is_named_and_the_printed_command_mends_it(shelf, folder, cap
         command = shlex.split(report["command"].replace("BASE", shlex.quote(str(shelf / "single"))))
         assert cli.main(command[1:]) == 0
         torch.testing.assert_close(tensors(command[3]), tensors(shelf / "single"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("leftover", ["index without shards", "shards", "bin"])
+def test_what_the_loader_ignores_beside_our_save_is_a_note(shelf, folder, tmp_path, leftover):
+    if leftover == "index without shards":
+        leave_an_index(folder)
+    elif leftover == "bin":
+        torch.save(llama(1).state_dict(), folder / "pytorch_model.bin")
+    else:
+        llama(1).save_pretrained(tmp_path / "earlier", max_shard_size="15KB")
+        for path in (tmp_path / "earlier").glob("model*"):
+            shutil.copy(path, folder)
+    report = hfsavefix.check(folder, deep=True)
+    assert report.ok and len(report.notes) == 1 and "ignores" in report.notes[0], report
+    assert hfsavefix.recover(folder, tmp_path / "saved") == folder / "model.safetensors"
+    torch.testing.assert_close(tensors(tmp_path / "saved"), tensors(shelf / "single"), atol=0, rtol=0)
 
 
 def save_on_stock(setup, base):

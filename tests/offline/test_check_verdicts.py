@@ -1,6 +1,5 @@
 """Ties, settings and vocabularies: `check` says sound if a fresh process computes what the live model did."""
 
-import json
 import subprocess
 import sys
 
@@ -174,13 +173,32 @@ def test_a_special_token_without_a_row_matters_once_a_template_emits_it(tmp_path
     assert codes(tmp_path / "model") == ["extra-tokens"]
 
 
+def test_a_vocabulary_without_a_tokenizer_config_is_loaded_by_the_models_type(tmp_path):
+    tiny("BertForMaskedLM", SMALL).save_pretrained(tmp_path)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(27))]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    assert not hfsavefix.check(tmp_path).notes
+    (tmp_path / "vocab.txt").write_text("\n".join([*words, "new"]))
+    assert codes(tmp_path) == ["extra-tokens"]
+
+
+def test_a_tokenizers_remote_code_is_never_run(tmp_path):
+    with_tokens(tmp_path / "model", words=["new"])
+    edit(tmp_path / "model/tokenizer_config.json", auto_map={"AutoTokenizer": ["code.Own", None]})
+    (tmp_path / "model/code.py").write_text("raise SystemExit('it ran')")
+    report = hfsavefix.check(tmp_path / "model")
+    assert report.ok and "Skipped loading the tokenizer and comparing" in report.notes[0]
+
+
 def test_a_multimodal_models_text_config(tmp_path):
     models.write_base("llava", tmp_path)
     config = read_json(tmp_path / "config.json")
-    words = [f"w{number}" for number in range(config["text_config"]["vocab_size"])]
-    (tmp_path / "vocab.txt").write_text("\n".join(words) + "\n")
+    tokenizer = models.tokenizer()
+    tokenizer.add_tokens([f"x{number}" for number in range(len(tokenizer), config["text_config"]["vocab_size"])])
+    tokenizer.save_pretrained(tmp_path)
     assert not hfsavefix.check(tmp_path).notes
-    (tmp_path / "added_tokens.json").write_text(json.dumps({"new": len(words)}))
+    tokenizer.add_tokens(["new"])
+    tokenizer.save_pretrained(tmp_path)
     assert codes(tmp_path) == ["extra-tokens"]
 
 

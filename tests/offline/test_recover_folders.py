@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 import json
 import os
+import shlex
 import shutil
 
 import peft
@@ -228,7 +229,7 @@ def train(run, steps, every):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("save", [hfsavefix.save, transformers.Trainer.save_model], ids=["ours", "stock"])
-def test_the_highest_whole_step_wins(tmp_path, saved, save, caplog):
+def test_the_highest_recorded_step_wins(tmp_path, saved, save, caplog):
     run = tmp_path / "run"
 
     def recovered():
@@ -242,6 +243,12 @@ def test_the_highest_whole_step_wins(tmp_path, saved, save, caplog):
     trainer = train(run, steps=3, every=2)
     shutil.rmtree(run / "checkpoint-3", ignore_errors=True)  # later releases also checkpoint the last step
     save(trainer, str(run))
+    if save is not hfsavefix.save:  # nothing records whether the final model is of step 1 or of step 3
+        with pytest.raises(SaveError, match=r"Name one: .*run/model.safetensors DST.*checkpoint-2/model.safetensors"):
+            recovered()
+        report = hfsavefix.check(run)
+        assert "loads as a complete model" in str(report) and "may be further on" in report.notes[-1]
+        return
     assert recovered() == "run"
 
     train(run, steps=10, every=5)
@@ -252,11 +259,33 @@ def test_the_highest_whole_step_wins(tmp_path, saved, save, caplog):
     (run / "checkpoint-10/checkpoint-is-incomplete.txt").touch()
     assert "checkpoint-is-incomplete.txt" in hfsavefix.check(run).as_dict()["resume"]
     assert hfsavefix.check(run / "checkpoint-10").resumable is False
-    if save is hfsavefix.save:
-        assert recovered() == "checkpoint-5"
-    else:  # nothing records whether the final model is of step 3 or of step 7
-        with pytest.raises(SaveError, match="ambiguous"):
-            recovered()
+    assert recovered() == "checkpoint-5"
+
+
+def with_another_last_value(state):
+    state["lm_head.weight"][-1, -1] += 1
+    return state
+
+
+def test_a_final_model_without_a_step_is_taken_only_if_it_equals_the_last_checkpoint(copy_of, shelf, saved):
+    run, checkpoint = copy_of("single", "run"), copy_of("single", "run/checkpoint-2")
+    assert hfsavefix.recover(run, saved).parent == run
+    rewrite(checkpoint / "model.safetensors", with_another_last_value)
+    with pytest.raises(SaveError, match="Name one"):
+        hfsavefix.recover(run, saved, overwrite=True)
+
+    rewrite(run / "model.safetensors", lambda state: {f"module.{name}": tensor for name, tensor in state.items()})
+    _, _, source, target = shlex.split(hfsavefix.check(run).command)
+    hfsavefix.recover(source, target)
+    assert_same_tensors(target, shelf / "single")
+
+
+def test_two_formats_that_differ_in_one_value_are_two_saves(copy_of, saved):
+    folder = copy_of("both")
+    rewrite(folder / "model.safetensors", with_another_last_value)
+    assert codes(folder) == ["stale-file"]
+    with pytest.raises(SaveError, match="Name one"):
+        hfsavefix.recover(folder, saved)
 
 
 def leave_a_stage(folder, model, step):
@@ -339,6 +368,14 @@ def test_an_adapter_beside_its_base(copy_of, shelf, saved, seed):
     cut(folder / "adapter_model.safetensors")
     with pytest.raises(SaveError, match="truncated"):
         hfsavefix.recover(folder, saved, overwrite=True)
+
+
+def test_our_adapter_is_taken_beside_weights_that_cannot_be_compared_with_its_base(copy_of, shelf, tmp_path, saved):
+    source = copy_of("adapter", "source")
+    edit(source / "adapter_config.json", base_model_name_or_path="nobody/nothing")
+    hfsavefix.recover(source, tmp_path / "my model")
+    assert hfsavefix.recover(copy_of("single"), saved).name == "adapter_model.safetensors"
+    assert_same_tensors(saved, shelf / "adapter")
 
 
 def test_a_merged_model_saved_over_its_adapter(copy_of, shelf, saved):
