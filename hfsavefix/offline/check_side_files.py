@@ -42,8 +42,8 @@ def check(files: Files, report: Report) -> Any:
         return None
     _load_generation_config(files, report)
     vocabularies = (path for name, path in files.items() if "/" not in name and check_tokens.FILES.fullmatch(name))
-    path = files.get(TOKENIZER_CONFIG) or next(vocabularies, None)
-    return check_tokens.load(path.parent, report) if path else None
+    found = files.get(TOKENIZER_CONFIG) or next(vocabularies, None)
+    return check_tokens.load(found.parent, report) if found else None
 
 
 def _check_file(path: Path, report: Report) -> None:
