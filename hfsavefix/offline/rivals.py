@@ -56,9 +56,10 @@ def is_equal(first: Weight, second: Weight) -> bool:
 
 def among(entries: list[Path]) -> Iterator[tuple[Path, bool | None]]:
     """Yields each entry that may be a later save than the first, which loads, with the result of `are_equal`."""
-    if len(entries) < 2 or records.is_as_saved(entries[0]):
-        return
     for other in entries[1:]:
+        # A save of ours leaves the other format alone. Shards of its own format must have been written since.
+        if folders.format_of(other) != folders.format_of(entries[0]) and records.is_as_saved(entries[0]):
+            continue
         try:
             verdict = are_equal(whole.read_checkpoint(entries[0]), whole.read_checkpoint(other))
         except SaveError:  # one that cannot be read is no rival
@@ -83,9 +84,7 @@ def require_one_model(folder: Path, base: Path | None) -> None:
     adapters, models = folders.present(folder, folders.ADAPTER_ENTRIES), folders.model_entries(folder)
     entries = adapters or models or folders.other_entries(folder)
     for other, _ in among(entries):
-        raise SaveError(
-            name_one(f"No manifest describes {entries[0]}, and {other.name} lies beside it", entries[0], other)
-        )
+        raise SaveError(name_one(f"{entries[0]} and {other.name} may hold different weights", entries[0], other))
     if not (adapters and models):
         return
     verdict = is_base_of(adapters[0], models[0], base)

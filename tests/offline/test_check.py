@@ -104,20 +104,21 @@ def test_each_fault_is_named_and_the_printed_command_mends_it(shelf, folder, cap
         torch.testing.assert_close(tensors(command[3]), tensors(shelf / "single"), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("leftover", ["index without shards", "shards", "bin"])
+@pytest.mark.parametrize("leftover", ["index without shards", "bin"])
 def test_what_the_loader_ignores_beside_our_save_is_a_note(shelf, folder, tmp_path, leftover):
     if leftover == "index without shards":
         leave_an_index(folder)
-    elif leftover == "bin":
-        torch.save(llama(1).state_dict(), folder / "pytorch_model.bin")
     else:
-        llama(1).save_pretrained(tmp_path / "earlier", max_shard_size="15KB")
-        for path in (tmp_path / "earlier").glob("model*"):
-            shutil.copy(path, folder)
+        torch.save(llama(1).state_dict(), folder / "pytorch_model.bin")
     report = hfsavefix.check(folder, deep=True)
     assert report.ok and len(report.notes) == 1 and "ignores" in report.notes[0], report
     assert hfsavefix.recover(folder, tmp_path / "saved") == folder / "model.safetensors"
     torch.testing.assert_close(tensors(tmp_path / "saved"), tensors(shelf / "single"), atol=0, rtol=0)
+
+
+def test_shards_that_stock_has_saved_behind_our_file_are_found(folder):
+    llama(1).save_pretrained(folder, max_shard_size="15KB")
+    assert [problem.code for problem in hfsavefix.check(folder).problems] == ["stale-file"]
 
 
 def save_on_stock(setup, base):
