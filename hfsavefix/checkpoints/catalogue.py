@@ -14,17 +14,13 @@ from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, STATE, Lack
+from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, STATE, Damage, Lack
 from hfsavefix.storage import manifest
 
 # In PREVIOUS: it holds the whole earlier write, and what lies around it is newer. The file may list other code's
 # files, which belong to that write for as long as they are unchanged.
 ALL_MOVED = ".all-moved"
-UNFINISHED = Lack(f"the end of its save ({MARKER} is still there)", True)
-
-
-class AmbiguousError(SaveError):
-    """The folder holds two runs, and nothing shows which is the later."""
+UNFINISHED = Lack(f"the end of its save ({MARKER} is still there)", Damage.TORN)
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,15 @@ class Entry:
     step: int
     run: Run | None  # None if it has neither a record nor a marker of ours
     is_finished: bool  # no write of it is under way, or the one before can be put back
-    is_finite: bool = True
+    is_finite: bool = True  # no trained weight is NaN
+
+    @property
+    def run_id(self) -> str:
+        return self.run.id if self.run else ""
+
+    @property
+    def start(self) -> int:
+        return self.run.start if self.run else 0
 
     @property
     def contents(self) -> Path:
@@ -46,7 +50,7 @@ class Judgement(NamedTuple):
     resumable: bool
     checkpoint: Path | None  # the one that a resume would use
     step: int | None
-    passed_over: dict[Path, str]  # each with the reason, which completes "it ..."
+    passed_over: dict[Path, str]  # each with the reason, which completes "it ..."; also what `checkpoint` lacks
 
 
 def is_interrupted(folder: Path) -> bool:
@@ -56,10 +60,10 @@ def is_interrupted(folder: Path) -> bool:
         return False
     record = records.read(folder)
     is_outlived = record is not None and set(marker.nonces) <= set(record.nonces)
-    return not (is_outlived or _is_stocks_by_now(folder, marker))
+    return not (is_outlived or _was_rewritten_by_stock(folder, marker))
 
 
-def _is_stocks_by_now(folder: Path, marker: Marker) -> bool:
+def _was_rewritten_by_stock(folder: Path, marker: Marker) -> bool:
     """A run without hfsavefix knows nothing of the marker, and may have written the checkpoint to its end since."""
     is_half_moved = (folder / PREVIOUS).is_dir() and not (folder / PREVIOUS / ALL_MOVED).exists()
     if not marker.last or marker.last in marker.kept or "/" in marker.last or is_half_moved:
@@ -107,106 +111,70 @@ def model_in(folder: Path) -> str:
 
 
 def next_run(folder: Path, resumed: Entry | None) -> Run:
-    """For a run that starts, or goes on from `resumed`, in this folder."""
+    """Describes a run that starts, or goes on from `resumed`, in this folder."""
     held = [*entries(folder), *filter(None, [resumed])]
-    runs, own = [each.run for each in held if each.run], resumed and resumed.run
-    run_id = own.id if own else records.new_id()
     return Run(
-        run_id,
-        max((run.start for run in runs), default=0) + 1,
-        sorted({each for run in runs for each in (run.id, *run.earlier_runs)} - {run_id}),
-        max([-1, *(run.unrecorded_up_to for run in runs), *(each.step for each in held if each.run is None)]),
-        own.began_unrecorded if own else resumed is not None,
-        model_in(folder),
+        id=resumed.run_id if resumed else records.new_id(),
+        start=max((each.start for each in held), default=0) + 1,
+        recorded_up_to=max((each.step for each in held if each.run), default=-1),
+        unrecorded_up_to=max((each.step for each in held if not each.run), default=-1),
+        earlier_model=model_in(folder),
     )
 
 
-def of_the_latest_run(held: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Its checkpoints, the best to go on from first; and those of earlier runs."""
+def last_first(held: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Returns the checkpoints that a resume may take, the last first, and those of runs that another has replaced.
+
+    A later start comes before the checkpoints that it found in the folder. It says nothing of one with a higher step
+    than any that it found, which stock has written since, or which was copied in. There the step decides, as on stock.
+    """
     held = sorted(held, key=lambda each: each.step, reverse=True)
-    recorded = [(each, each.run) for each in held if each.run]
-    if not recorded:
-        return held, []
-    last, run = max(recorded, key=lambda pair: pair[1].start)
-    strangers = [each for each, its in recorded if its.id not in (run.id, *run.earlier_runs)]
-    later = [each for each in held if _is_later_and_stocks(each, run)]  # of this run, or of another
-    strangers += [each for each in later[:1] if each.step < last.step and not _share_a_history(each, last)]
-    if strangers:
-        raise AmbiguousError(
-            f"{last.path} and {strangers[0].path} are from two runs, and nothing shows which is the later. Name the "
-            "one that you want, or move the other run's checkpoints away."
-        )
-    return of_the_run(run, held)
-
-
-def of_the_run(run: Run | None, held: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Its checkpoints, the best to go on from first; and the others."""
-    run, own, others = run or Run(), list[Entry](), list[Entry]()
+    runs = {each.run for each in held if each.run}
+    newest, earlier = list[Entry](), list[Entry]()
     for each in held:
-        is_own = each.run.id == run.id if each.run else run.began_unrecorded or _is_later_and_stocks(each, run)
-        (own if is_own else others).append(each)
-
-    def start(each: Entry) -> int:
-        return each.run.start if each.run else run.start * _is_later_and_stocks(each, run)
-
-    return sorted(own, key=lambda each: (each.is_finite, start(each), each.step), reverse=True), others
+        (earlier if any(_was_found_by(run, each) for run in runs) else newest).append(each)
+    ids = {each.run_id for each in newest}
+    earlier.sort(key=lambda each: each.start, reverse=True)
+    fallbacks = [each for each in earlier if each.run_id in ids]
+    return newest + fallbacks, [each for each in earlier if each.run_id not in ids]
 
 
-def worth_resuming(own: list[Entry]) -> list[Entry]:
-    """Of one run's checkpoints. If it has had finite weights, it has diverged in the others."""
-    was_finite = any(each.run and each.is_finished and each.is_finite for each in own)
-    return [each for each in own if each.is_finite or not was_finite]
+def _was_found_by(run: Run, checkpoint: Entry) -> bool:
+    highest = run.recorded_up_to if checkpoint.run else run.unrecorded_up_to
+    return checkpoint.start < run.start and checkpoint.step <= highest
 
 
-def _is_later_and_stocks(checkpoint: Entry, run: Run) -> bool:
-    return checkpoint.run is None and checkpoint.step > run.unrecorded_up_to
-
-
-def _share_a_history(earlier: Entry, later: Entry) -> bool:
-    """True, too, if their logs cannot tell."""
-    with contextlib.suppress(SaveError, OSError, LookupError, TypeError):
-        logs = (folders.read_json(each.contents / STATE)["log_history"] for each in (earlier, later))
-        first, second = ({line["step"]: line["loss"] for line in log if "loss" in line} for log in logs)
-        return all(repr(second.get(step, loss)) == repr(loss) for step, loss in first.items())
-    return True
+def of_the_latest_run(held: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """As `last_first`, but checkpoints with NaN weights come after all others."""
+    own, others = last_first(held)
+    return sorted(own, key=lambda each: not each.is_finite), others
 
 
 def lacks(checkpoint: Path, rank: int | None = None, ranks: int = 0) -> list[Lack]:
     """Empty if it can resume exactly. Given a `rank` of so many `ranks`, only what that one reads is asked for."""
     if not checkpoint.is_dir():
-        return [Lack("its folder", True)]
+        return [Lack("its folder", Damage.UNLOADABLE)]
     try:
         found = entry(checkpoint)
         if not found.is_finished:
             return [UNFINISHED]
-        if (record := records.read(found.contents)) is None:
+        if (record := records.read(found.contents)) is None or not record.files:
             return checkpoints.lacks_by_its_files(found.contents, rank)
         each_disk = ([*_lacks(found.contents, record, names)] for names in record.files_of(rank, ranks))
         return min(each_disk, key=len)
     except OSError as error:
-        return [Lack(f"files that can be read ({error})", True)]
+        return [Lack(f"files that can be read ({error})", Damage.LOST)]
 
 
 def _lacks(folder: Path, record: Record, names: list[str]) -> Iterator[Lack]:
-    absent = [name for name in names if not (folder / name).is_file()]
-    present = set(names) - set(absent)
-    if _has_other_weights(folder, record):
-        absent = [name for name in absent if not folders.is_any_weight_file(Path(name))]
+    present = {name for name in names if (folder / name).is_file()}
     if cut := [name for name in present if checkpoints.is_cut_short(folder / name, record.files[name])]:
-        yield Lack(f"the end of {some(cut)}", True)
-    if absent:
-        # Upstream goes on without an optimizer, a scheduler or an RNG state, but not with a part of a set of files.
-        begun = {name.partition("/")[0] for name in present if "/" in name}
-        is_fatal = any(n == STATE or n.partition("/")[0] in begun or "-of-" in n for n in absent)
-        yield Lack(some(absent), is_fatal)
-
-
-def _has_other_weights(folder: Path, record: Record) -> bool:
-    """As when they have been cut into shards, or converted to the other format."""
-    entry = folders.entry_point(folder)
-    kind = next((kind for kind in (folders.MODEL_ENTRIES, folders.ADAPTER_ENTRIES) if record.files.keys() & kind), ())
-    is_new = entry is not None and entry.name in kind and entry.name not in record.files
-    return is_new and not checkpoints.lacks_by_its_files(folder, 0)
+        yield Lack(f"the end of {some(cut)}", Damage.TORN)
+    absent = set(names) - present
+    # The weights may have been split into shards, or converted to the other format.
+    if absent and folders.entry_point(folder) and not any(checkpoints.absent_weights(folder)):
+        absent = {name for name in absent if "/" in name or not folders.is_any_weight_file(Path(name))}
+    yield from checkpoints.missing(absent)
 
 
 def describe(found: list[Lack]) -> str:
@@ -224,25 +192,32 @@ def reasons(
             return describe(lacking[each.path])
         if each in others:
             return "is from an earlier run"
-        return "is from before the run was last resumed" if each.is_finite else "holds NaN or infinite weights"
+        return "is from before the run was last resumed" if each.is_finite else "holds NaN weights"
 
     return {each.path: why(each) for each in rivals}
 
 
 def judge(path: Path) -> Judgement | None:
     """Of a checkpoint, or of every checkpoint in a run's or a project's folder. None if `path` is none of these."""
-    held = [entry(path)] if checkpoints.is_checkpoint(path) else entries(checkpoints.run_folder(path))
+    try:
+        held = [entry(path)] if checkpoints.is_checkpoint(path) else entries(checkpoints.run_folder(path))
+    except SaveError as error:
+        return Judgement(False, None, None, {path: f"cannot be judged: {str(error).rstrip('.')}"})
     if not held:
         return None
-    try:
-        own, others = of_the_latest_run(held)
-    except AmbiguousError as error:
-        return Judgement(False, None, None, {path: f"is ambiguous: {str(error).rstrip('.')}"})
-    lacking = {each.path: lacks(each.path) for each in own}
-    chosen = next((each for each in worth_resuming(own) if not lacking[each.path]), None)
+    own, others = last_first(held)
+    lacking: dict[Path, list[Lack]] = {}
+    chosen = None
+    for each in own:
+        lacking[each.path] = lacks(each.path)
+        if checkpoints.worst(lacking[each.path]) <= Damage.LOST:
+            chosen = each
+            break
     passed_over = reasons(chosen, own, others, lacking)
-    if chosen is None:
+    if chosen is None or checkpoints.worst(lacking[chosen.path]) == Damage.LOST:
         return Judgement(False, None, None, passed_over)
+    if not chosen.is_finite:
+        passed_over.setdefault(chosen.path, "holds NaN weights")
     return Judgement(True, chosen.path, checkpoints.step_of(chosen.contents) or chosen.step, passed_over)
 
 

@@ -12,12 +12,11 @@ from hfsavefix.checkpoints.catalogue import Entry
 from hfsavefix.checkpoints.record import Run
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
-from hfsavefix.formats.checkpoints import Lack
+from hfsavefix.formats.checkpoints import Damage, Lack, worst
 from hfsavefix.log import logger
 from hfsavefix.ranks.session import Session
 
 TRAINERS, ACCELERATES = "checkpoint-*", "checkpoint_*"
-_for_want_of_better: set[Path] = set()  # what `last` has returned although it lacks files
 
 
 class NoCheckpointError(SaveError, ValueError):
@@ -33,8 +32,7 @@ class Chooser:
     session: Session
     lists: bool = True  # this rank does, for its node
     rank: int | None = None  # whose files it asks for; None for those of all
-    has_own_loader: bool = False  # so the names of the files say nothing, where there is no record
-    needs_only_weights: bool = False
+    has_own_loader: bool = False  # which knows best what files it needs
     lacking: dict[Path, list[Lack]] = dataclasses.field(default_factory=dict)
 
     def held(self) -> list[Entry]:
@@ -50,71 +48,87 @@ class Chooser:
             # A record lists the files of a whole disk. Ranks that had one of their own may now share a node.
             looks = self.lists or not is_recorded or (record is not None and str(self.rank) in record.disks)
             mine = catalogue.lacks(checkpoint, self.rank, self.session.size) if looks else []
-            is_lenient = self.needs_only_weights or (self.has_own_loader and not is_recorded)
-            mine = [lack for lack in mine if lack.is_fatal or not is_lenient]
+            if self.has_own_loader and not is_recorded:  # the names of the files then say nothing
+                mine = [lack for lack in mine if lack.damage != Damage.LOST]
             found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)
-            self.lacking[checkpoint] = [Lack(*lack) for lack in found]
+            self.lacking[checkpoint] = [Lack(what, Damage(damage)) for what, damage in found]
         return self.lacking[checkpoint]
 
-    def latest(self, held: list[Entry]) -> tuple[Entry | None, dict[Path, str]]:
-        """The latest run's latest complete checkpoint, and what is passed over."""
-
-        def order(_: object) -> list[list[str]] | str:
-            try:
-                return [[each.path.name for each in part] for part in catalogue.of_the_latest_run(held)]
-            except catalogue.AmbiguousError as error:
-                return str(error)
-
-        names, by_name = self.session.step("ordered", None, order), {each.path.name: each for each in held}
-        if isinstance(names, str):
-            raise catalogue.AmbiguousError(names)
-        own, others = ([by_name[name] for name in part] for part in names)
-        chosen = next((each for each in catalogue.worth_resuming(own) if not self.lacks(each.path)), None)
-        return chosen, catalogue.reasons(chosen, own, others, self.lacking)
+    def last(self, held: list[Entry], passes_over: Damage) -> Entry | None:
+        """Returns the last checkpoint that has no damage of this kind, or worse."""
+        for each in catalogue.last_first(held)[0]:
+            if all(lack.damage < passes_over for lack in self.lacks(each.path)):
+                return each
+        return None
 
     def choose(self, asked: Path | None) -> Path | None:
-        """The checkpoint to take for `asked`, which is None if the choice is ours. None leaves it to upstream."""
+        """Returns the checkpoint to take for `asked`, which is None for the last. None leaves it to upstream."""
         held = self.held()
         # Scripts look for the newest themselves, and on separate disks their answers can differ.
-        wish = None if asked is None else [(asked.name, asked.is_dir(), asked.absolute() in _for_want_of_better)]
-        wishes = self.session.step("asked", wish, _union)
-        if not (any(exists for _, exists, _ in wishes) if wishes else held):
+        wishes = self.session.step("asked", None if asked is None else [(asked.name, asked.is_dir())], _union)
+        if not (any(exists for _, exists in wishes) if wishes else held):
             return None
-        names = sorted({name for name, _, _ in wishes}, key=lambda name: checkpoints.step_in_name(Path(name)) or 0)
-        if not wishes or any(was_ours for _, _, was_ours in wishes):
-            return self._ours(held)
+        if not wishes:
+            return self._last_to_resume(held)
+        names = sorted({name for name, _ in wishes}, key=lambda name: checkpoints.step_in_name(Path(name)) or 0)
         is_numbered = all(checkpoints.step_in_name(Path(name)) is not None for name in names)
         wanted = self.folder / names[0] if is_numbered or asked is None else asked
         lacks = self.lacks(wanted) if is_numbered or len(names) == 1 else []
-        if not any(lack.is_fatal for lack in lacks):
-            if lacks and self.session.rank == 0:
-                logger.warning(f"{wanted} {catalogue.describe(lacks)}, so the run may go on differently")
-            return self._announced(wanted, {})
-        if is_numbered and held and max(held, key=lambda each: each.step).path.name in names:  # it meant "the latest"
-            return self._ours(held)
-        whole = some((each.path.name for each in held if not self.lacks(each.path)), 8)
-        remedy = f"Resume from a complete one in {self.folder}: {whole}" if whole else "There is no complete one there"
-        raise NoCheckpointError(f"{wanted} is incomplete: it {catalogue.describe(lacks)}. {remedy}.")
+        if worst(lacks) <= Damage.LOST:
+            return self._announced(wanted, "")
+        if is_numbered and held and _highest(held).path.name in names:  # what `get_last_checkpoint` gives on stock
+            return self._last_to_resume(held)
+        remedy = self._complete_ones(held) or "start again without resuming"
+        raise NoCheckpointError(f"{wanted} is incomplete: it {catalogue.describe(lacks)}. Instead, {remedy}.")
 
-    def _ours(self, held: list[Entry]) -> Path:
-        chosen, passed_over = self.latest(held)
+    def _last_to_resume(self, held: list[Entry]) -> Path:
+        chosen = self.last(held, Damage.UNLOADABLE)
         if chosen is None:
-            # A script that caught this would start again, and rotate away what is left.
-            may_serve = any(not any(lack.is_fatal for lack in lacks) for lacks in self.lacking.values())
-            may_serve = may_serve or not all(each.is_finite for each in held)
-            raise (SaveError if may_serve else NoCheckpointError)(
-                f"{self.folder} has no complete checkpoint of its latest run: {_listed(passed_over)}. Name one to go "
-                "on from it all the same, or start again without resuming; `hfsavefix recover` may still get the "
-                "weights out."
+            raise NoCheckpointError(self.why_there_is_none(held))
+        lacks = self.lacks(chosen.path)
+        if worst(lacks) == Damage.LOST and not self.has_own_loader:
+            # Not a ValueError: a script that caught this would start again, and rotate away what is left.
+            raise SaveError(
+                f"{chosen.path} is the last checkpoint, and {catalogue.describe(lacks)}. If that was deleted on "
+                f"purpose, pass resume_from_checkpoint={str(chosen.path)!r} to go on without it. Otherwise "
+                f"{self._complete_ones(held) or 'put back what it lacks'}."
             )
-        return self._announced(chosen.path, passed_over)
+        return self._announced(chosen.path, self.passed_over(chosen, held))
 
-    def _announced(self, chosen: Path, passed_over: dict[Path, str]) -> Path:
+    def _complete_ones(self, held: list[Entry]) -> str:
+        names = some((each.path.name for each in held if worst(self.lacks(each.path)) == Damage.MINOR), 8)
+        return names and f"pass the path of a complete one in {self.folder}: {names}"
+
+    def why_there_is_none(self, held: list[Entry]) -> str:
+        return (
+            f"{self.folder} has no complete checkpoint of its latest run. {self.passed_over(None, held)}. Name one to "
+            "go on from it all the same, or start again without resuming; `hfsavefix recover` may still get the "
+            "weights out."
+        )
+
+    def passed_over(self, chosen: Entry | None, held: list[Entry]) -> str:
+        """Says what stock would take, and why we do not. Empty if it takes `chosen`. This is not collective."""
+        stocks = _highest(held)
+        if chosen == stocks:
+            return ""
+        reasons = catalogue.reasons(chosen, *catalogue.last_first(held), self.lacking)
+        reasons = {path: why for path, why in reasons.items() if chosen is None or path != chosen.path}
+        return f"Without hfsavefix, {stocks.path} would be taken. Passed over: {_listed(reasons)}"
+
+    def _announced(self, chosen: Path, passed_over: str) -> Path:
         if self.session.rank == 0:
-            found = catalogue.entry(chosen)
+            found, lacks = catalogue.entry(chosen), self.lacking.get(chosen)
             line = f"resuming from {chosen}, step {checkpoints.step_of(found.contents) or found.step}"
-            logger.warning(f"{line}. Passed over: {_listed(passed_over)}") if passed_over else logger.info(line)
+            logger.warning(f"{line}. {passed_over}") if passed_over else logger.info(line)
+            if lacks:
+                logger.warning(f"{chosen} {catalogue.describe(lacks)}, so the run may go on differently")
+            if not found.is_finite:
+                logger.warning(f"{chosen} holds NaN weights. To go on from before that, name an earlier checkpoint")
         return chosen
+
+
+def _highest(held: list[Entry]) -> Entry:
+    return max(held, key=lambda each: each.step)
 
 
 def _listed(passed_over: dict[Path, str]) -> str:
@@ -132,17 +146,13 @@ def _union(offers: dict[int, list]) -> list:
 
 
 def last(run: Path) -> Path | None:
-    """For `get_last_checkpoint`, which one rank may call alone, and not only to resume."""
+    """Answers for `get_last_checkpoint`, which one rank may call alone, and not only to resume."""
     chooser = Chooser(run, TRAINERS, Session())
     held = chooser.held()
-    chosen, passed_over = chooser.latest(held)
-    if chosen is None:  # its folders may have been stripped on purpose, or be no Trainer's at all
-        chosen = next((each for each in catalogue.of_the_latest_run(held)[0] if each.is_finished), None)
-        _for_want_of_better.update([chosen.path.absolute()] if chosen else [])
-    else:
-        _for_want_of_better.discard(chosen.path.absolute())
-    passed_over.pop(chosen.path if chosen else run, None)
-    if passed_over and os.environ.get("RANK", "0") == "0":
+    # Given None, a script would start again. That is right only if no write has ever ended.
+    finished = (each for each in catalogue.last_first(held)[0] if each.is_finished)
+    chosen = chooser.last(held, Damage.TORN) or next(finished, None)
+    if held and (passed_over := chooser.passed_over(chosen, held)) and os.environ.get("RANK", "0") == "0":
         outcome = f"the last checkpoint is taken to be {chosen.path}" if chosen else f"{run} has no last checkpoint"
-        logger.warning(f"{outcome}. Passed over: {_listed(passed_over)}")
+        logger.warning(f"{outcome}. {passed_over}")
     return chosen.path if chosen else None

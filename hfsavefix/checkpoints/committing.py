@@ -35,7 +35,7 @@ class Checkpoint:
     leads_its_node: bool  # each node may have its own disk
     run: Callable[[], Run]  # called on rank 0, before anything is written
     facts: Callable[[], Record]  # called on rank 0 afterwards: all of the record but its run and its files
-    is_finite: Callable[[], bool]  # of this rank's part of the weights
+    has_nan: Callable[[], bool]  # in this rank's part of the weights
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
 def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays."""
     folder, layout, markers = checkpoint.folder, checkpoint.layout, list[Marker]()
-    is_finite = session.step("finite", None if checkpoint.is_finite() else True, lambda failed: not failed)
+    is_finite = session.step("finite", checkpoint.has_nan() or None, lambda failed: not failed)
 
     def begin(run: Run, nonce: str) -> None:
         markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce, is_finite)]))

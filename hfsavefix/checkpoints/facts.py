@@ -75,6 +75,22 @@ def replicas_of(trainer: Any) -> int:
     return max(trainer.get_total_train_batch_size(args) // rows, 1)
 
 
+def global_batch(trainer: Any, batch_size: int) -> int:
+    """Returns the rows of one step, over all ranks."""
+    return int(batch_size * trainer.args.gradient_accumulation_steps * replicas_of(trainer))
+
+
+def loaders_batch_size(trainer: Any) -> int:
+    """Returns the batch size with which the training loop's loader was made, or 0 if it does not show one."""
+    loader = trainer.callback_handler.train_dataloader
+    if wrappers.is_a(getattr(loader, "dataset", None), "accelerate", "IterableDatasetShard"):
+        loader = loader.dataset
+    while getattr(loader, "batch_sampler", None) is not None:
+        loader = loader.batch_sampler
+    size = getattr(loader, "batch_size", None)
+    return size if isinstance(size, int) else 0
+
+
 def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None]]:
     """None for one that is not the model's."""
     parameters = dict(wrappers.bare(model).named_parameters())
@@ -83,12 +99,12 @@ def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None
 
 
 @torch.no_grad()
-def are_finite(models: Iterable[nn.Module]) -> bool:
-    """This rank's part of what is trained."""
-    ends: dict[torch.device, list[torch.Tensor]] = {}
+def has_nan(models: Iterable[nn.Module]) -> bool:
+    """Looks at this rank's part of what is trained. An infinite weight may be a mask, and does not count."""
+    maxima: dict[torch.device, list[torch.Tensor]] = {}
     for parameter in (each for model in models for each in model.parameters() if each.requires_grad):
         part = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
         is_plain = type(part) in (torch.Tensor, nn.Parameter) and part.layout == torch.strided and not part.is_meta
         if is_plain and part.numel() and part.is_floating_point() and part.element_size() > 1:
-            ends.setdefault(part.device, []).extend(end.float() for end in part.aminmax())  # NaN reaches both
-    return all(bool(torch.stack(values).isfinite().all()) for values in ends.values())  # one wait for each device
+            maxima.setdefault(part.device, []).append(part.max().float())  # NaN reaches it
+    return any(bool(torch.stack(values).isnan().any()) for values in maxima.values())  # one wait for each device

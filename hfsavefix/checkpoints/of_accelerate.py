@@ -56,7 +56,7 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
         accelerator.is_local_main_process,
         functools.partial(facts.run_of, accelerator, folder.parent),
         functools.partial(_facts, accelerator),
-        functools.partial(facts.are_finite, accelerator._models),
+        functools.partial(facts.has_nan, accelerator._models),
     )
     with committing.meeting(session, "save_state()", folder):
         if is_numbered:
@@ -97,7 +97,7 @@ def _require_a_free_name(folder: Path, limit: int | None, session: Session) -> N
     def is_taken(_: object) -> bool:
         held = _oldest_first(folder.parent)
         kept = held if limit is None else held[max(len(held) + 1 - limit, 0) :]
-        return str(folder) in kept and not any(lack.is_fatal for lack in catalogue.lacks(folder))
+        return str(folder) in kept and checkpoints.worst(catalogue.lacks(folder)) <= checkpoints.Damage.LOST
 
     if session.step("named", None, is_taken):
         raise ValueError(
@@ -126,8 +126,10 @@ def to_load(accelerator: Any, given: Folder | None, timeout: float | None) -> Fo
     if chosen is None and project.automatic_checkpoint_naming and has_usual_names:
         meets = _is_sharded(accelerator) and accelerator.num_processes > 1
         session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if meets else Session(accelerator.process_index)
-        chooser = choosing.Chooser(run, choosing.ACCELERATES, session, rank=accelerator.process_index)
-        chooser.needs_only_weights = not accelerator._optimizers
+        # accelerate loads only what the script has prepared, and raises if any of that is missing.
+        chooser = choosing.Chooser(
+            run, choosing.ACCELERATES, session, rank=accelerator.process_index, has_own_loader=True
+        )
         with committing.meeting(session, "load_state()", run):
             chosen = chooser.choose(None)
     if chosen is None:

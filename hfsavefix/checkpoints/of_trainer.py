@@ -21,7 +21,7 @@ from hfsavefix.model import optimizers
 from hfsavefix.plan import planning
 from hfsavefix.ranks.session import Session
 
-_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
+_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 
 
 @contextlib.contextmanager
@@ -36,8 +36,8 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
         # Without the optimizer and the RNG, only a rank that saves writes to its disk.
         leads = args.should_save or not (args.save_only_model or args.local_process_index)
         run, described = functools.partial(facts.run_of, trainer, folder.parent), functools.partial(_facts, trainer)
-        is_finite = functools.partial(facts.are_finite, [trainers.model_of(trainer)])
-        checkpoint = committing.Checkpoint(folder, replacing.TRAINERS, leads, run, described, is_finite)
+        has_nan = functools.partial(facts.has_nan, [trainers.model_of(trainer)])
+        checkpoint = committing.Checkpoint(folder, replacing.TRAINERS, leads, run, described, has_nan)
         steps = committing.protected(checkpoint, session)
     postponed: list[Callable[[], object]] = []
     with committing.meeting(session, "_save_checkpoint()", folder):
@@ -58,7 +58,8 @@ def _facts(trainer: Trainer) -> Record:
         ranks=args.world_size,
         batch_size=int(trainer._train_batch_size),
         accumulation=int(args.gradient_accumulation_steps),
-        global_batch=int(trainer._train_batch_size * args.gradient_accumulation_steps * facts.replicas_of(trainer)),
+        global_batch=facts.global_batch(trainer, trainer._train_batch_size),
+        loaders_global_batch=facts.global_batch(trainer, facts.loaders_batch_size(trainer)),
         ended_at=trainer.state.global_step if facts.start_of(trainer).has_ended() else 0,
         optimizer=optimizers.class_of(trainer.optimizer),
         parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),
@@ -121,20 +122,17 @@ def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path
 
 
 class _FindsTheBest(TrainerCallback):
-    """The checkpoint records the path of the best one, which is stale if the folder has been moved or copied."""
+    """Finds the best checkpoint beside the resumed one, if its recorded path is gone because the folder has moved."""
 
-    def __init__(self, resumed: Path | None) -> None:
+    def __init__(self, resumed: Path) -> None:
         self.resumed = resumed
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        name = self.resumed and catalogue.best_of(self.resumed)
-        if not (self.resumed and name):
+        name = catalogue.best_of(self.resumed)
+        if not name or os.path.isdir(folders.read_json(self.resumed / checkpoints.STATE)["best_model_checkpoint"]):
             return
-        beside = self.resumed.with_name(name)
-        recorded = Path(folders.read_json(self.resumed / checkpoints.STATE)["best_model_checkpoint"])
-        if beside.is_dir():
-            state.best_model_checkpoint = str(beside) if beside.resolve() != recorded.resolve() else str(recorded)
-        elif not recorded.is_dir():
-            state.best_model_checkpoint = None
-            if state.is_world_process_zero:
-                logger.warning(f"the best checkpoint, {name}, is gone, so only a better one can be loaded at the end")
+        beside, run_id = self.resumed.with_name(name), catalogue.entry(self.resumed).run_id
+        is_there = beside.is_dir() and run_id in ("", catalogue.entry(beside).run_id)
+        state.best_model_checkpoint = str(beside) if is_there else None
+        if not is_there and state.is_world_process_zero:
+            logger.warning(f"the best checkpoint, {name}, is gone, so only a better one can be loaded at the end")

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import sys
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
@@ -31,11 +32,10 @@ def new_id() -> str:
 class Run:
     """One start of a run, and what its folder held then. That orders checkpoints without file times."""
 
-    id: str = ""  # a resume inherits it
+    id: str = ""  # a resume inherits it, and a checkpoint without a record has the empty one
     start: int = 0  # higher than that of every checkpoint that the folder held
-    earlier_runs: list[str] = field(default_factory=list)
-    unrecorded_up_to: int = -1  # the highest step among those of them without a record
-    began_unrecorded: bool = False  # it goes on from one of those
+    recorded_up_to: int = sys.maxsize  # the highest step among those of them with a record
+    unrecorded_up_to: int = -1  # and among those without
     earlier_model: str = ""  # the CRC-32 of the manifest of the model that was saved in the folder
     named: str = ""  # under `auto_resume`: the checkpoint that the script passed to `train()`
 
@@ -49,10 +49,11 @@ class Record:
     ranks: int = 1
     batch_size: int = 0  # on each rank; 0 if unknown
     accumulation: int = 1
-    global_batch: int = 0  # the rows of one step, over all ranks; 0 if unknown
+    global_batch: int = 0  # the rows of one step, over all ranks, by the arguments; 0 if unknown
+    loaders_global_batch: int = 0  # the same by the data loader, which a script may have made itself
     optimizer: str = ""  # the name of its class
     parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
-    finite: bool = True
+    finite: bool = True  # no trained weight is NaN
     ended_at: int = 0  # under `auto_resume`: the step at which the run finished or stopped early, if it has
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
     tails: dict[str, str] = field(default_factory=dict)  # of the largest, and of the state. See `is_outdated`
@@ -105,13 +106,15 @@ def tails(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def from_json(kind: type[T], values: object) -> T:
-    """Raises ValueError unless each field has the type of its default."""
+    """An absent field gets its default. Raises ValueError if a field has another type than its default."""
     defaults = kind()
     if not isinstance(values, dict):
         raise ValueError(f"{kind.__name__} is not an object")
-    known = {each.name: values[each.name] for each in fields(defaults)}  # type: ignore[arg-type]
+    known = {each.name: values[each.name] for each in fields(defaults) if each.name in values}  # type: ignore[arg-type]
     if "run" in known:
         known["run"] = from_json(Run, known["run"])
+    if values.get("began_unrecorded"):  # how earlier releases stored the empty id
+        known["id"] = ""
     if wrong := [name for name, value in known.items() if type(value) is not type(getattr(defaults, name))]:
         raise ValueError(f"{wrong[0]} has another type")
     return kind(**known)
@@ -135,12 +138,21 @@ def _is_outdated(folder: Path, record: Record) -> bool:
 
 
 def _read(folder: Path) -> Record | None:
-    with contextlib.suppress(SaveError, OSError):
-        return parsed(folders.read_json(folder / RECORD), folder)
-    return None
+    try:
+        values = folders.read_json(folder / RECORD)
+    except (SaveError, OSError):
+        return None
+    return parsed(values, folder)
 
 
 def parsed(values: dict, folder: Path) -> Record | None:
+    """Returns None for a damaged record, and raises for one of a later version."""
+    version = values.get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise SaveError(
+            f"{folder / RECORD} has format version {version}, and this hfsavefix reads up to {FORMAT_VERSION}. "
+            "Upgrade hfsavefix, or delete that file to have the checkpoint judged by its other files."
+        )
     with contextlib.suppress(SaveError, LookupError, ValueError, TypeError):
         record = from_json(Record, values)
         for name in (*record.files, *record.spare_files, *record.tails):
@@ -148,7 +160,7 @@ def parsed(values: dict, folder: Path) -> Record | None:
         is_consistent = all(
             int(rank) >= 0 and set(names) <= record.files.keys() for rank, names in record.disks.items()
         )
-        if values["format_version"] == FORMAT_VERSION and is_consistent and (not record.disks or "0" in record.disks):
+        if is_consistent and (not record.disks or "0" in record.disks):
             return record
     return None
 

@@ -63,11 +63,13 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool) -
     old, record = records.read_marker(folder), records.read(folder)
     present = versions(folder).keys()
     if old and catalogue.is_interrupted(folder):
-        _remove(folder, _of_the_attempt(folder, old, layout))
+        # The new write replaces the torn one's weights. Others with such names may be a callback's.
+        _remove(folder, [name for name in _of_the_attempt(folder, old, layout) if not layout.is_of_the_model(name)])
         previous = set()
     elif record:
-        previous = {RECORD, *present & {*record.files, *record.spare_files}}
-        previous |= set(filter(layout.is_of_the_model, present)) if record.run.id != run.id else set()
+        previous = {RECORD, *present & _listed_in(record)}
+        if (_listed_in(record) - present).intersection(_WEIGHTS):  # the user may have converted the weights
+            previous |= {name for name in present if "/" not in name and layout.is_of_the_model(name)}
     else:
         previous = _by_their_names(present, layout) if checkpoints.has_ended(folder) else set()
         (folder / RECORD).unlink(missing_ok=True)
@@ -133,14 +135,28 @@ def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
     previous = folder / PREVIOUS
     unlisted = versions(previous).keys() - _listed_in(records.read(previous)) - {ALL_MOVED}
     left = sorted(name for name in unlisted if not (folder / name).exists() and not checkpoints.is_only_ours(name))
-    has_safetensors = (folder / folders.SINGLE_FILE).exists()  # which the loaders prefer
-    harmless = [n for n in left if not layout.shadows or (n == "pytorch_model.bin" and has_safetensors)]
-    _move(harmless, previous, folder)
-    if misleading := [name for name in left if name not in harmless]:
+    misleading = [name for name in left if layout.shadows and _would_be_loaded(name, folder, left)]
+    _move([name for name in left if name not in misleading], previous, folder)
+    if misleading:
         (folder / stale.ASIDE).mkdir(exist_ok=True)
         _move(misleading, previous, folder / stale.ASIDE)
-        logger.warning(f"moved {some(misleading)} to {folder / stale.ASIDE}: a resume might have read them")
+        logger.warning(
+            f"moved {some(misleading)} to {folder / stale.ASIDE}: they would be loaded with the new checkpoint"
+        )
     shutil.rmtree(previous, ignore_errors=True)
+
+
+def _would_be_loaded(name: str, folder: Path, left: Collection[str]) -> bool:
+    """Returns whether a loader would take this file of an earlier write, if `left` lay beside the new one."""
+    if name in folders.MODEL_ENTRIES:
+        # Trainer prefers either single file to an index, and `from_pretrained` prefers safetensors.
+        preferred = folders.MODEL_ENTRIES if name == folders.MODEL_ENTRIES[-1] else (folders.SINGLE_FILE,)
+        return not folders.present(folder, preferred)
+    if name in (*folders.ADAPTER_ENTRIES, folders.ADAPTER_CONFIG):
+        if folders.present(folder, folders.ADAPTER_ENTRIES):
+            return name == folders.ADAPTER_ENTRIES[0]
+        return folders.ADAPTER_CONFIG in left
+    return checkpoints.is_training_state(name.partition("/")[0])
 
 
 def _of_the_attempt(folder: Path, marker: Marker, layout: Layout) -> set[str]:

@@ -13,8 +13,8 @@ def offered(ordered: list[str], written: Path) -> list[str]:
     own = catalogue.entry(written)
     spared = set()
     if not own.is_finite:
-        same_run, _ = catalogue.of_the_run(own.run, held.values())
-        spared = {next((each.path for each in same_run if each.is_finished and each.is_finite), None)}
+        finite = (each for each in catalogue.last_first(held.values())[0] if each.is_finished and each.is_finite)
+        spared = {next((each.path for each in finite), None)}
     rest = sorted((name for name in ordered if held[name].path not in spared), key=lambda name: held[name].is_finished)
     # Upstream spares the last, which may be an earlier run's, with a higher step.
     return [name for name in rest if name == rest[-1] or Path(name).resolve() != written.resolve()]

@@ -1,19 +1,18 @@
-"""The files of Trainer's and accelerate's checkpoints, and what one without a record lacks. Nothing is unpickled."""
+"""The files of Trainer's and accelerate's checkpoints, and what one without a record lacks."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
-import pickletools
 import re
-import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats import safetensors
+from hfsavefix.formats import safetensors, torch_zip
 
 MARKER = "checkpoint-is-incomplete.txt"  # transformers' own name for it
 RECORD = "hfsavefix-checkpoint.json"
@@ -33,22 +32,48 @@ _ACCELERATES_STATE = re.compile(
 )
 _BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*|pytorch_model(_\d+)?")  # accelerate's ZeRO has the second
 _ACCELERATES_LAST = "random_states_0.pkl"
-_OF_A_STEP = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "auto_find_batch_size", "split_batches"),
-    *("_n_gpu", "tp_size", "cp_size", "sp_size"),
-)
+_OPTIONAL = re.compile(r"(rng_state|epoch_start_rng|random_states|scaler|sampler|dl_state_dict|prompt_encoder)[._].*")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp", ".pkl")
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 
 
+class Damage(enum.IntEnum):
+    """How much a missing file matters."""
+
+    MINOR = 0  # upstream goes on without it, as without an RNG state
+    LOST = 1  # a finished checkpoint has lost weights or state, perhaps on purpose
+    UNLOADABLE = 2  # there is no record, and upstream cannot resume from it. A kill on stock leaves that
+    TORN = 3  # our marker, or a file's own format, shows that a write did not end
+
+
 class Lack(NamedTuple):
     what: str  # completes "it lacks ..."
-    is_fatal: bool = False  # otherwise a resume may still be tried, and will not be exact
+    damage: Damage
 
 
-class _Job(NamedTuple):
-    ranks: int
-    saves_on_each_node: bool  # so one disk may hold only its own ranks' files
+def worst(lacks: Collection[Lack]) -> Damage:
+    return max((lack.damage for lack in lacks), default=Damage.MINOR)
+
+
+def missing(names: Collection[str]) -> Iterator[Lack]:
+    """Yields what a finished checkpoint lacks without these files."""
+    optional = set(filter(_OPTIONAL.fullmatch, names))
+    if needed := set(names) - optional:
+        yield Lack(some(needed), Damage.LOST)
+    if optional:
+        yield Lack(some(optional), Damage.MINOR)
+
+
+class Arguments(NamedTuple):
+    """What a checkpoint's `training_args.bin` says of its job. Stock leaves it out of a sharded FSDP checkpoint."""
+
+    ranks: int = 0
+    batch_size: int = 0  # on each rank
+    accumulation: int = 0
+    finds_batch_size: bool = False
+    splits_batches: bool = False
+    shares_batches: bool = False  # among the ranks of a layer or a sequence
+    saves_on_each_node: bool = False  # so one disk may hold only its own ranks' files
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -128,36 +153,46 @@ def lacks_by_its_files(checkpoint: Path, rank: int | None) -> list[Lack]:
     is_accelerates = checkpoint.name.startswith("checkpoint_") or _ACCELERATES_LAST in names
     if STATE in names or not is_accelerates:
         return list(_lacks(checkpoint, names, rank))
-    ends = [] if any(name.startswith("random_states_") for name in names) else [Lack(_ACCELERATES_LAST, True)]
-    return [*ends, *_cut_short(checkpoint, [path for path in checkpoint.glob("*") if path.is_file()])]
+    files = _files_in(checkpoint)
+    lacks = list(_cut_short(checkpoint, [path for path in files if path.parent == checkpoint]))
+    if not any(name.startswith("random_states_") for name in names):
+        has_weights = any(map(_may_be_weights, (path.relative_to(checkpoint) for path in files)))
+        lacks.append(Lack(_ACCELERATES_LAST, Damage.MINOR if has_weights else Damage.UNLOADABLE))
+    return lacks
+
+
+def _files_in(checkpoint: Path) -> list[Path]:
+    return [path for pattern in ("*", "*/*") for path in checkpoint.glob(pattern) if path.is_file()]
 
 
 def _lacks(checkpoint: Path, names: set[str], rank: int | None) -> Iterator[Lack]:
-    try:
-        folders.read_json(checkpoint / STATE)
-    except (SaveError, FileNotFoundError):
-        yield Lack(f"the end of {STATE}" if STATE in names else STATE, True)
-    files = [path for pattern in ("*", "*/*") for path in checkpoint.glob(pattern) if path.is_file()]
-    yield from _cut_short(checkpoint, files)
-    job = _job(checkpoint, files)
-    if absent := {*_absent_weights(checkpoint, files), *_absent_state(checkpoint, names, job)}:
-        yield Lack(some(absent))
-    # A checkpoint with no RNG state at all was saved, or stripped, on purpose.
+    if STATE not in names:
+        yield Lack(STATE, Damage.UNLOADABLE)
+    elif is_cut_short(checkpoint / STATE):
+        yield Lack(f"the end of {STATE}", Damage.TORN)
+    yield from _cut_short(checkpoint, _files_in(checkpoint))
+    job = saved_arguments(checkpoint)
+    absent = {*absent_weights(checkpoint), *_absent_state(checkpoint, names, job)}
     if any(name.startswith("rng_state_") for name in names):
         ranks = range(0 if job.saves_on_each_node else job.ranks) if rank is None else range(job.ranks)[rank:][:1]
-        if absent := {f"rng_state_{each}.pth" for each in ranks} - names:
-            yield Lack(some(absent))
+        absent |= {f"rng_state_{each}.pth" for each in ranks} - names
+    elif _SCHEDULER in names and "rng_state.pth" not in names:  # `save_only_model` writes neither
+        absent.add("rng_state.pth" if job.ranks == 1 else "rng_state_*.pth")
+    yield from missing(absent)
 
 
 def _cut_short(checkpoint: Path, files: list[Path]) -> Iterator[Lack]:
     names = (path.relative_to(checkpoint) for path in files)
     upstreams = [name for name in names if is_training_state(name.parts[0]) or folders.is_weight_file(name)]
     if cut := [name for name in upstreams if name.suffix != ".json" and is_cut_short(checkpoint / name)]:
-        yield Lack(f"the end of {some(cut)}", True)
+        yield Lack(f"the end of {some(cut)}", Damage.TORN)
 
 
 def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
     """People edit these files, so a size counts only where the format cannot show its own end."""
+    size = path.stat().st_size
+    if size == recorded_size > 0:  # an override may write any format under upstream's names
+        return False
     if path.suffix == ".json":
         try:
             folders.read_json(path)
@@ -168,7 +203,6 @@ def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
             safetensors.read(path)
         except SaveError as error:
             return not isinstance(error, UnknownFormatError)
-    size = path.stat().st_size
     if size < recorded_size and (path.suffix == ".distcp" or path.name in (".metadata", "latest") or size == 0):
         return True
     if path.suffix not in _TORCH_SUFFIXES:
@@ -181,15 +215,15 @@ def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
         return start == _ZIP_START and file.read(4) != _ZIP_END
 
 
-def _absent_weights(checkpoint: Path, files: list[Path]) -> Iterator[str]:
+def _may_be_weights(name: Path) -> bool:
     """A subclass may give its weights any name, so any file of tensors will do."""
+    entry = name.parts[0]
+    is_state = _OPTIMIZER.fullmatch(entry) or _OTHER_STATE.fullmatch(entry) or entry == _ARGUMENTS
+    return "model_states" in name.name or (name.suffix in (".safetensors", *_TORCH_SUFFIXES) and not is_state)
 
-    def may_be_weights(path: Path) -> bool:
-        entry = path.relative_to(checkpoint).parts[0]
-        is_state = _OPTIMIZER.fullmatch(entry) or _OTHER_STATE.fullmatch(entry) or entry == _ARGUMENTS
-        return "model_states" in path.name or (path.suffix in (".safetensors", *_TORCH_SUFFIXES) and not is_state)
 
-    if not any(map(may_be_weights, files)):
+def absent_weights(checkpoint: Path) -> Iterator[str]:
+    if not any(_may_be_weights(path.relative_to(checkpoint)) for path in _files_in(checkpoint)):
         yield "the weights"
     entry = folders.entry_point(checkpoint)
     if entry is not None and folders.is_index(entry):
@@ -199,7 +233,7 @@ def _absent_weights(checkpoint: Path, files: list[Path]) -> Iterator[str]:
             yield f"a readable {entry.name}"
 
 
-def _absent_state(checkpoint: Path, names: set[str], job: _Job) -> Iterator[str]:
+def _absent_state(checkpoint: Path, names: set[str], job: Arguments) -> Iterator[str]:
     has_optimizer, on_deepspeed = any(map(_OPTIMIZER.fullmatch, names)), any(checkpoint.glob("global_step*"))
     if not has_optimizer and names & {_SCHEDULER, "latest"}:
         yield "the optimizer's state"
@@ -219,37 +253,29 @@ def _absent_state(checkpoint: Path, names: set[str], job: _Job) -> Iterator[str]
             yield f"{job.ranks - count} of {job.ranks} ZeRO files *_{kind}_states.pt"
 
 
-def saved_arguments(checkpoint: Path) -> dict[str, int]:
-    """Those that say how large a step was. Stock leaves them out of a sharded FSDP checkpoint."""
-    return _numbers_in(checkpoint / _ARGUMENTS, _OF_A_STEP)
+def saved_arguments(checkpoint: Path) -> Arguments:
+    """Reads them without importing their class. Where they do not give the ranks, the ranks' own files do."""
+    try:
+        saved = torch_zip.read(checkpoint / _ARGUMENTS, any_class=True)
+    except (SaveError, OSError):
+        saved = None
 
+    def number(name: str, within: str | None = None) -> int:
+        value = getattr(getattr(saved, within, None) if within else saved, name, 0)
+        return value if isinstance(value, int) else 0
 
-def ranks_of(checkpoint: Path) -> int:
-    """Of the job that wrote it."""
-    return _job(checkpoint, [*checkpoint.glob("*"), *checkpoint.glob("*/*")]).ranks
-
-
-def _job(checkpoint: Path, files: list[Path]) -> _Job:
-    """From the saved arguments, which stock leaves out of a sharded FSDP checkpoint, and from the ranks' files."""
-    recorded = _numbers_in(checkpoint / _ARGUMENTS, ("num_processes", "save_on_each_node"))
-    numbered = (
-        re.fullmatch(r"(?:rng_state_|__|.*zero_pp_rank_)(\d{1,6})(?:\.pth|_0\.distcp|_mp.*)", path.name)
-        for path in files
+    return Arguments(
+        ranks=number("num_processes", "distributed_state") or _ranks_with_files(checkpoint),
+        batch_size=number("per_device_train_batch_size") * max(number("_n_gpu"), 1),
+        accumulation=number("gradient_accumulation_steps"),
+        finds_batch_size=bool(number("auto_find_batch_size")),
+        splits_batches=bool(number("split_batches", "accelerator_config")),
+        shares_batches=any(number(f"{way}_size", "parallelism_config") > 1 for way in ("tp", "cp", "sp")),
+        saves_on_each_node=bool(number("save_on_each_node")),
     )
-    ranks = recorded.get("num_processes") or max((int(match[1]) + 1 for match in numbered if match), default=1)
-    return _Job(ranks, bool(recorded.get("save_on_each_node")))
 
 
-def _numbers_in(archive: Path, keys: tuple[str, ...]) -> dict[str, int]:
-    """The small number or truth value that follows each key in a `torch.save` file, read from its opcodes."""
-    found: dict[str, int] = {}
-    with contextlib.suppress(Exception), zipfile.ZipFile(archive) as members:  # a damaged one can raise anything
-        with members.open(next(name for name in members.namelist() if name.endswith("/data.pkl"))) as member:
-            data = member.read(2**24)
-        key = None
-        for opcode, argument, _ in pickletools.genops(data):
-            if key and opcode.name in ("BININT1", "BININT2", "NEWTRUE", "NEWFALSE"):
-                found.setdefault(key, argument or int(opcode.name == "NEWTRUE"))
-            if "PUT" not in opcode.name:
-                key = argument if argument in keys else None
-    return found
+def _ranks_with_files(checkpoint: Path) -> int:
+    pattern = re.compile(r"(?:rng_state_|__|.*zero_pp_rank_)(\d{1,6})(?:\.pth|_0\.distcp|_mp.*)")
+    matches = (pattern.fullmatch(path.name) for path in _files_in(checkpoint))
+    return max((int(match[1]) + 1 for match in matches if match), default=1)

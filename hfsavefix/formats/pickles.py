@@ -31,6 +31,18 @@ class Record:
                 vars(self).update(part)
 
 
+class _Unknown(Record):
+    """Stands in for any class, which may be a kind of dict or list. Its items are dropped."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def extend(self, items: Any) -> None:
+        pass
+
+    append = extend
+
+
 _PLAIN: dict[str, Any] = {
     "collections.OrderedDict": collections.OrderedDict,
     "builtins.set": set,
@@ -56,6 +68,7 @@ class _Unpickler(pickle._Unpickler):
         code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
     }
     allowed: Mapping[str, Any]
+    any_class: bool
 
     def find_class(self, module: str, name: str) -> Any:
         qualified = f"{'builtins' if module == '__builtin__' else module}.{name}"
@@ -63,14 +76,21 @@ class _Unpickler(pickle._Unpickler):
             return self.allowed[qualified]
         if qualified.startswith(_RECORDED):
             return Record
+        if self.any_class:
+            return _Unknown
         raise UnknownFormatError(f"it refers to {qualified}, which is not on hfsavefix's allow-list")
 
 
 def loads(
-    data: bytes, path: Path, extra: Mapping[str, Any] | None = None, storage: Callable[[Any], Any] | None = None
+    data: bytes,
+    path: Path,
+    extra: Mapping[str, Any] | None = None,
+    storage: Callable[[Any], Any] | None = None,
+    any_class: bool = False,
 ) -> Any:
+    """With `any_class`, a name that is not on the allow-list gives a `Record` too, instead of an error."""
     unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.allowed = {**_PLAIN, **(extra or {})}
+    unpickler.allowed, unpickler.any_class = {**_PLAIN, **(extra or {})}, any_class
     if storage:
         unpickler.persistent_load = storage  # type: ignore[method-assign, assignment]
     try:

@@ -68,7 +68,7 @@ def has_meta_tensors(path: Path) -> bool:
     return False
 
 
-def read(path: Path, start: int = 0, length: int | None = None) -> Any:
+def read(path: Path, start: int = 0, length: int | None = None, any_class: bool = False) -> Any:
     size = path.stat().st_size
     length = size if length is None else length
     if start + length > size:
@@ -108,7 +108,7 @@ def read(path: Path, start: int = 0, length: int | None = None) -> Any:
         "torch.storage.UntypedStorage": "uint8",
         **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     }
-    return pickles.loads(data, path, allowed, storage)
+    return pickles.loads(data, path, allowed, storage, any_class)
 
 
 def _expanded(spec: Spec, path: Path, storage: _Storage, first: int, stride: tuple) -> Stored:

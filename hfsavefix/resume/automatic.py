@@ -19,6 +19,7 @@ from hfsavefix.checkpoints.choosing import Chooser
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats.checkpoints import Damage
 from hfsavefix.log import logger
 from hfsavefix.resume import termination
 
@@ -74,7 +75,7 @@ def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float
         trainers.calling_first(trainer, course),
         course.signals.handled(),
     ):
-        yield True if own else named or None
+        yield str(own) if own else named or None
         course.exit_if_signalled()
     _users[_folder(trainer).resolve()] = None
     if course.signals.received:  # just now, after the last vote
@@ -82,16 +83,19 @@ def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float
 
 
 def _own_checkpoint(chooser: Chooser, named: str, is_the_latest: bool) -> Path | None:
+    """Returns the run's last checkpoint that lacks nothing, or None if it starts afresh or from `named`."""
     held = chooser.held()
-    if named and not is_the_latest:
-        if not any(each.run and each.run.named == named for each in held):
+    last = chooser.last(held, Damage.MINOR)
+    if named and not is_the_latest and not (last and last.run and last.run.named == named):
+        return None
+    if last is None:
+        if all(catalogue.UNFINISHED in chooser.lacks(each.path) for each in held):
             return None
-        latest, _ = chooser.latest(held)
-        return latest.path if latest and latest.run and latest.run.named == named else None
-    latest, _ = chooser.latest(held)
-    if latest is None and not named and not all(catalogue.UNFINISHED in chooser.lacks(each.path) for each in held):
-        return chooser.choose(None)  # which raises: a new start would rotate away what is left of the run
-    return latest.path if latest else None
+        # A new start would rotate away what is left of the run.
+        raise SaveError(f"{chooser.why_there_is_none(held)} To name the last one, drop auto_resume.")
+    if chooser.session.rank == 0 and (passed_over := chooser.passed_over(last, held)):
+        logger.warning(f"the last complete checkpoint is {last.path}. {passed_over}")
+    return last.path
 
 
 def _is_over(checkpoint: Path, trainer: Trainer) -> bool:

@@ -40,7 +40,7 @@ def load_model(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Call
             is_beyond_upstream = not holds("FSDP2's adapter is gathered")
         else:
             is_beyond_upstream = _has_weights_of_the_base(model, checkpoint)
-        return is_beyond_upstream and _load_adapters(model, checkpoint)
+        return is_beyond_upstream and _load_adapters(model, checkpoint, restore.has_its_own_way(trainer))
     local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
     # Before torch 2.6, the file opens only by unpickling all that it names.
     if plugin.state_dict_type != StateDictType.LOCAL_STATE_DICT or not local.is_file() or torch.__version__ < "2.6":
@@ -122,7 +122,7 @@ def _sharded_tensors_allowed() -> contextlib.AbstractContextManager[object]:
     )
 
 
-def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
+def _load_adapters(model: nn.Module, checkpoint: Path, is_custom: bool) -> bool:
     inventory, peft_model = claiming.claim(model).inventory(model), wrappers.bare(model)
     if not inventory.weights:
         return False
@@ -130,6 +130,8 @@ def _load_adapters(model: nn.Module, checkpoint: Path) -> bool:
     for adapter, stored in _stored_adapters(peft_model, checkpoint):
         found = restore.under_live_names(stored, inventory, adapter)
         values.update({name: each.read() for name, each in found.items()})
+    if not values and is_custom:
+        return False
     if not values:
         raise SaveError(f"{checkpoint} holds none of this model's adapter weights. Is it another model's checkpoint?")
     wrong = [name for name, value in values.items() if value.shape != inventory.weights[name].spec.shape]

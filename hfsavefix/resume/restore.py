@@ -22,23 +22,49 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.plan import layout
+from hfsavefix.plan import layout, planning
 from hfsavefix.plan.layout import Step
 from hfsavefix.resume import prompt_encoders
 
 T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."
+_SAVERS_AND_LOADERS = ("_save", "save_model", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
+_TORCH = "torch.nn.modules.module"
+
+
+def has_its_own_way(trainer: transformers.Trainer) -> bool:
+    """Returns whether the script saves or loads weights in its own way, so that their files may hold anything."""
+    model = wrappers.bare(trainers.model_of(trainer))
+    return not (
+        all(planning.is_code_of(trainer, name, "transformers.trainer") for name in _SAVERS_AND_LOADERS)
+        and all(planning.is_code_of(model, name, _TORCH) for name in ("state_dict", "load_state_dict"))
+        and planning.saves_as_stock(model)
+        and not _has_load_hooks(model)
+    )
+
+
+def _has_load_hooks(model: torch.nn.Module) -> bool:
+    def has_hook(module: torch.nn.Module) -> bool:
+        is_torchs = module._load_from_state_dict.__module__.startswith("torch.")
+        return bool(module._load_state_dict_pre_hooks) or not is_torchs
+
+    return any(map(has_hook, wrappers.bare(model).modules()))
 
 
 @torch.no_grad()
-def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool) -> bool:
+def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is_custom: bool) -> bool:
     """Returns False, having changed nothing, if upstream can load this checkpoint itself.
 
     `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
-    of names and folders, and cut tensors as `DistributedConfig` has cut the model's.
+    of names and folders, and cut tensors as `DistributedConfig` has cut the model's. `is_custom`: the script has
+    its own way, so a file in which we find nothing is left to it.
     """
-    entry = folders.entry_point(folder)
-    if entry is None and not wrappers.has_adapter(wrappers.bare(model)):
+    bare = wrappers.bare(model)
+    renames = renames and planning.is_code_of(bare, "load_state_dict", _TORCH)
+    has_adapter = wrappers.has_adapter(bare)
+    # Trainer prefers either single file to an index.
+    entry = min(folders.present(folder, folders.MODEL_ENTRIES), key=folders.is_index, default=None)
+    if entry is None and not has_adapter:
         return False
     source = claiming.claim(model).inventory(model)
     split = [weight for weight in source.weights.values() if weight.is_split and not weight.store]
@@ -46,36 +72,39 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool)
         return False
     reshard(model)
     try:
-        if entry is None or entry.name in folders.ADAPTER_ENTRIES:
-            return _restore_adapters(model, source, folder, prefixes, renames)
+        if entry is None or (has_adapter and folders.present(folder, folders.ADAPTER_ENTRIES)):
+            return _restore_adapters(model, source, folder, prefixes, renames and entry is None)
         stored = folders.read_weights(entry)
-    except UnknownFormatError:
-        return False
+    except SaveError as error:
+        if is_custom or isinstance(error, UnknownFormatError):
+            return False
+        raise
 
     if source.state is None:
         return False
     state = {name: source.weights[name].spec for name in source.state}
-    as_saved, converted = layout.as_named(state), conversions(source, state)
-    clean = tensor_names.without_wrappers(stored, state.keys() | layout.specs_of(converted).keys())
+    steps = conversions(source, state)
+    converted = layout.specs_of(steps).keys()
+    clean = tensor_names.without_wrappers(stored, state.keys() | converted)
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
-    steps = max(converted, as_saved, key=lambda steps: _share_found(steps, clean))
-    is_wrapped = clean.keys() != stored.keys() or wrappers.has_wrappers(model)
-    is_renamed = any(step.convert or step.inputs != tuple(step.outputs) for step in steps)
+    if clean.keys() & (state.keys() - converted) and not clean.keys() & (converted - state.keys()):
+        steps = layout.as_named(state)
+    found = [step for step in steps if step.outputs.keys() <= clean.keys()]
+    is_wrapped = prefixes and (clean.keys() != stored.keys() or wrappers.has_wrappers(model))
+    if not found and not is_custom and (renames or is_wrapped):
+        raise SaveError(f"{entry} holds none of this model's tensors, such as {some(state)}. Is it another model's?")
+    is_renamed = any(step.convert or step.inputs != tuple(step.outputs) for step in found)
     # 4.39's load-best does not look for an index.
-    is_beyond_upstream = is_renamed or folders.is_index(entry) or split or not _share_found(steps, clean)
-    if not (prefixes and is_wrapped) and not (renames and is_beyond_upstream):
+    is_beyond_upstream = is_renamed or split or (folders.is_index(entry) and not _has_load_hooks(model))
+    if not found or not (is_wrapped or (renames and is_beyond_upstream)):
         return False
 
     loaded = set()
-    for step in steps:
-        if step.outputs.keys() <= clean.keys():
-            for name, tensor in _inputs_of(step, state, clean, entry).items():
-                store(source.weights[name], tensor)
-                loaded.add(source.weights[name])
-    missing = [name for step in steps for name in step.inputs if source.weights[name] not in loaded]
-    if not loaded:
-        raise SaveError(f"{entry} holds none of this model's tensors, such as {some(missing)}. Is it another model's?")
-    if missing:
+    for step in found:
+        for name, tensor in _inputs_of(step, state, clean, entry).items():
+            store(source.weights[name], tensor)
+            loaded.add(source.weights[name])
+    if missing := [name for step in steps for name in step.inputs if source.weights[name] not in loaded]:
         logger.warning(f"{entry} lacks {some(missing)}, which keep their present values")
     return True
 
@@ -114,19 +143,15 @@ def reshard(model: torch.nn.Module) -> None:
 
 
 def require_weights(trainer: transformers.Trainer, best: Path) -> None:
-    """Upstream only warns. Ranks that do not write may have another disk, and a subclass may use other names."""
+    """Upstream only warns. Ranks that do not write may have another disk."""
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainers.on_sagemaker()
-    if is_sharded or not (trainer.args.should_save and trainers.has_stock_writer(trainer)):
+    if is_sharded or not trainer.args.should_save or has_its_own_way(trainer):
         return
     if folders.entry_point(best) is None and not any(best.glob("*/adapter_model.*")):
         raise SaveError(
             f"the best checkpoint, {best}, holds no weights, so the model still has those of the last step. "
             "Catch this error and call save_model() to keep them."
         )
-
-
-def _share_found(steps: list[Step], stored: Collection[str]) -> float:
-    return sum(all(name in stored for name in step.outputs) for step in steps) / max(len(steps), 1)
 
 
 def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Stored], entry: Path) -> Tensors:

@@ -24,7 +24,7 @@ from hfsavefix.model import wrappers
 def was_seeded(checkpoint: Path) -> bool:
     if record := records.read(checkpoint):
         return not any(name.startswith("epoch_start_rng_") for name in record.files)
-    return checkpoints.ranks_of(checkpoint) == 1
+    return checkpoints.saved_arguments(checkpoint).ranks == 1
 
 
 def kept(trainer: Trainer, is_seeded: bool) -> contextlib.AbstractContextManager[None]:

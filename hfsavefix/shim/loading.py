@@ -23,7 +23,7 @@ def _restored(trainer: Trainer, model: Any, folder: Path) -> bool:
     # Even where upstream saves cleanly, an older checkpoint may have prefixes.
     prefixes = registry.verdict("ddp-unwrap") is not None or registry.is_on("xla-fsdp")
     renames = registry.is_on("load-best") or (registry.is_on("safe-checkpoint") and _is_cut(model))
-    return restore.restore(model, folder, prefixes, renames)
+    return restore.restore(model, folder, prefixes, renames, restore.has_its_own_way(trainer))
 
 
 def load_from_checkpoint(

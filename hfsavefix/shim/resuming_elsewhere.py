@@ -57,8 +57,9 @@ def load_scaler(wrapped: Callable, trainer: Trainer, checkpoint: str | None) -> 
 
 def load_rng_state(wrapped: Callable, trainer: Trainer, checkpoint: str | None) -> None:
     wrapped(trainer, checkpoint)
-    if checkpoint and resuming.of(trainer, checkpoint):
-        generators.seed_unless_saved(trainer, Path(checkpoint))
+    resume = checkpoint and resuming.of(trainer, checkpoint)
+    if resume and resume.shape.ranks != trainer.args.world_size:  # otherwise a missing file was deleted
+        generators.seed_unless_saved(trainer, resume.checkpoint)
 
 
 def load_best_model(wrapped: Callable, trainer: Trainer) -> None:

@@ -107,8 +107,11 @@ def choose(setup, base):
     assert (resume(True), resume(Path("run/checkpoint-1")), last("run")) == (3, 1, "run/checkpoint-3")
     fresh((3, MARKER))
     assert (resume(True), resume(stock_last("run")), last("run")) == (2, 2, "run/checkpoint-2")
-    fresh((3, STATE), (2, "optimizer.pt"))
-    assert (resume(True), last("run")) == (1, "run/checkpoint-1")
+    fresh((3, STATE))  # a kill on stock leaves this, and so does a user who keeps only the weights
+    assert (resume(True), resume(last("run")), last("run")) == (2, 2, "run/checkpoint-3")
+    fresh()
+    cut_short(Path("run/checkpoint-3/optimizer.pt"))
+    assert (resume(True), last("run")) == (2, "run/checkpoint-2")
     fresh((2, MARKER))
     assert refusal(lambda: resume("run/checkpoint-2")).endswith("in run: checkpoint-1, checkpoint-3.")
     Path("run/checkpoint-2").rename("run/last-checkpoint")
@@ -121,7 +124,7 @@ def choose(setup, base):
     fresh((3, "rng_state.pth"), (3, "optimizer.pt"), (3, "scheduler.pt"))
     assert resume(True) == 3
     fresh(*((step, "optimizer.pt") for step in (1, 2, 3)))
-    assert "no complete checkpoint" in refusal(lambda: resume(True))
+    assert "put back what it lacks" in refusal(lambda: resume(True))
     assert resume("run/checkpoint-3") == 3
     fresh(*((step, STATE) for step in (1, 2, 3)))  # as a loop of the script's own would leave them
     assert last("run") == "run/checkpoint-3"
@@ -184,12 +187,14 @@ def test_ranks_on_separate_disks_choose_the_same_checkpoint(lab):
     setup = Setup("ddp", ranks_per_node=1)
     _, losses = lab.run(on_own_disk, setup).results[0]
     assert [catalogue.judge(lab.folder / f"node{node}/run").step for node in (0, 1)] == [3, 3]
+    (lab.folder / "node1/run/checkpoint-3/optimizer.pt").unlink()
+    assert all("lacks optimizer.pt" in log for log in lab.start(on_own_disk, setup, resume=True).logs)
     for resume, step, damage in (
         ("last", 2, ["1/run/checkpoint-3"]),
         (True, 1, ["1/run/checkpoint-3", "0/run/checkpoint-2"]),
     ):
         for folder in damage:
-            (lab.folder / f"node{folder}/optimizer.pt").unlink()
+            cut_short(lab.folder / f"node{folder}/scheduler.pt")
         assert lab.run(on_own_disk, setup, resume=resume).results == [[step, losses]] * 2
 
 
@@ -208,7 +213,7 @@ def on_rank_0_alone(setup, base):
 def test_rank_0_may_have_hfsavefix_or_write_a_checkpoint_alone(lab):
     lab.run(on_rank_0_alone, DDP)
     judgement = catalogue.judge(lab.folder / "run")
-    assert judgement.step == 2 and list(judgement.passed_over.values()) == ["lacks rng_state_1.pth"]
+    assert judgement.step == 3 and list(judgement.passed_over.values()) == ["lacks rng_state_1.pth"]
 
 
 def fail_on_rank_1(setup, base):
@@ -307,8 +312,10 @@ def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
         content = path.read_bytes()
         for damage in (Path.unlink,) if path.name in ("latest", ".metadata") else (Path.unlink, cut_short):
             damage(path)
-            is_optional = path.name == "scheduler.pt" and setup.backend == "zero3" and damage is Path.unlink
-            assert catalogue.judge(checkpoint).resumable == is_optional, (path, damage)
+            judgement, is_gone = catalogue.judge(checkpoint), damage is Path.unlink
+            is_unused = path.name == "scheduler.pt" and setup.backend == "zero3" and is_gone
+            assert bool(judgement.passed_over) != is_unused, (path, damage)
+            assert judgement.resumable == (is_unused or (is_gone and "rng" in path.name)), (path, damage)
             path.write_bytes(content)
 
 

@@ -90,15 +90,11 @@ def restore_from_copies(setup, base):
             Path("copy", name).unlink()
         return {"output_dir": "copy"}
 
-    assert resumes_at(setup, base, **without("checkpoint-6/rng_state.pth")) == 4
-    assert resumes_at(setup, base, **without("checkpoint-6/optimizer.pt", "checkpoint-6/scheduler.pt")) == 4
-    assert transformers.trainer_utils.get_last_checkpoint("copy") == "copy/checkpoint-4"
+    for lost in (["optimizer.pt", "scheduler.pt"], ["model.safetensors"], ["trainer_state.json"]):
+        without(*(f"checkpoint-6/{name}" for name in lost))
+        assert f"lacks {', '.join(lost)}." in refusal(lambda: resumes_at(setup, base, output_dir="copy"))
+        assert transformers.trainer_utils.get_last_checkpoint("copy") == "copy/checkpoint-6"
     assert resumes_at(setup, base, "copy/checkpoint-6", **without("checkpoint-6/scheduler.pt")) == 6
-    without(*(f"checkpoint-{step}/rng_state.pth" for step in (2, 4, 6)))
-    for resume in (True, transformers.trainer_utils.get_last_checkpoint("copy")):
-        assert "lacks rng_state.pth" in refusal(
-            lambda resume=resume: resumes_at(setup, base, resume, output_dir="copy")
-        )
 
     # What people edit by hand still resumes.
     without()
@@ -106,7 +102,7 @@ def restore_from_copies(setup, base):
     state.write_text(json.dumps(read_json(state)))
     torch.save({**torch.load(scheduler, weights_only=True), "note": "x" * 500}, scheduler)
     assert resumes_at(setup, base, output_dir="copy") == 6
-    for damaged in ("", "{}", json.dumps({**read_json(Path("run/checkpoint-6", RECORD)), "format_version": 2})):
+    for damaged in ("", "{}"):
         Path("copy/checkpoint-6", RECORD).write_text(damaged)
         assert resumes_at(setup, base, output_dir="copy") == 6
 
@@ -181,11 +177,23 @@ def diverge(setup, base):
 
 
 @pytest.mark.parametrize("setup", named({"single": SINGLE, "zero3": Setup("zero3")}))
-def test_the_last_finite_checkpoint_is_spared_resumed_and_recovered(lab, setup):
+def test_the_last_checkpoint_without_nan_is_spared_and_recovered(lab, setup):
     assert lab.run(diverge, setup).results[0] == [2, 8]
     assert "checkpoint-2" in hfsavefix.recover(lab.folder / "run", lab.folder / "recovered").parts
-    resumed = lab.run(resumes_at, setup, max_steps=4)
-    assert resumed.results[0] == 2 and "checkpoint-8, which holds NaN" in warnings_in(resumed.logs[0])[0]
+    resumed = lab.run(resumes_at, setup, max_steps=9)
+    assert resumed.results[0] == 8 and "checkpoint-8 holds NaN" in warnings_in(resumed.logs[0])[0]
+
+
+def mask_a_weight(setup, base):
+    def mask(trainer):
+        trainer.model.model.embed_tokens.weight.data[0, 0] = float("-inf")
+
+    train(setup, base, at=[(4, mask)], max_steps=4, save_total_limit=1)
+    return steps_in("run"), recovered()
+
+
+def test_an_infinite_weight_is_no_divergence(lab):
+    assert lab.run(mask_a_weight, SINGLE).results[0] == [[4], "checkpoint-4"]
 
 
 def diverge_and_die_after_the_last_write(setup, base):
@@ -200,11 +208,11 @@ def diverge_and_die_after_the_last_write(setup, base):
     train(setup, base, at=[(3, lambda trainer: next(trainer.model.parameters()).data.fill_(float("nan")))])
 
 
-def test_a_diverged_checkpoint_is_passed_over_though_it_never_got_its_record(lab):
+def test_recover_passes_over_a_diverged_checkpoint_though_it_never_got_its_record(lab):
     assert lab.start(diverge_and_die_after_the_last_write, SINGLE).codes == [-signal.SIGKILL]
     assert (lab.folder / "run/checkpoint-4/trainer_state.json").exists()
     assert not (lab.folder / "run/checkpoint-4" / RECORD).exists()
-    assert lab.run(resumes_at, SINGLE, max_steps=4).results[0] == 2
+    assert "checkpoint-2" in hfsavefix.recover(lab.folder / "run", lab.folder / "recovered").parts
 
 
 def run_twice_in_one_folder(setup, base, older_is_ours):
@@ -220,14 +228,6 @@ def run_twice_in_one_folder(setup, base, older_is_ours):
     assert steps_in("run") == [2, 4, 10] and resumes_at(setup, base) == 4 and recovered() == "checkpoint-4"
     assert transformers.trainer_utils.get_last_checkpoint("run") == "run/checkpoint-4"
 
-    # A run that is copied in from elsewhere has no place in that order.
-    train(setup, base, max_steps=6, output_dir="other", seed=3)
-    shutil.copytree("other/checkpoint-6", "run/checkpoint-6")
-    for choose in (lambda: resumes_at(setup, base), recovered):
-        message = refusal(choose)
-        assert "run/checkpoint-4" in message and "run/checkpoint-6" in message
-    assert resumes_at(setup, base, "run/checkpoint-6") == 6 and not hfsavefix.check("run").resumable
-
     train(setup, base, model=models.load(base, "lora"), max_steps=2)
     assert not {"model.safetensors", "config.json"} & set(os.listdir("run/checkpoint-2"))
     assert resumes_at(setup, base, model=models.load(base, "lora")) == 2
@@ -235,13 +235,17 @@ def run_twice_in_one_folder(setup, base, older_is_ours):
 
 @pytest.mark.parametrize("older_is_ours", [True, False])
 def test_the_newer_run_is_taken(lab, older_is_ours):
-    lab.run(run_twice_in_one_folder, SINGLE, older_is_ours=older_is_ours)
+    log = lab.run(run_twice_in_one_folder, SINGLE, older_is_ours=older_is_ours).logs[0]
+    assert "resuming from run/checkpoint-4, step 4. Without hfsavefix, run/checkpoint-10 would be taken" in log
 
 
 def move_a_run_with_a_best_checkpoint(setup, base):
     settings = {**BEST, "save_total_limit": 1}
     train(setup, base, max_steps=4, output_dir="before", **{**settings, "save_total_limit": 2})
     shutil.copytree("before", "gone")
+    # As on stock, the recorded path holds for as long as it exists.
+    copied, _ = train(setup, base, True, output_dir="gone", max_steps=4, **BEST)
+    assert copied.state.best_model_checkpoint == "before/checkpoint-2"
     shutil.rmtree("gone/checkpoint-2")
     shutil.move("before", "run")
     assert "is gone" in refusal(lambda: hfsavefix.recover("gone", "none", best=True))

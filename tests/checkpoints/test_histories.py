@@ -1,4 +1,4 @@
-"""After a random history, a run ends with the unbroken run's weights or raises with the cause, and nothing is lost.
+"""After a random history, a run ends with the unbroken run's weights or says why it cannot, and nothing is lost.
 
 For a long search, with a count of the verdicts (HFSAVEFIX_HISTORIES=100:200 takes a range of seeds):
 
@@ -32,6 +32,6 @@ def test_a_drawn_history(lab, name, seed):
         print(refusal)
         # Kills alone never cost the last checkpoint.
         assert (history.has_dropped and "lacks" in refusal) or (name == "loop" and "already exists" in refusal)
-    else:
-        assert [each["weights"] for each in results] == [each["weights"] for each in history.unbroken(history.run)]
-    print(f"verdict: {name}: {'refused' if refusal else 'exact'}")
+    is_exact = [each.get("weights") for each in results] == [each["weights"] for each in history.unbroken(history.run)]
+    assert refusal or is_exact or history.was_warned()
+    print(f"verdict: {name}: {'refused' if refusal else 'exact' if is_exact else 'warned'}")

@@ -1,14 +1,17 @@
 """A resume keeps the global batch, and a new rank gets random numbers of its own."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support import SINGLE, TRANSFORMERS, moves, read_json, refusal, slow, warnings_in
 
 import hfsavefix
-from hfsavefix.selftest import scripts
+from hfsavefix.selftest import resuming, scripts
 from hfsavefix.selftest.setups import Setup, version
 
 DDP = Setup("ddp")
@@ -45,7 +48,8 @@ def test_ranks_that_do_not_divide_the_batch_and_ignore_data_skip(lab):
     for message in lab.run(refused, DDP).results:
         assert "No setting keeps it on 2 devices" in message
     steps = moves.steps_of(lab.run(moves.leg, DDP, resume=True, ignore_data_skip=True))
-    assert {step: len(rows) for step, (rows, _) in steps.items()} == dict.fromkeys("2345", 12)
+    rows = 10 if TRANSFORMERS < (5,) else 12  # stock takes the checkpoint's batch for each rank, or the flag
+    assert {step: len(seen) for step, (seen, _) in steps.items()} == dict.fromkeys("2345", rows)
 
 
 @pytest.mark.slow
@@ -68,6 +72,54 @@ def test_the_users_batch_holds_and_is_passed_on(lab):
     assert len(stock["2"][0]) == (6 if TRANSFORMERS < (5,) else 12)
     assert len(moves.steps_of(lab.run(moves.leg, SINGLE, resume=True, until=3))["2"][0]) == 12
     assert read_json(lab.folder / "run/checkpoint-3/trainer_state.json")["train_batch_size"] == 12
+
+
+def set_the_batch_in_other_ways(setup, base):
+    class OwnLoader(transformers.Trainer):
+        batch = 6
+
+        def get_train_dataloader(self):
+            rows = torch.utils.data.DataLoader(self.train_dataset, self.batch, collate_fn=self.data_collator)
+            return self.accelerator.prepare(rows)
+
+    class Trial(transformers.Trainer):
+        def _hp_search_setup(self, trial):
+            self.args.per_device_train_batch_size = self._train_batch_size = 4
+
+    def train(fixed, resume=None, batch=6, **settings):
+        hfsavefix.apply() if fixed else hfsavefix.revert()
+        settings = {"save_strategy": "no"} | settings if resume else {"max_steps": 2, "save_steps": 2} | settings
+        trainer = moves.build(
+            setup, base, **{"save_strategy": "steps", "per_device_train_batch_size": batch} | settings
+        )
+        trainer.train(resume)
+        return resuming.digest(trainer.model)
+
+    def assert_as_on_stock(**settings):
+        assert train(True, True, **settings) == train(False, True, **settings)
+
+    for fixed in (False, True):
+        shutil.rmtree("run", ignore_errors=True)
+        train(fixed, trainer_class=Trial)
+        assert_as_on_stock(trainer_class=Trial)
+
+        train(fixed)
+        if TRANSFORMERS < (5,):  # the flag is left out, and stock takes the checkpoint's
+            assert_as_on_stock(batch=8)
+        train(True, True, gradient_accumulation_steps=8, max_steps=-1, num_train_epochs=1)  # no step is left
+        state = Path("run/checkpoint-2/trainer_state.json")
+        state.write_text(json.dumps({**read_json(state), "global_step": 1}))
+        assert_as_on_stock(gradient_accumulation_steps=2)
+
+        train(fixed, trainer_class=OwnLoader, batch=2)
+        assert_as_on_stock(trainer_class=OwnLoader, batch=3)
+    OwnLoader.batch = 4
+    return refusal(lambda: train(True, True, trainer_class=OwnLoader, batch=2))
+
+
+@pytest.mark.slow
+def test_the_users_batch_may_come_from_a_trial_a_loader_or_the_checkpoint(lab):
+    assert "a global batch of 6, and this run's is 4" in lab.run(set_the_batch_in_other_ways, SINGLE).results[0]
 
 
 @pytest.mark.slow

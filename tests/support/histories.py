@@ -128,10 +128,17 @@ class History:
     def __init__(self, lab, setup, is_a_loop, seed):
         self.lab, self.setup, self.is_a_loop, self.chance = lab, setup, is_a_loop, random.Random(seed)
         self.folder, self.run, self.events, self.users_files, self.has_dropped = "run", 0, [], {}, False
+        self.log = ""
+
+    def was_warned(self):
+        """Returns whether a start went on, as stock does, from NaN weights or without a file that a copy dropped."""
+        return "holds NaN weights" in self.log or (self.has_dropped and "may go on differently" in self.log)
 
     def start(self, start, folder=None, operations=None):
         arguments = {"output": folder or self.folder, "start": dataclasses.asdict(start), "operations": operations}
-        return self.lab.start(script, self.setup, is_a_loop=self.is_a_loop, **arguments)
+        ranks = self.lab.start(script, self.setup, is_a_loop=self.is_a_loop, **arguments)
+        self.log += "".join(ranks.logs)
+        return ranks
 
     def unbroken(self, run, cache={}):  # noqa: B006
         key = self.setup.backend, self.is_a_loop, run

@@ -94,21 +94,20 @@ class MirroredRun:
     def _latest(self, held: dict[str, Copy], session: Session) -> tuple[str, bool]:
         """The name of the run's latest complete checkpoint, if it has one, and whether the mirror has that."""
         chooser = of_trainer.chooser_for(self.trainer, self.folder, session)
-        local, mirrored = chooser.held(), [copy.entry(self.folder) for copy in held.values()]
-        try:
-            own, _ = catalogue.of_the_latest_run([*mirrored, *(each for each in local if each.run)])
-        except catalogue.AmbiguousError:
+        local, mirrored = [e for e in chooser.held() if e.run], [copy.entry(self.folder) for copy in held.values()]
+        if local and mirrored and {each.run_id for each in local}.isdisjoint(each.run_id for each in mirrored):
             raise SaveError(
                 f"{self.folder} and the mirror {self.mirror} hold checkpoints of different runs. Give each run a "
                 "mirror of its own, or move the other run's checkpoints away."
-            ) from None
+            )
+        own, _ = catalogue.last_first([*mirrored, *local])
 
         def is_usable(each: Entry) -> bool:
             if each in mirrored or not chooser.lacks(each.path):
                 return True
             return len(self.disks) > 1 and shares.of(each.path, self.is_first_on_its_disk, session) is not None
 
-        found = next(filter(is_usable, catalogue.worth_resuming(own)), None)
+        found = next(filter(is_usable, own), None)
         if found is None or found not in mirrored:
             return found.path.name if found else "", False
         # The disks may have a second write of it, which knows that the run has ended.

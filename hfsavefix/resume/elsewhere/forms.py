@@ -73,7 +73,7 @@ def of_checkpoint(folder: Path, expected: Form) -> Shape:
         shown = [Form.FSDP_FULL]
     is_among_others = expected in (*FSDP, Form.FSDP_LOCAL, Form.PLAIN) and expected in shown
     record = records.read(folder)
-    ranks = record.ranks if record else checkpoints.ranks_of(folder)
+    ranks = record.ranks if record else checkpoints.saved_arguments(folder).ranks
     return Shape(expected if is_among_others else shown[0], ranks, record.backend if record else "")
 
 

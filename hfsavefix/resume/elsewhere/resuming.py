@@ -14,7 +14,6 @@ from hfsavefix import trainers
 from hfsavefix.checkpoints import committing, facts
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
-from hfsavefix.formats import folder as folders
 from hfsavefix.plan import planning
 from hfsavefix.ranks.session import Session
 from hfsavefix.resume import global_batch, row_order
@@ -24,6 +23,7 @@ from hfsavefix.resume.elsewhere.moving import Move
 
 _CALL = "train() with resume_from_checkpoint"
 _MAKES_BOTH = "create_optimizer_and_scheduler"  # an override of it may never call `create_optimizer`
+_OF_THE_OPTIMIZER = ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
 _under_way: weakref.WeakKeyDictionary[Trainer, Resume] = weakref.WeakKeyDictionary()
 
 
@@ -67,6 +67,8 @@ class Resume:
         record = records.read(self.checkpoint) if self.shape.form is Form.PLAIN and not trainers.on_xla() else None
         if record is None or forms.of_run(self.trainer).form is not Form.PLAIN:
             return False
+        if not all(planning.is_code_of(self.trainer, name, "transformers.trainer") for name in _OF_THE_OPTIMIZER):
+            return False
         now = facts.parameter_names(trainers.model_of(self.trainer), self.trainer.optimizer)
         own, theirs = ([name for group in groups for name in group] for groups in (now, record.parameters))
         return now != record.parameters and None not in own and set(own) == set(theirs)
@@ -90,22 +92,19 @@ def of(trainer: Trainer | None, checkpoint: Any = None) -> Resume | None:
 def begun(trainer: Trainer, checkpoint: Path, timeout: float | None) -> Iterator[None]:
     """Collective. Surrounds `train()`. Rank 0 looks at the checkpoint, since each node may see another part of it."""
 
-    def look(_: object) -> tuple[Shape, int | None, dict[str, Any], bool] | None:
+    def look(_: object) -> tuple[Shape, global_batch.Saved, bool] | None:
         if not (checkpoint / checkpoints.STATE).is_file():  # upstream says so
             return None
-        state = folders.read_json(checkpoint / checkpoints.STATE)
         shape = forms.of_checkpoint(checkpoint, forms.of_run(trainer).form)
-        position = {key: state.get(key) for key in ("global_step", "train_batch_size")}
-        return shape, global_batch.of_checkpoint(checkpoint, trainer), position, row_order.was_seeded(checkpoint)
+        return shape, global_batch.of_checkpoint(checkpoint, trainer), row_order.was_seeded(checkpoint)
 
     session = trainers.session_of(trainer, timeout)
     with committing.meeting(session, _CALL, Path(trainer.args.output_dir or "")):
         seen = session.step("looked", None, look)
     with contextlib.ExitStack() as entered:
         if seen:
-            (form, ranks, backend), saved_batch, position, was_seeded = seen
-            batch = global_batch.batch_that_keeps(saved_batch, checkpoint, position, trainer)
-            entered.enter_context(global_batch.held(trainer, batch))
+            (form, ranks, backend), batch, was_seeded = seen
+            entered.enter_context(global_batch.kept(trainer, checkpoint, global_batch.Saved(*batch)))
             entered.enter_context(row_order.kept(trainer, was_seeded))
             _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), ranks, backend), session)
             entered.callback(_under_way.pop, trainer, None)
