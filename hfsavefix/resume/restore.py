@@ -44,11 +44,12 @@ def has_its_own_way(trainer: transformers.Trainer) -> bool:
 
 
 def _has_load_hooks(model: torch.nn.Module) -> bool:
-    def has_hook(module: torch.nn.Module) -> bool:
-        is_torchs = module._load_from_state_dict.__module__.startswith("torch.")
-        return bool(module._load_state_dict_pre_hooks) or not is_torchs
-
-    return any(map(has_hook, wrappers.bare(model).modules()))
+    """Returns whether any code but torch's own, such as FSDP's, takes part in `load_state_dict`."""
+    for module in wrappers.bare(model).modules():
+        for hook in (module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()):
+            if not str(hook.__module__).startswith(("torch.", "torch_xla.")):
+                return True
+    return False
 
 
 @torch.no_grad()

@@ -172,7 +172,7 @@ def resumes_as_on_stock(setup, base, resume=True, **settings):
 
 def write_before_trainer(setup, base):
     folder = Path("run/checkpoint-2")
-    names = ("pytorch_model.bin", "ema/adapter_model.bin", "adapter_model.bin")
+    names = ("pytorch_model.bin", "ema/adapter_model.bin")
 
     def write():
         (folder / "ema").mkdir(parents=True, exist_ok=True)
