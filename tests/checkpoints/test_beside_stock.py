@@ -213,14 +213,14 @@ def test_true_raises_without_the_optimizer_but_its_path_and_a_lost_rng_state_res
 
 
 def copy_a_checkpoint_in(setup, base):
-    run(setup, base, True, max_steps=5, save_steps=5, output_dir="other", seed=1)
+    run(setup, base, True, output_dir="other", seed=1)
     run(setup, base, True, max_steps=2)
     run(setup, base, True, True, max_steps=4)  # so the earlier try has the higher `start`
-    shutil.copytree("other/checkpoint-5", "run/checkpoint-5")
-    assert resumes_as_on_stock(setup, base, seed=1) == 5 == catalogue.judge(Path("run")).step
+    shutil.copytree("other/checkpoint-6", "run/checkpoint-6")
+    assert resumes_as_on_stock(setup, base, seed=1, max_steps=7) == 6 == catalogue.judge(Path("run")).step
 
-    run(setup, base, False, True, seed=1)
-    assert steps_in("run") == [2, 4, 5, 6] and resumes_as_on_stock(setup, base, seed=1, max_steps=7) == 6
+    run(setup, base, False, True, seed=1, max_steps=8)
+    assert steps_in("run") == [2, 4, 6, 8] and resumes_as_on_stock(setup, base, seed=1, max_steps=9) == 8
 
 
 def test_a_copied_checkpoint_and_one_that_stock_has_added_win_by_their_step(lab):
