@@ -108,6 +108,8 @@ def _loop(setup, base, folder, start, killer):
             loop.accelerator.load_state()
         except ValueError as error:
             assert "no complete checkpoint" in str(error)
+        except (FileNotFoundError, RuntimeError) as error:  # accelerate's own, for a file that a copy has dropped
+            raise hfsavefix.SaveError(f"it lacks a file: {error}") from error
 
     def at_step(step):
         killer.at_step(step)
@@ -128,10 +130,17 @@ class History:
     def __init__(self, lab, setup, is_a_loop, seed):
         self.lab, self.setup, self.is_a_loop, self.chance = lab, setup, is_a_loop, random.Random(seed)
         self.folder, self.run, self.events, self.users_files, self.has_dropped = "run", 0, [], {}, False
+        self.log = ""
+
+    def was_warned(self):
+        """Returns whether a start went on, as stock does, from NaN weights or without a file that a copy dropped."""
+        return "holds NaN weights" in self.log or (self.has_dropped and "may go on differently" in self.log)
 
     def start(self, start, folder=None, operations=None):
         arguments = {"output": folder or self.folder, "start": dataclasses.asdict(start), "operations": operations}
-        return self.lab.start(script, self.setup, is_a_loop=self.is_a_loop, **arguments)
+        ranks = self.lab.start(script, self.setup, is_a_loop=self.is_a_loop, **arguments)
+        self.log += "".join(ranks.logs)
+        return ranks
 
     def unbroken(self, run, cache={}):  # noqa: B006
         key = self.setup.backend, self.is_a_loop, run
