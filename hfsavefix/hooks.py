@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -37,8 +38,14 @@ class _WrappedMethod:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return bugs.guarded(self._wrapper, self.__wrapped__, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
     def __reduce__(self) -> tuple[Callable, tuple]:
         return pickled_as(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable:
+        return copy.deepcopy(self.__wrapped__, memo)
 
 
 @contextlib.contextmanager

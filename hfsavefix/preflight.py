@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
-from hfsavefix import side_files, trainers
+from hfsavefix import bugs, hooks, side_files, trainers
 from hfsavefix.backends import claiming, xla
 from hfsavefix.errors import describe, some
 from hfsavefix.formats import checkpoints
@@ -25,20 +25,18 @@ from hfsavefix.storage import disk
 def checks(trainer: Trainer, options: Options, enabled: bool) -> Iterator[None]:
     """Surrounds `train()`."""
     roll_call = _RollCall(trainer)
-    try:
+    with bugs.optional("check before training that the final save will work"):
         if enabled:
             roll_call.start()
             for problem in _problems(trainer, options):
                 logger.warning(f"before training: {problem}")
-    except Exception as error:
-        logger.warning(f"before training: could not check that the final save will work ({describe(error)})")
     try:
         yield
     finally:
-        roll_call.withdraw()
+        hooks.remove(trainer, roll_call)
 
 
-class _RollCall(TrainerCallback):
+class _RollCall(hooks.Callback):
     """Once a step has ended, every rank is inside `train()`. One that has not signed in has no hfsavefix."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -51,16 +49,11 @@ class _RollCall(TrainerCallback):
         if self.session.size > 1:
             self.trainer.callback_handler.callbacks.append(self)
 
-    def withdraw(self) -> None:
-        handler = self.trainer.callback_handler
-        if self in handler.callbacks:  # a new list: the handler may be looping over the old one
-            handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
-
     def on_step_end(self, *_: object, **__: object) -> None:
         self.steps_left -= 1
         if self.steps_left:
             return
-        self.withdraw()
+        hooks.remove(self.trainer, self)
         if trainers.on_xla():
             xla.wait_for_device()
         with contextlib.suppress(RuntimeError):  # the rank that serves the store has gone, which training will report

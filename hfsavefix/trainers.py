@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers.trainer
 from torch import nn
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from hfsavefix import context
 from hfsavefix.backends import claiming, whole
@@ -149,52 +146,3 @@ def target(trainer: Trainer, output_dir: Folder | None) -> Folder:
         local = Path(text).absolute()
         logger.warning(f"{text!r} is taken literally, as transformers takes it: the model goes to the local {local}")
     return given
-
-
-@contextlib.contextmanager
-def replacing(owner: object, **attributes: object) -> Iterator[None]:
-    """Sets these on one object meanwhile. Its class is left alone."""
-    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            delattr(owner, name)
-        vars(owner).update(own)
-
-
-@contextlib.contextmanager
-def calling_first(trainer: Trainer, callback: TrainerCallback) -> Iterator[None]:
-    """Meanwhile this is the Trainer's first callback."""
-    handler = trainer.callback_handler
-    handler.callbacks = [callback, *handler.callbacks]
-    try:
-        yield
-    finally:
-        handler.callbacks = [each for each in handler.callbacks if each is not callback]
-
-
-class _EpochEnds(TrainerCallback):
-    has_ended = False
-
-    def on_epoch_end(self, *_: object, **__: object) -> None:
-        self.has_ended = True
-
-    def on_epoch_begin(self, *_: object, **__: object) -> None:
-        self.has_ended = False
-
-
-@contextlib.contextmanager
-def between_steps(trainer: Trainer, hook: Callable[[Callable[[], object], bool], None]) -> Iterator[None]:
-    """Meanwhile, after each step and each epoch, `hook` is given Trainer's call that logs, evaluates and saves.
-
-    It is also told whether an epoch has ended. The loop ends the epoch before it stops.
-    """
-    upstream, epoch = trainer._maybe_log_save_evaluate, _EpochEnds()
-
-    def replacement(*args: Any, **kwargs: Any) -> None:
-        hook(functools.partial(upstream, *args, **kwargs), epoch.has_ended)
-
-    with calling_first(trainer, epoch), replacing(trainer, _maybe_log_save_evaluate=replacement):
-        yield

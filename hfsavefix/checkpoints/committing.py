@@ -15,7 +15,9 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from hfsavefix import bugs
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints import replacing
 from hfsavefix.checkpoints.record import Marker, Record, Run
@@ -59,6 +61,36 @@ def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
     """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays."""
+    begun = None
+    with _or_as_on_stock(checkpoint.folder):
+        begun = _begin(checkpoint, session)
+    yield
+    if begun is not None:
+        with _or_as_on_stock(checkpoint.folder):
+            _commit(checkpoint, session, begun)
+
+
+@contextlib.contextmanager
+def _or_as_on_stock(folder: Path) -> Iterator[None]:
+    """After a bug of ours, the checkpoint has no marker and no record, and so is judged by its files."""
+    with bugs.survived():
+        try:
+            yield
+        except Exception as error:
+            for name in (checkpoints.MARKER, checkpoints.RECORD) if bugs.is_survivable(error) else ():
+                (folder / name).unlink(missing_ok=True)
+            raise
+
+
+class _Begun(NamedTuple):
+    run: Run
+    is_finite: bool
+    leaders: list[int]  # the first rank of each node
+    markers: list[Marker]  # the one that this rank has put, if any
+    before: records.Versions  # the files that were there, if it has
+
+
+def _begin(checkpoint: Checkpoint, session: Session) -> _Begun:
     folder, layout, markers = checkpoint.folder, checkpoint.layout, list[Marker]()
     is_finite = session.step("finite", checkpoint.has_nan() or None, lambda failed: not failed)
 
@@ -75,7 +107,11 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
         begin(Run(**run), nonce)  # this node has another disk
     before = records.versions(folder) if markers else {}
     session.wait("marked")
-    yield
+    return _Begun(Run(**run), is_finite, leaders, markers, before)
+
+
+def _commit(checkpoint: Checkpoint, session: Session, begun: _Begun) -> None:
+    folder, layout, (run, is_finite, leaders, markers, before) = checkpoint.folder, checkpoint.layout, begun
     for marker in markers:
         replacing.note_the_end(folder, marker)
     session.wait("written")
@@ -89,7 +125,7 @@ def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
         files = {name: size for sizes, _ in disks.values() for name, size in sizes.items()}
         spare = sorted({name for _, names in disks.values() for name in names})
         parts = {str(rank): sorted(sizes) for rank, (sizes, _) in disks.items()} if len(disks) > 1 else {}
-        facts = dataclasses.replace(checkpoint.facts(), run=Run(**run), finite=is_finite)
+        facts = dataclasses.replace(checkpoint.facts(), run=run, finite=is_finite)
         own = disks[0][0] if 0 in disks else {}
         tails = records.tails(
             folder, [*filter(checkpoints.is_written_last, own), *sorted(own, key=own.__getitem__)[-1:]]

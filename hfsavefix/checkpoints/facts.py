@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints.catalogue import Entry
@@ -30,7 +30,7 @@ class Start:
     has_ended: Callable[[], bool] = bool  # asked for each record
 
 
-_starts: weakref.WeakKeyDictionary[object, Start] = weakref.WeakKeyDictionary()  # by Trainer or Accelerator
+_starts = WeakIdKeyDictionary()  # by Trainer or Accelerator, which may be unhashable
 
 
 def note_start(owner: object, resumed: Path | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hfsavefix import context
+from hfsavefix import bugs, context
 from hfsavefix.checkpoints import catalogue, choosing, committing, facts, replacing, rotation
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.context import Folder, Kind
@@ -24,6 +24,10 @@ from hfsavefix.ranks.session import Session
 TIMEOUT_SECONDS = 1800  # as Trainer's ddp_timeout
 _WEIGHTS = ("model.safetensors", "model_[0-9]*.safetensors", "pytorch_model.bin", "pytorch_model_[0-9]*.bin")
 _OTHER_WAYS = ("XLA", "TPU", "MEGATRON_LM")
+
+
+class NameTakenError(SaveError, ValueError):
+    """Scripts catch the `ValueError` with which accelerate refuses to write over a numbered checkpoint."""
 
 
 def _is_ours(accelerator: Any, folder: Path) -> bool:
@@ -65,7 +69,8 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
             result = upstream(clone, str(name) if is_numbered else given)
         project.iteration = plain.iteration
         if is_numbered and accelerator.is_main_process:
-            _rotate(folder, project.total_limit)
+            with bugs.survived():
+                _rotate(folder, project.total_limit)
     return result
 
 
@@ -100,7 +105,7 @@ def _require_a_free_name(folder: Path, limit: int | None, session: Session) -> N
         return str(folder) in kept and checkpoints.worst(catalogue.lacks(folder)) <= checkpoints.Damage.LOST
 
     if session.step("named", None, is_taken):
-        raise ValueError(
+        raise NameTakenError(
             f"{folder} already exists, and nothing was changed. After load_state(), set "
             "accelerator.project_configuration.iteration to the number of the next checkpoint."
         )

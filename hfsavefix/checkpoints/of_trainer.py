@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import Trainer, TrainerState
 
-from hfsavefix import context, trainers
+from hfsavefix import context, hooks, trainers
 from hfsavefix.checkpoints import catalogue, choosing, committing, facts, replacing
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.context import Context, Kind
@@ -73,7 +73,7 @@ def _postponing(trainer: Trainer, postponed: list[Callable[[], object]]) -> cont
         postponed.append(functools.partial(method, *args, **kwargs))
 
     names = [name for name in ("_rotate_checkpoints", "_push_from_checkpoint") if hasattr(trainer, name)]
-    return trainers.replacing(trainer, **{name: functools.partial(note, getattr(trainer, name)) for name in names})
+    return hooks.wrapping(trainer, **dict.fromkeys(names, note))
 
 
 def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
@@ -93,7 +93,7 @@ def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator
     asked = Path(given) if is_named else None  # type: ignore[arg-type]
     chosen = _chosen(trainer, asked, timeout) if is_named or given is True else None
     facts.note_start(trainer, chosen)
-    with trainers.calling_first(trainer, _FindsTheBest(chosen)) if chosen else contextlib.nullcontext():
+    with hooks.calling_first(trainer, _FindsTheBest(chosen)) if chosen else contextlib.nullcontext():
         yield given if chosen in (None, asked) else str(chosen)
 
 
@@ -121,7 +121,7 @@ def _chosen(trainer: Trainer, asked: Path | None, timeout: float | None) -> Path
     return chosen
 
 
-class _FindsTheBest(TrainerCallback):
+class _FindsTheBest(hooks.Callback):
     """Finds the best checkpoint beside the resumed one, if its recorded path is gone because the folder has moved."""
 
     def __init__(self, resumed: Path) -> None:

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState
+from transformers import EarlyStoppingCallback, Trainer, TrainerState
 
-from hfsavefix import trainers
+from hfsavefix import hooks, trainers
 from hfsavefix.checkpoints import catalogue, committing, facts, of_trainer
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.choosing import Chooser
@@ -69,10 +69,10 @@ def started(trainer: Trainer, given: object, is_the_latest: bool, timeout: float
     # Another evaluation at the start would try early stopping's patience.
     once = {"eval_on_start": False} if own and hasattr(trainer.args, "eval_on_start") else {}
     with (
-        trainers.replacing(trainer.args, **once),
-        trainers.replacing(facts.start_of(trainer), named=named, is_over=is_over, has_ended=course.has_ended),
-        trainers.between_steps(trainer, course.between_steps),
-        trainers.calling_first(trainer, course),
+        hooks.replacing(trainer.args, **once),
+        hooks.replacing(facts.start_of(trainer), named=named, is_over=is_over, has_ended=course.has_ended),
+        hooks.between_steps(trainer, course.between_steps),
+        hooks.calling_first(trainer, course),
         course.signals.handled(),
     ):
         yield str(own) if own else named or None
@@ -113,7 +113,7 @@ def _is_over(checkpoint: Path, trainer: Trainer) -> bool:
     return True
 
 
-class _Course(TrainerCallback):
+class _Course(hooks.Callback):
     """One start of the run."""
 
     def __init__(self, trainer: Trainer) -> None:

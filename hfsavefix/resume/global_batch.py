@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import Trainer, TrainerState
 
-from hfsavefix import trainers
+from hfsavefix import hooks
 from hfsavefix.checkpoints import facts
 from hfsavefix.checkpoints import record as records
 from hfsavefix.errors import SaveError
@@ -57,8 +57,8 @@ def of_checkpoint(checkpoint: Path, trainer: Trainer) -> Saved:
 def kept(trainer: Trainer, checkpoint: Path, saved: Saved) -> Iterator[None]:
     """Surrounds `train()`, which raises before its first step if it would repeat or skip rows."""
     check = _Check(trainer, checkpoint, saved)
-    loader = partial(_loader, trainer, saved, trainer.get_train_dataloader)
-    with trainers.replacing(trainer, get_train_dataloader=loader), trainers.calling_first(trainer, check):
+    loader = partial(_loader, trainer, saved)
+    with hooks.wrapping(trainer, get_train_dataloader=loader), hooks.calling_first(trainer, check):
         yield
 
 
@@ -71,7 +71,7 @@ def _loader(trainer: Trainer, saved: Saved, get_train_dataloader: Callable[[], o
     return get_train_dataloader()
 
 
-class _Check(TrainerCallback):
+class _Check(hooks.Callback):
     """Compares the batches once the loader exists, since a trial or an override may set its batch."""
 
     def __init__(self, trainer: Trainer, checkpoint: Path, saved: Saved) -> None:

@@ -7,6 +7,7 @@ generators, any pass over a stream but the first, and the end of the run.
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import wrapt
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from hfsavefix import trainers
+from hfsavefix import hooks
 from hfsavefix.checkpoints import catalogue, facts
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
 from hfsavefix.resume import generators, stream
 from hfsavefix.resume.voting import ranks_that
@@ -26,19 +29,19 @@ from hfsavefix.resume.voting import ranks_that
 _EPOCH_START = "epoch_start_rng_{}.json"
 
 
-class Position(TrainerCallback):
+class Position(hooks.Callback):
     """The last callback while `train()` runs. `checkpoint` is the one that is resumed, and `saved` its state."""
 
-    def __init__(self, trainer: Trainer, checkpoint: Path | None, saved: TrainerState | None) -> None:
+    def __init__(self, trainer: Trainer, checkpoint: Path | None, saved: dict[str, Any] | None) -> None:
         self.trainer, self.checkpoint, self.saved = trainer, checkpoint, saved
-        self.load_rng_state = trainer._load_rng_state
+        self._load_rng_state = trainer._load_rng_state
         self.loader: Any = None
         self.epoch_start: generators.State | None = None  # kept only if the order of rows may depend on it
         self.stream: stream.Stream | None = None
         self.is_finished = self.has_skipped = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        _remove(self.trainer, self.stream)  # `auto_find_batch_size` begins again
+        hooks.remove(self.trainer, self.stream)  # `auto_find_batch_size` begins again
         self.loader, self.stream, self.has_skipped = self.trainer.callback_handler.train_dataloader, None, False
         has_reached_the_end = self.saved is not None and state.global_step >= state.max_steps
         self.is_finished = has_reached_the_end or facts.start_of(self.trainer).is_over
@@ -74,7 +77,9 @@ class Position(TrainerCallback):
         assert self.checkpoint is not None
         self.has_skipped, file = True, self._file_in(self.checkpoint)
         file = file if file.is_file() else self.checkpoint / _EPOCH_START.format(0)  # the job has more ranks now
-        is_lacking = not file.is_file() or catalogue.is_overwritten(self.checkpoint)
+        # Whoever has deleted the RNG states does not want these either.
+        is_wanted = any(self.checkpoint.glob("rng_state*.pth")) and not catalogue.is_overwritten(self.checkpoint)
+        is_lacking = not (file.is_file() and is_wanted)
         if self.epoch_start is not None and not ranks_that(is_lacking, self.trainer):
             self.epoch_start = json.loads(file.read_text(encoding="utf-8"))
             generators.restore(self.epoch_start)
@@ -86,25 +91,25 @@ class Position(TrainerCallback):
         self.stream = stream.Stream(passes, batches if passes else trainers_count)
         self.trainer.callback_handler.callbacks.insert(0, self.stream)  # the others read `state.epoch`
         self.rewind()
-        on_arrival = partial(self.load_rng_state, str(self.checkpoint))
+        on_arrival = partial(self._load_rng_state, str(self.checkpoint))
         self.loader._self_rest = self.stream.rest(self.loader.__wrapped__, on_arrival, self.on_epoch_begin)
 
-    def load_rng_state_for_trainer(self, checkpoint: str | None) -> None:
-        """Stands in for `Trainer._load_rng_state`."""
+    def load_rng_state(self, wrapped: Callable, checkpoint: str | None) -> None:
+        """Wraps `Trainer._load_rng_state`."""
         if self.stream is not None:  # it has loaded them, and may have drawn from them since
             return
-        self.load_rng_state(checkpoint)
+        wrapped(checkpoint)
         if not self.has_skipped:  # so an epoch begins only now
             self.on_epoch_begin()
 
     def loader_for_trainer(self, get_train_dataloader: Callable[[], Any]) -> Any:
-        """Stands in for `Trainer.get_train_dataloader`. Most resumes get the loader itself."""
+        """Wraps `Trainer.get_train_dataloader`. Most resumes get the loader itself."""
         assert self.saved is not None
         loader, args = get_train_dataloader(), self.trainer.args
         if has_length(loader) and not facts.start_of(self.trainer).is_over:
             # Releases round an epoch's steps differently. None has fewer than this.
             by_epochs = args.num_train_epochs * (len(loader) // args.gradient_accumulation_steps)
-            if self.saved.global_step < (args.max_steps if args.max_steps > 0 else by_epochs):
+            if self.saved.get("global_step", 0) < (args.max_steps if args.max_steps > 0 else by_epochs):
                 return loader
         return _Loader(loader, self)
 
@@ -121,6 +126,15 @@ class _Loader(wrapt.ObjectProxy):
         rest, self._self_rest = self._self_rest, None
         return rest or iter(() if self._self_position.is_finished else self.__wrapped__)
 
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        return hooks.pickled_as(self.__wrapped__)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
     def set_epoch(self, epoch: int) -> None:
         resumed = self._self_position.stream
         if hasattr(self.__wrapped__, "set_epoch"):
@@ -136,22 +150,17 @@ def of(trainer: Trainer | None) -> Position | None:
 @contextlib.contextmanager
 def followed(trainer: Trainer, checkpoint: Path | None) -> Iterator[None]:
     """Surrounds `train()`. For a resume, it also replaces two methods of this Trainer."""
-    file = checkpoint / "trainer_state.json" if checkpoint else None
-    saved = TrainerState.load_from_json(str(file)) if file and file.is_file() else None
+    file = checkpoint / checkpoints.STATE if checkpoint else None
+    saved = folders.read_json(file) if file and file.is_file() else None
     position = Position(trainer, checkpoint, saved)
-    replacements: dict[str, Callable] = {}
+    wrappers: dict[str, Callable] = {}
     if saved is not None:
-        replacements["get_train_dataloader"] = partial(position.loader_for_trainer, trainer.get_train_dataloader)
-        replacements["_load_rng_state"] = position.load_rng_state_for_trainer
+        wrappers = {"get_train_dataloader": position.loader_for_trainer, "_load_rng_state": position.load_rng_state}
     trainer.callback_handler.callbacks.append(position)
     try:
-        with trainers.replacing(trainer, **replacements):
+        with hooks.wrapping(trainer, **wrappers):
             yield
     finally:
-        _remove(trainer, position, position.stream)
-        position.is_finished, position.stream = False, None  # the callback handler keeps the loader
-
-
-def _remove(trainer: Trainer, *ours: TrainerCallback | None) -> None:
-    handler = trainer.callback_handler  # it gets a new list, since it may be looping over the old one
-    handler.callbacks = [callback for callback in handler.callbacks if not any(callback is each for each in ours)]
+        position.is_finished = False  # the callback handler keeps the loader
+        hooks.remove(trainer, position, position.stream)
+        position.stream = None

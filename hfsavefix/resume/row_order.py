@@ -15,7 +15,7 @@ from accelerate.utils import compare_versions
 from torch.utils.data import RandomSampler
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import hooks
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
 from hfsavefix.model import wrappers
@@ -31,7 +31,7 @@ def kept(trainer: Trainer, is_seeded: bool) -> contextlib.AbstractContextManager
     """Surrounds `train()`."""
     if compare_versions("accelerate", ">=", "0.29.0"):
         return contextlib.nullcontext()
-    return trainers.replacing(trainer, get_train_dataloader=partial(_loader, trainer.get_train_dataloader, is_seeded))
+    return hooks.wrapping(trainer, get_train_dataloader=partial(_loader, is_seeded=is_seeded))
 
 
 def _loader(get_train_dataloader: Callable[[], Any], is_seeded: bool) -> Any:

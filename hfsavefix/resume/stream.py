@@ -7,20 +7,22 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments
+
+from hfsavefix import hooks
 
 
-def place_of(saved: TrainerState, args: TrainingArguments) -> tuple[int, int]:
+def place_of(saved: dict[str, Any], args: TrainingArguments) -> tuple[int, int]:
     """The number of finished passes, and of batches taken from the next.
 
     Without a length, Trainer's `epoch` is the former, plus the latter as a share of the whole run's batches.
     """
-    epoch = saved.epoch or 0
+    epoch = saved.get("epoch") or 0
     passes = max(math.ceil(epoch) - 1, 0)
-    return passes, round((epoch - passes) * saved.max_steps * args.gradient_accumulation_steps)
+    return passes, round((epoch - passes) * saved.get("max_steps", 0) * args.gradient_accumulation_steps)
 
 
-class Stream(TrainerCallback):
+class Stream(hooks.Callback):
     """Counts on from a place in the stream. Trainer counts from pass 0, so its `epoch` is corrected at each step."""
 
     def __init__(self, passes: int, batches: int) -> None:

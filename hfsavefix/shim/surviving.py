@@ -12,10 +12,10 @@ from typing import Any
 import wrapt
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import bugs, trainers
 from hfsavefix.checkpoints.mirror import mirror as mirrors
 from hfsavefix.checkpoints.mirror.of_trainer import MirroredRun, mirrored
-from hfsavefix.errors import SaveError
+from hfsavefix.errors import SaveError, describe
 from hfsavefix.frontends import mirrored as mirrored_saves
 from hfsavefix.log import logger
 from hfsavefix.resume import automatic, termination
@@ -27,23 +27,38 @@ from hfsavefix.shim.proxies import FunctionProxy
 def train(
     wrapped: Callable, trainer: Trainer, resume_from_checkpoint: Any = None, *args: object, **kwargs: object
 ) -> object:
-    options, given = registry.options, resume_from_checkpoint
+    with contextlib.ExitStack() as entered:
+        try:
+            given = _begin(trainer, resume_from_checkpoint, entered)
+        except Exception as error:
+            if not bugs.is_a_bug(error):
+                raise
+            # Stock would start afresh, and rotate the run's checkpoints away.
+            raise SaveError(
+                f"a bug in hfsavefix has raised {describe(error)} before training. Please report it. To go on, drop "
+                "auto_resume and mirror, and pass resume_from_checkpoint."
+            ) from error
+        return wrapped(trainer, given, *args, **kwargs)
+
+
+def _begin(trainer: Trainer, given: Any, entered: contextlib.ExitStack) -> object:
+    """Returns what `train` gets in place of `resume_from_checkpoint`."""
+    options = registry.options
     if not trainers.has_stock_checkpoints(trainer) or getattr(trainer, "hp_search_backend", None) is not None:
         raise SaveError("auto_resume and mirror do not serve Neuron, SageMaker or hyperparameter_search. Drop them.")
     _surround_the_override(trainer)
     if options.auto_resume:
         automatic.require_possible(trainer)
     is_the_latest = options.auto_resume and automatic.means_the_latest(trainer, given)
-    with contextlib.ExitStack() as entered:
-        if options.mirror:
-            vote = functools.partial(ranks_that, trainer=trainer)
-            run = MirroredRun(trainer, mirrors.of(options.mirror), vote, options.timeout)
-            named = Path(given) if given and isinstance(given, (str, os.PathLike)) else None
-            run.begin(named, resumes=options.auto_resume or bool(given), is_automatic=options.auto_resume)
-            entered.enter_context(mirrored(run, termination.Terminated))
-        if options.auto_resume:
-            given = entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))
-        return wrapped(trainer, given, *args, **kwargs)
+    if options.mirror:
+        vote = functools.partial(ranks_that, trainer=trainer)
+        run = MirroredRun(trainer, mirrors.of(options.mirror), vote, options.timeout)
+        named = Path(given) if given and isinstance(given, (str, os.PathLike)) else None
+        run.begin(named, resumes=options.auto_resume or bool(given), is_automatic=options.auto_resume)
+        entered.enter_context(mirrored(run, termination.Terminated))
+    if options.auto_resume:
+        return entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))
+    return given
 
 
 def _surround_the_override(trainer: Trainer) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.state import GradientState
 from torch import Tensor, nn
 
-from hfsavefix import trainers
+from hfsavefix import hooks
 from hfsavefix.model import wrappers
 
 
@@ -29,12 +29,8 @@ def train(wrapped: Callable, trainer: Any, *args: object, **kwargs: object) -> o
     """Replaces two methods of this Trainer's accelerator until the call returns."""
     if not getattr(trainer, "is_fsdp_xla_enabled", False) and _fsdp_around(trainer.model) is None:
         return wrapped(trainer, *args, **kwargs)
-    accelerator = trainer.accelerator
-    replacements = {
-        "prepare_optimizer": partial(_prepare_optimizer, accelerator.prepare_optimizer),
-        "clip_grad_norm_": partial(_clip_grad_norm, accelerator.clip_grad_norm_, trainer),
-    }
-    with trainers.replacing(accelerator, **replacements):
+    clip = partial(_clip_grad_norm, trainer)
+    with hooks.wrapping(trainer.accelerator, prepare_optimizer=_prepare_optimizer, clip_grad_norm_=clip):
         return wrapped(trainer, *args, **kwargs)
 
 
@@ -48,7 +44,7 @@ def _prepare_optimizer(wrapped: Callable, *args: object, **kwargs: object) -> ob
 
 
 def _clip_grad_norm(
-    wrapped: Callable, trainer: Any, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
+    trainer: Any, wrapped: Callable, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
 ) -> object:
     """Clips by the norm over the shards of all ranks, and returns that norm."""
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import hooks, trainers
 from hfsavefix.checkpoints import catalogue, committing, facts, of_trainer
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.catalogue import Entry
@@ -203,7 +203,7 @@ class MirroredRun:
 def mirrored(run: MirroredRun, exit_of_all_ranks: type[BaseException]) -> Iterator[None]:
     """Surrounds `train()`, once the run has begun."""
     try:
-        with trainers.between_steps(run.trainer, run.between_steps):
+        with hooks.between_steps(run.trainer, run.between_steps):
             yield
     except exit_of_all_ranks:
         run.flush()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer
 
-from hfsavefix import trainers
+from hfsavefix import bugs, trainers
 from hfsavefix.checkpoints import committing, facts
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
@@ -24,7 +24,7 @@ from hfsavefix.resume.elsewhere.moving import Move
 _CALL = "train() with resume_from_checkpoint"
 _MAKES_BOTH = "create_optimizer_and_scheduler"  # an override of it may never call `create_optimizer`
 _OF_THE_OPTIMIZER = ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
-_under_way: weakref.WeakKeyDictionary[Trainer, Resume] = weakref.WeakKeyDictionary()
+_under_way = WeakIdKeyDictionary()  # by Trainer, which may be unhashable
 
 
 class Resume:
@@ -40,7 +40,8 @@ class Resume:
             return False
         # Without a backend, Trainer makes the optimizer only later. It is needed to refuse before anything is loaded.
         if trainer.optimizer is None and planning.is_code_of(trainer, _MAKES_BOTH, "transformers.trainer"):
-            trainer.create_optimizer()
+            with bugs.theirs():
+                trainer.create_optimizer()
         self.move = self._checked(with_state=trainer.optimizer is not None)
         self.move.load_weights()
         return True

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hfsavefix import trainers
+from hfsavefix import hooks
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.tensors import FLOATS
 from hfsavefix.model import wrappers
@@ -78,7 +78,7 @@ def _example(optimizer: Any, like: Stepped) -> Example:
     state: dict[torch.Tensor, Example] = collections.defaultdict(dict)
     apart = {"state": state, "param_groups": [{**optimizer.param_groups[like.group], "params": [probe]}]}
     try:
-        with trainers.replacing(optimizer, **apart, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
+        with hooks.replacing(optimizer, **apart, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
             type(optimizer).step(optimizer)  # a scheduler counts the calls of the instance's method
     except Exception as error:
         raise SaveError(f"{type(optimizer).__name__} does not show what state it keeps ({describe(error)})") from error
