@@ -102,6 +102,7 @@ def test_the_judge_sees_damage(lab):
         "model.safetensors differs": lambda folder: nudge(folder / "model.safetensors"),
         "config.json differs": lambda folder: (folder / "config.json").write_text("{}"),
         "tokenizer.json is missing": lambda folder: (folder / "tokenizer.json").unlink(),
+        "the loader would not take it": lambda folder: (folder / "model.safetensors.index.json").unlink(),
         "stray is extra": lambda folder: (folder / "stray").touch(),
         "is left behind": lambda folder: (folder / "_stage-hfsavefix").mkdir(),
         "training_args.bin has mode 644": lambda folder: (folder / "training_args.bin").chmod(0o644),

@@ -18,13 +18,16 @@ from support.programs import OVERRIDES
 
 RECORDS = ("hfsavefix.json", "hfsavefix-checkpoint.json", *(f"epoch_start_rng_{rank}.json" for rank in range(4)))
 ASIDE = "_replaced-hfsavefix"
+BUG = "bug in hfsavefix"  # in the warning by which it says that it has left a call to stock
 WEIGHTS = {
     "full": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
     "lora": re.compile(r"adapter_model\.safetensors"),
 }
 CONFIGS = {"full": "config.json", "lora": "adapter_config.json"}
 SIDE_FILES = re.compile(r"((generation_)?config|tokenizer(_config)?|special_tokens_map)\.json|training_args\.bin")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json", "README.md")
+INDEX = "model.safetensors.index.json"
+ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
+ADAPTER_FILES = (*ADAPTER, "README.md")
 USERS_FILES = ("notes.txt", "ema.safetensors", "logs/events.txt")
 STALL_SECONDS = 10
 
@@ -66,6 +69,7 @@ def run(lab, program, side, shim):
 def judge(lab, program, stock, ours):
     """The verdict, "right on stock", "mended" or "refused", and our faults: what stands in the way of it."""
     harm = [*_lost_files(program, ours), *_forged_paths(program, ours), *_leftovers(program, ours)]
+    harm += [*_removed_files(program, stock, ours), *own_bugs(ours.logs)]
     if not wrongs(lab, program, stock):
         return "right on stock", (wrongs(lab, program, ours) or [*_differences(program, stock, ours)]) + harm
     # Upstream's `_save` does nothing on the other ranks, and they cannot know what rank 0 was given.
@@ -82,7 +86,7 @@ def judge_diffs(lab, program, stock, ours):
         # DeepSpeed copies its converter, which a diff changes, into each checkpoint.
         differences = [line for line in _differences(program, stock, ours) if "/zero_to_" not in line]
         return "right on stock", (wrongs(lab, program, ours) or differences) + harm
-    theirs, mine = _files(stock.root), _files(ours.root)
+    theirs, mine = files_in(stock.root), files_in(ours.root)
     lost = [name for name in sorted(theirs.keys() - mine.keys()) if "global_step" in name]
     harm += [f"{name}, which holds trained weights, is missing" for name in lost]
     if not wrongs(lab, program, ours):
@@ -115,7 +119,7 @@ def _prepare(lab, program, root):
             (folder / name).write_bytes(safetensors.torch.save({"mine": torch.ones(2)}))
     elif program.holds:
         _write_older_model(lab, program, folder)
-    for path in _files(root).values():
+    for path in files_in(root).values():
         path.chmod(0o600 if program.private and path.is_relative_to(folder) else 0o666 & ~UMASK)
 
 
@@ -127,13 +131,17 @@ def _write_older_model(lab, program, folder):
     if program.call == "checkpoints":
         (folder / "trainer_state.json").write_text(f'{{"global_step": {STEPS}}}')
     if program.holds == "shards":
-        weights = tensors(folder)
-        (folder / "model.safetensors").unlink()
-        files = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(weights)}
-        for file in set(files.values()):
-            shard = {name: tensor for name, tensor in weights.items() if files[name] == file}
-            safetensors.torch.save_file(shard, folder / file, {"format": "pt"})
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        write_as_shards(folder)
+
+
+def write_as_shards(folder):
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(weights)}
+    for file in set(files.values()):
+        shard = {name: tensor for name, tensor in weights.items() if files[name] == file}
+        safetensors.torch.save_file(shard, folder / file, {"format": "pt"})
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 # The oracle.
@@ -164,7 +172,7 @@ def wrongs(lab, program, outcome):
 def picked_files(folder, tuning):
     """The weight files that `from_pretrained` would read."""
     single = folder / ("adapter_model.safetensors" if tuning == "lora" else "model.safetensors")
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX
     if single.exists():
         return [single]
     if tuning == "full" and index.exists():
@@ -226,10 +234,37 @@ def _has_backends_weights(folder, step):
 
 
 def _lost_files(program, ours):
-    for name, old in _files(ours.before).items():
+    for name, old in files_in(ours.before).items():
         is_users = name.endswith(USERS_FILES) or (program.tuning == "lora" and WEIGHTS["full"].fullmatch(old.name))
         if is_users and not _is_untouched(old, ours.root / name):
             yield f"{name}, which the save does not replace, is changed or gone"
+
+
+def _removed_files(program, stock, ours):
+    """A file that the loader would take in place of the new model goes aside. Any other goes only as on stock."""
+    for name, old in files_in(ours.before).items():
+        if (ours.root / name).exists() or not (stock.root / name).exists():
+            continue
+        places = (ours.root / name).parent.glob(f"{ASIDE}*")
+        is_aside = any(_is_untouched(old, place / old.name) for place in places)
+        # Where stock saves nothing it deletes nothing, but its writer would have deleted these.
+        is_old_shard = old.match("model-*-of-*.safetensors") and picked_files((ours.root / name).parent, "full")
+        if _would_be_loaded(program, ours, name):
+            if not is_aside:
+                yield f"{name} is deleted, and not moved aside"
+        elif not is_old_shard:
+            yield f"{name} is gone, though the loader would not take it"
+
+
+def _would_be_loaded(program, ours, name):
+    """Whether this old file, had it stayed, would be loaded in place of the new model or on top of it."""
+    folder, file = (ours.root / name).parent, Path(name).name
+    if file in ADAPTER:
+        return program.tuning == "full" or not (folder / file).exists()
+    if program.tuning == "lora" or not WEIGHTS["full"].fullmatch(file):
+        return False
+    preferred = ["model.safetensors"] if file == "model.safetensors" else ["model.safetensors", INDEX]
+    return not any((folder / entry).exists() for entry in preferred)
 
 
 def _forged_paths(program, ours):
@@ -239,13 +274,17 @@ def _forged_paths(program, ours):
 
 
 def _damage_to_old_model(program, ours):
-    for name, old in _files(ours.before).items():
+    for name, old in files_in(ours.before).items():
         if not _is_untouched(old, ours.root / name):
             yield f"{name} is changed or gone, though the save raised"
     for tuning in WEIGHTS:
         old, new = (picked_files(root / program.folder, tuning) for root in (ours.before, ours.root))
         if [path.name for path in old] != [path.name for path in new]:
             yield f"{program.folder} has new weights, though the save raised"
+
+
+def own_bugs(logs):
+    return [line for log in logs for line in log.splitlines() if BUG in line]
 
 
 def _leftovers(program, ours):
@@ -257,18 +296,18 @@ def _leftovers(program, ours):
 
 
 def _widened_modes(program, ours):
-    for name, path in _files(ours.root).items():
+    for name, path in files_in(ours.root).items():
         inherited = _inherited_mode(program, ours, name)
-        if inherited and _mode(path) & ~inherited and not name.endswith(".index.json"):
-            yield f"{name} has mode {_mode(path):o}, and what it replaced had {inherited:o}"
+        if inherited and mode_of(path) & ~inherited and not name.endswith(".index.json"):
+            yield f"{name} has mode {mode_of(path):o}, and what it replaced had {inherited:o}"
 
 
 # Where stock is right.
 
 
 def _differences(program, stock, ours):
-    theirs, mine = _files(stock.root), _files(ours.root)
-    for name in sorted(theirs.keys() - mine.keys()):
+    theirs, mine = files_in(stock.root), files_in(ours.root)
+    for name in sorted(theirs.keys() - mine.keys()):  # for the shim, `_removed_files` judges the old weights
         if not (_is_old_weight_file(program, stock, name) and _is_untouched(stock.before / name, theirs[name])):
             yield f"{name} is missing"
     for name in sorted(mine.keys() - theirs.keys()):
@@ -277,8 +316,8 @@ def _differences(program, stock, ours):
     for name in sorted(theirs.keys() & mine.keys()):
         if not (_has_same_content(theirs[name], mine[name]) or _is_gained_by_checkpoint(program, stock, name)):
             yield f"{name} differs"
-        if _mode(mine[name]) not in _allowed_modes(program, stock, name):
-            yield f"{name} has mode {_mode(mine[name]):o}, and {_mode(theirs[name]):o} on stock"
+        if mode_of(mine[name]) not in _allowed_modes(program, stock, name):
+            yield f"{name} has mode {mode_of(mine[name]):o}, and {mode_of(theirs[name]):o} on stock"
     for rank, (their_report, my_report) in enumerate(zip(stock.reports, ours.reports, strict=True)):
         for folder in sorted(set(their_report["given"]) - set(my_report["given"])):
             yield f"rank {rank}'s override was not called for {folder}"
@@ -287,12 +326,12 @@ def _differences(program, stock, ours):
 
 
 def _is_ours_by_design(program, ours, name):
-    """A record, or an old weight file or adapter that was moved aside."""
+    """A record, or an old file that the loader would have taken, moved aside with a copy of its config."""
     path = Path(name)
     if not path.parent.name.startswith(ASIDE):
         return path.name in RECORDS
     old = path.parent.parent / path.name
-    is_stale = _is_old_weight_file(program, ours, old) or path.name in ADAPTER_FILES
+    is_stale = _would_be_loaded(program, ours, old) or path.name == CONFIGS["full"]
     return is_stale and _is_untouched(ours.before / old, ours.root / name)
 
 
@@ -314,7 +353,7 @@ def _is_gained_by_checkpoint(program, stock, name):
 
 
 def _allowed_modes(program, stock, name):
-    on_stock, inherited = _mode(stock.root / name), _inherited_mode(program, stock, name)
+    on_stock, inherited = mode_of(stock.root / name), _inherited_mode(program, stock, name)
     if inherited:
         return on_stock, inherited
     if name.endswith(".safetensors") and on_stock == 0o600:  # safetensors 0.8 ignores the umask
@@ -326,9 +365,9 @@ def _inherited_mode(program, outcome, name):
     """The mode of the file, or of the weights, that this file replaces. None if it replaces nothing."""
     old = outcome.before / name
     if old.exists():
-        return _mode(old)
+        return mode_of(old)
     replaced = picked_files(old.parent, program.tuning) if WEIGHTS[program.tuning].fullmatch(old.name) else []
-    return _mode(replaced[0]) if replaced else None
+    return mode_of(replaced[0]) if replaced else None
 
 
 def _has_same_content(theirs, mine):
@@ -366,13 +405,13 @@ def _storages(path):
         return [archive.read(name) for name in archive.namelist() if Path(name).parent.name == "data"]
 
 
-def _files(root):
+def files_in(root):
     return {str(path.relative_to(root)): path for path in sorted(root.rglob("*")) if path.is_file()}
 
 
-def _mode(path):
+def mode_of(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
 def _is_untouched(old, new):
-    return old.exists() and new.exists() and (old.read_bytes(), _mode(old)) == (new.read_bytes(), _mode(new))
+    return old.exists() and new.exists() and (old.read_bytes(), mode_of(old)) == (new.read_bytes(), mode_of(new))
