@@ -25,17 +25,18 @@ from hfsavefix.selftest.launcher import Launcher
 # Changing the generator changes what these seeds mean.
 RIGHT_ON_STOCK = {
     25: "LoRA on an 8-bit LLaVA, with load-best, run again afresh",
+    41: "a second LoRA after a merge",
     42: "an unhashable Trainer, resized embeddings on 4 bits, and an adapter converted to .bin",
     48: "a resume with another global batch",
     93: "a checkpoint without its optimizer, resumed by its path",
     103: "a callback that writes into the checkpoint first, in a second run; the Trainer is pickled",
-    107: "a second LoRA after a merge, and `True` for a checkpoint without its optimizer",
-    115: "overrides of _save and load_state_dict that rename",
+    107: "`True` for a checkpoint without its optimizer; the Trainer is deep-copied during train()",
     135: "the config is saved again, and `True` for a checkpoint without its scheduler",
     143: "a plain module under LoRA, whose Trainer is deep-copied",
     148: "a run after a longer one; the script's own pytorch_model.bin; pickled functions",
     252: "trainer_state.json is corrected for another batch",
     253: "save_model writes its own format, with load-best; the Trainer is pickled during train()",
+    291: "overrides of _save and load_state_dict that rename, in a folder that is moved",
 }
 WRONG_ON_STOCK = {
     39: "experts that saving renames, resumed without the RNG state",
@@ -126,7 +127,7 @@ def test_the_judge_sees_damage(lab):
         "pytorch_model.bin is missing": lambda run: (run / "pytorch_model.bin").unlink(),
         "pytorch_model.bin is moved aside": lambda run: move_aside(run / "pytorch_model.bin"),
         "adapter_config.json differs": lambda run: (run / "adapter_config.json").write_text("{}"),
-        "scheduler.pt differs": lambda run: shutil.copy(run / "checkpoint-1/scheduler.pt", run / last),
+        "scheduler.pt differs": lambda run: shutil.copy(run / "checkpoint-2/scheduler.pt", run / last),
         "optimizer.pt differs": lambda run: shutil.copy(run / "checkpoint-1/optimizer.pt", run / last),
         "notes.txt has mode 600": lambda run: (run / "notes.txt").chmod(0o600),
         "stray is extra": lambda run: (run / "stray").touch(),

@@ -193,6 +193,8 @@ def _verdict(bench, stock, ours):
     if stock_wrongs:
         if life.resumes_exactly and not _steps(ours).items() <= bench.unbroken_steps().items():
             our_wrongs.append("the second start does not train as the unbroken run does")
+        if stock.processes[-1].has_returned:  # which checkpoints are left depends on what went wrong
+            faults += [line for line in comparison.of_names() if "/checkpoint-" not in line]
         return "mended", [*faults, *our_wrongs, *wrongs_in_saves(bench, ours)]
 
     faults += comparison.of_files()
@@ -334,6 +336,17 @@ class Comparison:
                     yield f"no warning names {highest}, which stock would take"
 
     def of_files(self):
+        yield from self.of_names()
+        theirs, mine = files_in(self.stock.root), files_in(self.ours.root)
+        for name in sorted(theirs.keys() & mine.keys()):
+            if difference := self._of_contents(theirs[name], mine[name]):
+                yield f"{name} differs: {difference}"
+            on_stock, mode = mode_of(theirs[name]), mode_of(mine[name])
+            ignores_umask = name.endswith(".safetensors") and on_stock == 0o600  # as safetensors 0.8 does
+            if mode != on_stock and not (ignores_umask and mode == 0o666 & ~UMASK):
+                yield f"{name} has mode {mode:o}, and {on_stock:o} on stock"
+
+    def of_names(self):
         theirs, mine = files_in(self.stock.root), files_in(self.ours.root)
         aside = {name: path for name, path in mine.items() if ASIDE in name}
         moved = {str(Path(name).parent.parent / path.name) for name, path in aside.items()}
@@ -350,13 +363,6 @@ class Comparison:
         for name in sorted(mine.keys() - theirs.keys() - aside.keys()):
             if Path(name).name not in RECORDS:
                 yield f"{name} is extra"
-        for name in sorted(theirs.keys() & mine.keys()):
-            if difference := self._of_contents(theirs[name], mine[name]):
-                yield f"{name} differs: {difference}"
-            on_stock, mode = mode_of(theirs[name]), mode_of(mine[name])
-            ignores_umask = name.endswith(".safetensors") and on_stock == 0o600  # as safetensors 0.8 does
-            if mode != on_stock and not (ignores_umask and mode == 0o666 & ~UMASK):
-                yield f"{name} has mode {mode:o}, and {on_stock:o} on stock"
 
     def _is_in_target(self, name):
         return Path(name).parent in (Path(start.folder, self.life.target) for start in self.life.starts)
