@@ -71,7 +71,7 @@ class Bench:
         for start in starts or self.life.starts:
             if start.name == "second":
                 _meddle(self.life.meddling, outcome.root, runs)
-            outcome.processes.append(self._start(start, outcome.root, runs))
+            outcome.processes.append(self._start(start, outcome.root, {} if start.folder == "other" else runs))
             if not outcome.processes[-1].has_returned:
                 break
         return outcome
@@ -96,7 +96,7 @@ class Bench:
             report=report,
         )
         report = read_json(report) if report.exists() else {"ending": "hangs" if run.codes == [None] else "dies"}
-        for training in report.get("trainings", []) if start.name != "another try" else []:
+        for training in report.get("trainings", []):
             runs.update(dict.fromkeys(training["checkpoints"], max(runs.values(), default=0) + 1))
         return Process(start, report, run.logs[0], before, [latest, _latest(folder, runs)], start.resume and resumed)
 

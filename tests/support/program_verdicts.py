@@ -137,7 +137,7 @@ def _write_older_model(lab, program, folder):
 def write_as_shards(folder):
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     (folder / "model.safetensors").unlink()
-    files = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(weights)}
+    files = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(sorted(weights))}
     for file in set(files.values()):
         shard = {name: tensor for name, tensor in weights.items() if files[name] == file}
         safetensors.torch.save_file(shard, folder / file, {"format": "pt"})
