@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from hfsavefix.selftest import models, training
-from support import SINGLE
+from support import SINGLE, TRANSFORMERS
 from support.program_lives import Life, Start
 from support.program_script import UMASK
 
@@ -77,6 +77,8 @@ def load_whole(life, folder):
         settings = {"llm_int8_skip_modules": ["bert.pooler.dense", "classifier"]} if life.model == "bert" else {}
         settings[f"load_in_{life.bits}bit"] = True
         loading["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
+        # Up to 4.57 the rest would be in float16, in which AdamW gives NaN.
+        loading["dtype" if TRANSFORMERS >= (4, 56) else "torch_dtype"] = torch.float32
     model = getattr(transformers, PARTS[life.model][0]).from_pretrained(folder, **loading)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # on some CPUs, an evaluation would repack 4-bit weights
