@@ -77,7 +77,8 @@ STACKS = {
     ),
     "4.57": Stack("2.13.0", [".[transformers4.57]", *_BACKENDS, "trl==0.24.0", "sentence-transformers==5.7.0"]),
     "5.27": Stack(
-        "2.13.0", [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0", *_FOR_S3]
+        "2.13.0",
+        [".[transformers5.27]", *_BACKENDS, "trl==1.20.0", "sentence-transformers==6.3.0", "cloudpickle", *_FOR_S3],
     ),
     "xla-4.39": Stack("2.2.2", [".[transformers4.39]", "torch-xla==2.2.0"]),
     "xla-4.57": Stack("2.9.0", [*_XLA_2_9, "transformers==4.57.6", "accelerate==1.16.0", "peft==0.18.1"]),
