@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hfsavefix.offline.report import Report
     from hfsavefix.shim.registry import Status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["SaveError", "apply", "check", "recover", "revert", "save", "status"]
 
 
