@@ -311,7 +311,9 @@ def _inspect(save: Save) -> Written:
     job, inventory, place = save.job, save.inventory, save.place
     if isinstance(place, InPlace) and job.claim.is_split:
         verify.require_values(place)
-    written = verify.written_by_upstream(place, inventory.shapes)
+    written = verify.written_by_upstream(
+        place, inventory.shapes, may_be_empty=save.is_live and job.exporter.is_override
+    )
     is_callers_choice = job.exporter.is_override or job.exporter.given is not None
     written.is_partial = is_callers_choice and completeness.is_partial(inventory, written)
     with contextlib.suppress(SaveError):  # an override's config.json need not be JSON

@@ -112,6 +112,10 @@ def saves_its_model_as_it_is(trainer: Trainer) -> bool:
     return wrappers.bare(model) is model and (has_its_engine or not trainer.is_deepspeed_enabled)
 
 
+def optimizer_of(trainer: Trainer | None) -> object:
+    return getattr(trainer, "optimizer", None)  # scripts delete it to make room for a save
+
+
 def has_stock_writer(trainer: Trainer) -> bool:
     return planning.is_code_of(trainer, "_save", "transformers.trainer")
 

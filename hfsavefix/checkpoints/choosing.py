@@ -76,6 +76,8 @@ class Chooser:
         lacks = self.lacks(wanted) if is_numbered or len(names) == 1 else []
         if worst(lacks) <= Damage.LOST:
             return self._announced(wanted, "")
+        if not is_numbered and catalogue.UNFINISHED not in lacks:  # it may be no checkpoint, and upstream says so
+            return None
         if is_numbered and held and _highest(held).path.name in names:  # what `get_last_checkpoint` gives on stock
             return self._last_to_resume(held)
         remedy = self._complete_ones(held) or "start again without resuming"

@@ -35,7 +35,7 @@ class Checkpoint:
     folder: Path
     layout: Layout
     leads_its_node: bool  # each node may have its own disk
-    run: Callable[[], Run]  # called on rank 0, before anything is written
+    run: Callable[[], Run]  # called on rank 0, before anything is written; it caches its answer
     facts: Callable[[], Record]  # called on rank 0 afterwards: all of the record but its run and its files
     has_nan: Callable[[], bool]  # in this rank's part of the weights
 
@@ -59,15 +59,29 @@ def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def protected(checkpoint: Checkpoint, session: Session) -> Iterator[None]:
-    """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays."""
-    begun = None
-    with _or_as_on_stock(checkpoint.folder):
-        begun = _begin(checkpoint, session)
-    yield
-    if begun is not None:
+def protected(checkpoint: Checkpoint, session: Session, may_wait: bool = False) -> Iterator[Callable[[], None]]:
+    """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays.
+
+    An override may expect to make the folder itself. With `may_wait`, a new one is therefore marked only when the
+    yielded function is called, on all ranks. Until then it lacks the state, which shows that it is not finished.
+    """
+    begun: list[_Begun] = []
+
+    def begin(is_new: bool) -> None:
         with _or_as_on_stock(checkpoint.folder):
-            _commit(checkpoint, session, begun)
+            begun.append(_begin(checkpoint, session, is_new))
+
+    def is_new_everywhere(exists: Collection[int]) -> bool:
+        checkpoint.run()  # which looks at what the run's folder holds, so before this one is there
+        return not exists
+
+    waits = may_wait and session.step("new", checkpoint.folder.exists() or None, is_new_everywhere)
+    if not waits:
+        begin(is_new=False)
+    yield lambda: begin(is_new=True) if waits and not begun else None
+    for each in begun:
+        with _or_as_on_stock(checkpoint.folder):
+            _commit(checkpoint, session, each)
 
 
 @contextlib.contextmanager
@@ -90,12 +104,12 @@ class _Begun(NamedTuple):
     before: records.Versions  # the files that were there, if it has
 
 
-def _begin(checkpoint: Checkpoint, session: Session) -> _Begun:
+def _begin(checkpoint: Checkpoint, session: Session, is_new: bool) -> _Begun:
     folder, layout, markers = checkpoint.folder, checkpoint.layout, list[Marker]()
     is_finite = session.step("finite", checkpoint.has_nan() or None, lambda failed: not failed)
 
     def begin(run: Run, nonce: str) -> None:
-        markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce, is_finite)]))
+        markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce, is_finite, is_new)]))
 
     def begin_on_rank_0(leaders: Collection[int]) -> tuple[list[int], dict, str]:
         run, nonce = checkpoint.run(), records.new_id()
@@ -105,7 +119,7 @@ def _begin(checkpoint: Checkpoint, session: Session) -> _Begun:
     leaders, run, nonce = session.step("begun", checkpoint.leads_its_node or None, begin_on_rank_0)
     if session.rank in leaders[1:] and nonce not in (records.read_marker(folder) or Marker()).nonces:
         begin(Run(**run), nonce)  # this node has another disk
-    before = records.versions(folder) if markers else {}
+    before = records.versions(folder) if markers and not is_new else {}
     session.wait("marked")
     return _Begun(Run(**run), is_finite, leaders, markers, before)
 

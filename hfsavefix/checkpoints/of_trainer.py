@@ -21,6 +21,7 @@ from hfsavefix.model import optimizers
 from hfsavefix.plan import planning
 from hfsavefix.ranks.session import Session
 
+_TRAINER = "transformers.trainer"
 _LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 
 
@@ -30,6 +31,8 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
     args, folder = trainer.args, trainers.checkpoint_folder(trainer, trial)
     session = trainers.session_of(trainer, timeout)
     has_a_record = session.size == 1 or _all_ranks_come(trainer, trial, session)
+    steps: contextlib.AbstractContextManager[Callable[[], None] | None]
+    is_overridden = trainers.has_an_override(trainer) or not planning.is_code_of(trainer, "save_model", _TRAINER)
     if not has_a_record:
         session, steps = Session(), committing.marked(folder) if args.should_save else contextlib.nullcontext()
     else:
@@ -38,16 +41,32 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
         run, described = functools.partial(facts.run_of, trainer, folder.parent), functools.partial(_facts, trainer)
         has_nan = functools.partial(facts.has_nan, [trainers.model_of(trainer)])
         checkpoint = committing.Checkpoint(folder, replacing.TRAINERS, leads, run, described, has_nan)
-        steps = committing.protected(checkpoint, session)
+        steps = committing.protected(checkpoint, session, may_wait=is_overridden)
     postponed: list[Callable[[], object]] = []
     with committing.meeting(session, "_save_checkpoint()", folder):
-        writing = Context(Kind.CHECKPOINT, trainer, folder, postponed)
-        with steps, context.entered(writing), _postponing(trainer, postponed):
+        with (
+            steps as mark,
+            context.entered(Context(Kind.CHECKPOINT, trainer, folder, postponed)),
+            _postponing(trainer, postponed),
+            _after_save_model(trainer, folder, mark) if mark and is_overridden else contextlib.nullcontext(),
+        ):
             yield
         facts.start_of(trainer).written.extend([folder] * has_a_record)
         with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
             for call in postponed:
                 call()
+
+
+def _after_save_model(
+    trainer: Trainer, folder: Path, action: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    def save_model(wrapped: Callable, output_dir: str | None = None, *args: object, **kwargs: object) -> object:
+        result = wrapped(output_dir, *args, **kwargs)
+        if Path(output_dir or "").absolute() == folder:  # transformers 4.38 writes elsewhere, and renames that
+            action()
+        return result
+
+    return hooks.wrapping(trainer, save_model=save_model)
 
 
 def _facts(trainer: Trainer) -> Record:
@@ -81,7 +100,7 @@ def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
     is_cut = trainers.is_cut_by_transformers(trainer.model)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_cut or trainers.on_xla():
         return True
-    stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", "transformers.trainer")
+    stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", _TRAINER)
     # Under DDP, a run in which only some ranks have hfsavefix is right as it is.
     return (stores_flos or trainers.is_asked_to_checkpoint(trainer)) and not session.inactive_ranks()
 
@@ -100,7 +119,7 @@ def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator
 def chooser_for(trainer: Trainer, folder: Path, session: Session) -> choosing.Chooser:
     args = trainer.args
     lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
-    has_own_loader = not all(planning.is_code_of(trainer, name, "transformers.trainer") for name in _LOADERS)
+    has_own_loader = not all(planning.is_code_of(trainer, name, _TRAINER) for name in _LOADERS)
     return choosing.Chooser(folder, choosing.TRAINERS, session, lists, args.process_index, has_own_loader)
 
 

@@ -54,11 +54,18 @@ TRAINERS = Layout(
 )
 
 
-def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool) -> Marker | None:
-    """Marks the folder, and moves a finished write aside. None on a mount where the marker would stay for good."""
+def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, is_new: bool = False) -> Marker | None:
+    """Marks the folder, and moves a finished write aside. None on a mount where the marker would stay for good.
+
+    If it `is_new`, all that it holds is of the write under way.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     if not can_delete(folder):
         return None
+    if is_new:
+        marker = Marker(run, [nonce], last=layout.last, finite=is_finite)
+        records.write_marker(folder, marker)
+        return marker
     put_back(folder, layout)
     old, record = records.read_marker(folder), records.read(folder)
     present = versions(folder).keys()
@@ -131,11 +138,16 @@ def _listed_in(record: Record | None) -> set[str]:
 
 
 def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
-    """A file that only had one of upstream's names, and has not been replaced, may be the user's."""
+    """A file that the new write has not replaced stays, as on stock, unless it would be loaded with another's."""
     previous = folder / PREVIOUS
-    unlisted = versions(previous).keys() - _listed_in(records.read(previous)) - {ALL_MOVED}
-    left = sorted(name for name in unlisted if not (folder / name).exists() and not checkpoints.is_only_ours(name))
-    misleading = [name for name in left if layout.shadows and _would_be_loaded(name, folder, left)]
+    old, new = records.read(previous), records.read(folder)
+    # A backend reads every shard that it finds, and they may be for other ranks.
+    shards = {name for name in _listed_in(old) if "/" in name and not layout.is_of_the_model(name)}
+    earlier = versions(previous).keys() - shards - {ALL_MOVED}
+    left = sorted(name for name in earlier if not (folder / name).exists() and not checkpoints.is_only_ours(name))
+    is_of_this_step = bool(old and new and old.run == new.run and old.step == new.step)
+    suspects = [name for name in left if layout.is_of_the_model(name) or not is_of_this_step]
+    misleading = [name for name in suspects if layout.shadows and _would_be_loaded(name, folder, left)]
     _move([name for name in left if name not in misleading], previous, folder)
     if misleading:
         (folder / stale.ASIDE).mkdir(exist_ok=True)

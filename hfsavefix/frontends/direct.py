@@ -13,7 +13,7 @@ from transformers import Trainer
 from hfsavefix import bugs, context, engine, side_files, trainers
 from hfsavefix.backends import claiming, state_dicts
 from hfsavefix.backends.claiming import Claim
-from hfsavefix.context import Folder, Kind
+from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.job import Exporter, FilesExporter, Place, SaveJob
 from hfsavefix.log import logger
@@ -71,11 +71,14 @@ def save(
         return upstream(trainer, output_dir, state)
     model, path = trainers.model_of(trainer), Path(folder).absolute()
     claim = claiming.claim(model)
+    if now.kind is Kind.OVERRIDE and claim.is_plain and state is not None and len(state) == 0:
+        with context.entered(Context(Kind.DELEGATED, trainer, path)):  # the override wants the side files alone
+            return upstream(trainer, output_dir, state)
     if claim.unclaimed or (claim.is_split and trainers.is_cut_by_transformers(trainer.model)):
         return upstream(trainer, output_dir, state)  # every rank goes on to `save_pretrained`, where they meet
 
     inventory = inventories.as_it_is(wrappers.bare(model)) if claim.is_plain else claim.inventory(model)
-    step = trainer.state.global_step
+    step, optimizer = trainer.state.global_step, trainers.optimizer_of(trainer)
     # From 5.23 the ranks that do not write have returned by now.
     may_gather = not all_ranks_enter_save or trainer.args.world_size == 1 or trainer.args.save_on_each_node
     instead = state_dicts.not_weights(inventory, state, may_gather)
@@ -83,15 +86,15 @@ def save(
         exporter = _DirectExporter(upstream, trainer, folder, state)
         if state is None and not claim.is_split:  # the engine reads them now, and copies ZeRO-2's views
             now.require_current()
-            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, trainer.optimizer))
+            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, optimizer))
         exporter.given = {}
         if claim.is_plain:
-            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, trainer.optimizer))
+            return engine.save(SaveJob(model, path, Options(), exporter, claim, step, optimizer))
         if exporter.is_override and claim.is_split and state:  # the override may look at the model, too
             shapes = inventory.shapes
             whole = {name: value for name, value in state.items() if name in shapes and value.shape == shapes[name]}
             inventory = dataclasses.replace(inventory, live=inventory.filled(whole))
-        return engine.save(SaveJob(inventory, path, Options(), exporter, Claim(model), step, trainer.optimizer))
+        return engine.save(SaveJob(inventory, path, Options(), exporter, Claim(model), step, optimizer))
     if saved_at_end is None:
         raise SaveError(
             f"Could not save to {path}: _save() was given {instead}. The folder is untouched. "

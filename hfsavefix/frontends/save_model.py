@@ -118,7 +118,7 @@ def job_for(call: Call, folder: Folder, exporter: Exporter | None = None) -> Sav
     with engine.reported(path):
         claim = claiming.claim(model)
     exporter = exporter or TrainerExporter(call, folder)
-    return SaveJob(model, path, options, exporter, claim, trainer.state.global_step, trainer.optimizer)
+    return SaveJob(model, path, options, exporter, claim, trainer.state.global_step, trainers.optimizer_of(trainer))
 
 
 def save(call: Call, output_dir: Folder | None) -> None:

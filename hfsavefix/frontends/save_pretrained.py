@@ -16,6 +16,7 @@ from hfsavefix.backends.claiming import Claim
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
+from hfsavefix.formats.checkpoints import RECORD
 from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.job import Exporter, Place, SaveJob
 from hfsavefix.model import wrappers
@@ -139,8 +140,8 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
 
 
 def _optimizer_of(model: nn.Module) -> object:
-    trainer = _trainers.get(id(wrappers.bare(model)))
-    return trainer.optimizer if trainer and wrappers.bare(trainer.model) is wrappers.bare(model) else None
+    """Returns that of the Trainer which has trained the model. One of another model has none of its parameters."""
+    return trainers.optimizer_of(_trainers.get(id(wrappers.bare(model))))
 
 
 def _is_an_adapter(job: SaveJob) -> bool:
@@ -166,7 +167,8 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
     copies = None if job.claim.is_split else state_dicts.safe_to_write(model, arguments.get("state_dict"))
     if copies is not None:
         arguments = {**arguments, "state_dict": copies}
-    if not job.exporter.may_write or folders.entry_point(job.folder) is None:
+    is_a_checkpoint = (job.folder / RECORD).exists()  # whose own weights a resume still needs
+    if not job.exporter.may_write or folders.entry_point(job.folder) is None or is_a_checkpoint:
         if copies is not None:
             upstream(model, folder, **arguments)
         return copies is not None
@@ -181,7 +183,8 @@ def _save_for_an_override(now: Context, job: SaveJob, arguments: Mapping[str, An
     model: Any = job.source
     exporter = job.exporter
     exporter.spared = now.written()
-    if job.claim.unclaimed or exporter.is_override:
+    wants_side_files = job.claim.is_plain and exporter.callers_state == {}
+    if job.claim.unclaimed or exporter.is_override or wants_side_files:
         return False
     if job.claim.is_split and now.trainer is not None and _is_the_trainers_model(model, now.trainer):
         model = now.trainer.model  # the twin, which the override has reached round
@@ -196,7 +199,7 @@ def _save_for_an_override(now: Context, job: SaveJob, arguments: Mapping[str, An
         else:
             exporter.given = {}
         step = None if now.trainer is None else now.trainer.state.global_step
-        optimizer = getattr(now.trainer, "optimizer", None)
+        optimizer = trainers.optimizer_of(now.trainer)
         engine.save(SaveJob(model, job.folder, job.options, exporter, claiming.claim(model), step, optimizer))
     return True
 

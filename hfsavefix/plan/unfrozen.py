@@ -138,7 +138,7 @@ def _name_under(adapter: str, name: str, model: Any) -> str:
     if not wrapped:
         return name
     layer = model.get_submodule(path)
-    if layer.merged:
+    if layer.merged and (rest != "bias" or any(vars(layer).get("lora_bias", {}).values())):
         raise SaveError(
             f"{path} was trained, and has its adapter merged in, which a load would apply again. Call "
             "unmerge_adapter() first, or save with merge_lora=True"

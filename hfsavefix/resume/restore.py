@@ -54,7 +54,7 @@ def _has_load_hooks(model: torch.nn.Module) -> bool:
 
 @torch.no_grad()
 def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is_custom: bool) -> bool:
-    """Returns False, having changed nothing, if upstream can load this checkpoint itself.
+    """Returns False if upstream can load this checkpoint itself, or has more to load.
 
     `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
     of names and folders, and cut tensors as `DistributedConfig` has cut the model's. `is_custom`: the script has
@@ -215,7 +215,9 @@ def _restore_adapters(
         result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
         if not values or len(result.unexpected_keys) >= len(values):
             raise SaveError(f"{folder} holds no tensors of the adapter {adapter!r}. Use another checkpoint.")
-    return True
+    # A resume on stock also adds the adapters that the script has not built.
+    stored_names = {config.parent.name for config in folder.glob(f"[!_]*/{folders.ADAPTER_CONFIG}")}
+    return not is_peft or is_wrapped or stored_names <= model.peft_config.keys()
 
 
 def _is_foreign(stored: Collection[str], source: Inventory) -> bool:

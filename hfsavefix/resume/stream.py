@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,8 @@ def place_of(saved: dict[str, Any], args: TrainingArguments) -> tuple[int, int]:
 
     Without a length, Trainer's `epoch` is the former, plus the latter as a share of the whole run's batches.
     """
-    epoch = saved.get("epoch") or 0
+    had_no_length = saved.get("num_train_epochs") == sys.maxsize  # or else the checkpoint's data was other data
+    epoch = (saved.get("epoch") or 0) if had_no_length else 0
     passes = max(math.ceil(epoch) - 1, 0)
     return passes, round((epoch - passes) * saved.get("max_steps", 0) * args.gradient_accumulation_steps)
 

@@ -62,7 +62,7 @@ def refuse(empty: Collection[str]) -> SaveError:
     return SaveError(f"{what}. Call trainer.save_model() on every rank, on the Trainer that trained the model")
 
 
-def written_by_upstream(place: Stage | InPlace, in_model: Shapes) -> Written:
+def written_by_upstream(place: Stage | InPlace, in_model: Shapes, may_be_empty: bool = False) -> Written:
     """Check files whose names are another writer's choice. What we cannot read is not a placeholder."""
     written, unknown, is_staged = Written(), [], isinstance(place, Stage)
     for entry in place.entry_points():
@@ -74,7 +74,7 @@ def written_by_upstream(place: Stage | InPlace, in_model: Shapes) -> Written:
             unknown.append(entry.name)
             continue
         empty = placeholders({name: stored.spec.shape for name, stored in found.items()}, in_model)
-        if empty or not found:
+        if empty or not (found or may_be_empty):
             raise refuse(empty)
         for name, stored in found.items():
             path = str(entry.parent.relative_to(place.path) / name)

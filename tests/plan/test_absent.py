@@ -137,3 +137,14 @@ def test_a_sentence_transformer_keeps_its_other_modules_in_a_merge():
     hfsavefix.recover("saved", "merged", merge_lora=True)
     merged = library.SentenceTransformer("merged", device="cpu")
     torch.testing.assert_close(merged.encode(["w5 w9"]), model.encode(["w5 w9"]), atol=1e-5, rtol=0)
+
+
+def test_a_trained_bias_is_saved_while_the_adapter_is_merged_in():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=101, attention_bias=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    model = adapted(lora(bias="all"))
+    model.base_model.model.model.layers[0].self_attn.q_proj.base_layer.bias.data += 0.5
+    model.merge_adapter()
+    hfsavefix.save(model, "saved")
+    assert_same_answers(loaded("saved"), model)
