@@ -104,7 +104,8 @@ class Stale:
         for config, entries in ((CONFIG, MODEL_ENTRIES), (ADAPTER_CONFIG, ADAPTER_ENTRIES)):
             if any(old.name in entries for old in self._shadows) and self._old([config]):
                 self._aside.mkdir(exist_ok=True)
-                shutil.copy(self._folder / config, self._aside)
+                shutil.copyfile(self._folder / config, self._aside / config)
+                disk.restrict(self._aside / config, [self._folder / config])
 
 
 def side_files(folder: Path, staged: Path, outdated: Iterable[str]) -> list[Path]:

@@ -219,7 +219,8 @@ def run_twice_in_one_folder(setup, base, older_is_ours):
     older = resuming.build(setup, base, max_steps=10, save_steps=10)
     hfsavefix.apply() if older_is_ours else None
     older.train()
-    older.save_model()
+    if older_is_ours:  # stock's records no step, so `recover` would ask which of the two is meant
+        older.save_model()
     train(setup, base, max_steps=4, save_total_limit=1, output_dir="run", seed=1)
     assert 4 in steps_in("run")
     older.args.save_total_limit = None
@@ -229,7 +230,7 @@ def run_twice_in_one_folder(setup, base, older_is_ours):
     assert transformers.trainer_utils.get_last_checkpoint("run") == "run/checkpoint-4"
 
     train(setup, base, model=models.load(base, "lora"), max_steps=2)
-    assert not {"model.safetensors", "config.json"} & set(os.listdir("run/checkpoint-2"))
+    assert "model.safetensors" not in os.listdir("run/checkpoint-2")
     assert resumes_at(setup, base, model=models.load(base, "lora")) == 2
 
 

@@ -66,7 +66,7 @@ def train_on_stock(setup, base):
     trainer.add_callback(scripts.AtStep(training.STEPS, share_buffers))
     trainer.train()
     training.record_logits(trainer, setup)
-    hfsavefix.save(trainer, "live")
+    hfsavefix.save(trainer, "live", max_shard_size="5GB")  # by our writer: under ZeRO, upstream's stores a tie twice
 
 
 @pytest.mark.parametrize("setup", CASES)

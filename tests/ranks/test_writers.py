@@ -106,7 +106,7 @@ def test_a_writer_that_fails_or_dies_leaves_the_old_model(lab):
     assert {name: digest for name, digest in snapshot(lab.folder / "saved").items() if name[0] != "_"} == old
     lab.run(lose_a_writer, setup, how=None)
     lab.assert_right(setup)
-    assert not list(lab.folder.glob("saved/_*"))
+    assert [path.name for path in lab.folder.glob("saved/_*")] == ["_replaced-hfsavefix"]  # the older, single file
 
 
 def save_the_base(setup, base):

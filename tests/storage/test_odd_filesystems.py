@@ -55,6 +55,11 @@ def train_and_save_repeatedly(setup, base, limit):
                 assert Path(folder, "model.safetensors").exists() == (size == ONE_FILE)
 
 
+def of_the_mount(log):
+    """The warnings, but for the one that shards have moved the single file aside."""
+    return [warning for warning in warnings_in(log) if "would be loaded instead" not in warning]
+
+
 def assert_checkpoints_are_right(lab):
     torch.testing.assert_close(tensors(lab.folder / "run/checkpoint-2"), tensors(lab.reference(SINGLE)))
     assert (lab.folder / "run/checkpoint-1/config.json").exists()
@@ -63,7 +68,7 @@ def assert_checkpoints_are_right(lab):
 
 @pytest.mark.parametrize("code", ["ENOSYS", "EPERM", "EXDEV"])
 def test_a_mount_that_cannot_rename(lab, code):
-    first, *later = warnings_in(lab.run(train_and_save_repeatedly, SINGLE, limit=f"rename {code}").logs[0])
+    first, *later = of_the_mount(lab.run(train_and_save_repeatedly, SINGLE, limit=f"rename {code}").logs[0])
     assert "before training: " in first and "not atomic" in first
     assert len(later) <= 1 and all("not atomic" in line and "before training" not in line for line in later)
     assert_checkpoints_are_right(lab)
@@ -71,7 +76,7 @@ def test_a_mount_that_cannot_rename(lab, code):
 
 @pytest.mark.parametrize("limit", ["folder fsync", "chmod", "utime"])
 def test_a_step_that_is_not_permitted(lab, limit):
-    assert len(warnings_in(lab.run(train_and_save_repeatedly, SINGLE, limit=limit).logs[0])) <= 1
+    assert len(of_the_mount(lab.run(train_and_save_repeatedly, SINGLE, limit=limit).logs[0])) <= 1
     assert_checkpoints_are_right(lab)
 
 

@@ -829,7 +829,8 @@ def compare(case):
         lost = [name for name in stock_older - our_older if "adapter" not in name]
         found += [f"{name} was removed, though no model replaces it" for name in sorted(lost)]
     elif case.trainer == "stock" and case.kind != "own save_pretrained":
-        found += [f"{name} is stale" for name in sorted(our_older)]
+        # Of what stock leaves, only what the loader would take in place of the new weights must go.
+        found += [f"{name} is stale" for name in sorted(our_older) if name not in stock_older or "adapter" in name]
     return found
 
 
