@@ -76,6 +76,7 @@ def _facts(trainer: Trainer) -> Record:
         backend="distributed" if is_cut else facts.backend_of(trainer.accelerator),
         ranks=args.world_size,
         batch_size=int(trainer._train_batch_size),
+        states_batch_size=int(trainer.state.train_batch_size or 0),
         accumulation=int(args.gradient_accumulation_steps),
         global_batch=facts.global_batch(trainer, trainer._train_batch_size),
         loaders_global_batch=facts.global_batch(trainer, facts.loaders_batch_size(trainer)),

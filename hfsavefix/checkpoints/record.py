@@ -48,6 +48,7 @@ class Record:
     backend: str = ""
     ranks: int = 1
     batch_size: int = 0  # on each rank; 0 if unknown
+    states_batch_size: int = 0  # as in trainer_state.json, where a resume keeps the old one; 0 if unknown
     accumulation: int = 1
     global_batch: int = 0  # the rows of one step, over all ranks, by the arguments; 0 if unknown
     loaders_global_batch: int = 0  # the same by the data loader, which a script may have made itself

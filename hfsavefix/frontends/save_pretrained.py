@@ -167,7 +167,9 @@ def _save_as_on_stock(upstream: Callable, job: SaveJob, folder: Folder, argument
     copies = None if job.claim.is_split else state_dicts.safe_to_write(model, arguments.get("state_dict"))
     if copies is not None:
         arguments = {**arguments, "state_dict": copies}
-    is_a_checkpoint = (job.folder / RECORD).exists()  # whose own weights a resume still needs
+    now = context.current()
+    # A resume still needs a checkpoint's own weights.
+    is_a_checkpoint = (job.folder / RECORD).exists() or (now.kind is Kind.CHECKPOINT and now.folder == job.folder)
     if not job.exporter.may_write or folders.entry_point(job.folder) is None or is_a_checkpoint:
         if copies is not None:
             upstream(model, folder, **arguments)

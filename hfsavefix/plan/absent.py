@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -37,18 +38,15 @@ def from_the_base(adapted: Any) -> list[nn.Parameter]:
 
 def _frozen(base: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the frozen parameters by their names without the adapter. A tie is stored under any of its names."""
-    layers = (module for module in base.modules() if wrappers.is_a(module, "peft", "BaseTunerLayer"))
-    adapters = {
-        id(parameter)
-        for layer in layers
-        for name, parameter in layer.named_parameters()
-        if not name.startswith("base_layer.")
-    }
-    named = list(base.named_parameters(remove_duplicate=False))
-    counts = collections.Counter(id(parameter) for _, parameter in named)
-    return {
-        name.replace(".base_layer.", "."): parameter
-        for name, parameter in named
-        if not (parameter.requires_grad or id(parameter) in adapters or ".original_module." in name)
-        and counts[id(parameter)] == 1
-    }
+    counts = collections.Counter(id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False))
+    return {name: each for name, each in _named(base, "") if not each.requires_grad and counts[id(each)] == 1}
+
+
+def _named(module: Any, prefix: str) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yields the base's own parameters. Of what PEFT has put in, only a tuner's layer shows which those are."""
+    if wrappers.is_a(module, "peft", "BaseTunerLayer"):
+        yield from _named(module.get_base_layer(), prefix)
+    elif not type(module).__module__.startswith("peft."):
+        yield from ((prefix + name, parameter) for name, parameter in module.named_parameters(recurse=False))
+        for name, child in module.named_children():
+            yield from _named(child, f"{prefix}{name}.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ def of_checkpoint(checkpoint: Path, trainer: Trainer) -> Saved:
     state, record = folders.read_json(checkpoint / checkpoints.STATE), records.read(checkpoint)
     step, batch = state.get("global_step"), state.get("train_batch_size")
     if record and record.global_batch:
-        is_corrected = step != record.step or batch not in (None, record.batch_size)
+        is_corrected = step != record.step or batch not in (None, record.states_batch_size or record.batch_size)
         return (
             Saved() if is_corrected else Saved(record.global_batch, record.loaders_global_batch, record.accumulation)
         )
@@ -57,18 +56,8 @@ def of_checkpoint(checkpoint: Path, trainer: Trainer) -> Saved:
 def kept(trainer: Trainer, checkpoint: Path, saved: Saved) -> Iterator[None]:
     """Surrounds `train()`, which raises before its first step if it would repeat or skip rows."""
     check = _Check(trainer, checkpoint, saved)
-    loader = partial(_loader, trainer, saved)
-    with hooks.wrapping(trainer, get_train_dataloader=loader), hooks.calling_first(trainer, check):
+    with hooks.wrapping(trainer, get_train_dataloader=check.loader), hooks.calling_first(trainer, check):
         yield
-
-
-def _loader(trainer: Trainer, saved: Saved, get_train_dataloader: Callable[[], object]) -> object:
-    """Up to 4.57 Trainer takes the checkpoint's batch for each rank, even on other ranks (transformers#43708)."""
-    args = trainer.args
-    wanted = saved.by_arguments or saved.per_pass * args.gradient_accumulation_steps
-    if facts.global_batch(trainer, args.train_batch_size) == wanted and not args.auto_find_batch_size:
-        trainer._train_batch_size = args.train_batch_size
-    return get_train_dataloader()
 
 
 class _Check(hooks.Callback):
@@ -77,10 +66,21 @@ class _Check(hooks.Callback):
     def __init__(self, trainer: Trainer, checkpoint: Path, saved: Saved) -> None:
         self.trainer, self.checkpoint, self.saved = trainer, checkpoint, saved
         self.has_own_loader = not planning.is_code_of(trainer, "get_train_dataloader", "transformers.trainer")
+        self.has_set_the_batch = False
+
+    def loader(self, get_train_dataloader: Callable[[], object]) -> object:
+        """Up to 4.57 Trainer takes the checkpoint's batch for each rank, even on other ranks (transformers#43708)."""
+        trainer, args = self.trainer, self.trainer.args
+        wanted = self.saved.by_arguments or self.saved.per_pass * args.gradient_accumulation_steps
+        if facts.global_batch(trainer, args.train_batch_size) == wanted and not args.auto_find_batch_size:
+            self.has_set_the_batch = trainer._train_batch_size != args.train_batch_size
+            trainer._train_batch_size = args.train_batch_size
+        return get_train_dataloader()
 
     def on_train_begin(self, args: Any, state: TrainerState, control: object, **_: object) -> None:
         trainer = self.trainer
-        state.train_batch_size = trainer._train_batch_size  # or the old one would pass on to this run's checkpoints
+        if self.has_set_the_batch:  # or the old one would pass on to this run's checkpoints
+            state.train_batch_size = trainer._train_batch_size
         if args.ignore_data_skip or not 0 < state.global_step < state.max_steps or facts.start_of(trainer).is_over:
             return
         before, now, is_certain = self._batches()

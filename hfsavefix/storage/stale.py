@@ -39,6 +39,8 @@ class Stale:
         has_adapter = not self._staying.isdisjoint(ADAPTER_ENTRIES)
         if has_adapter:
             self._shadows = [old for old in self._shadows if old.name != ADAPTER_CONFIG]
+        elif not any(path.with_name(CONFIG).exists() for path in model):  # a plain module, which no loader builds
+            self._shadows = [old for old in self._shadows if old.name in MODEL_ENTRIES]
         self.detaches_adapter = not has_adapter and any(old.name not in MODEL_ENTRIES for old in self._shadows)
         # The loader would take these only while the new entry points are not there yet.
         kinds = (*(ADAPTER_ENTRIES if adapter else ()), *(MODEL_ENTRIES if self.replaces_model else ()))

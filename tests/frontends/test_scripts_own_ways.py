@@ -1,5 +1,6 @@
 """Scripts that do a thing in their own way leave the same files, tensors and live weights as on stock."""
 
+import copy
 import os
 import shutil
 from pathlib import Path
@@ -81,6 +82,29 @@ def a_merged_copy_is_saved_into_a_checkpoint(setup, base):
     return model
 
 
+def an_override_puts_a_merged_copy_beside_each_adapter(setup, base):
+    class Merges(transformers.Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+            copy.deepcopy(self.model).merge_and_unload().save_pretrained(output_dir)
+
+    return checkpointed(setup, base, Merges, model=models.load(base, "lora")).model
+
+
+def a_plain_module_is_saved_beside_its_adapter(setup, base):
+    model = torch.nn.ModuleDict({"inner": models.load(base, "lora")})
+    model["inner"].save_pretrained("saved")
+    training.build(setup, base, model=model).save_model("saved")
+    return model
+
+
+def an_adapter_wraps_whole_attention_layers(setup, base):
+    config = peft.AdaptionPromptConfig(adapter_layers=1, adapter_len=2, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(models.load(base, "full"), config)
+    model.save_pretrained("saved")
+    return model
+
+
 def a_resume_adds_the_adapter_that_the_script_has_not_built(setup, base):
     def adapted(*names):
         model = peft.get_peft_model(models.load(base, "full"), lora(), "task")
@@ -121,6 +145,9 @@ PROGRAMS = [
     the_optimizer_is_deleted_before_the_save,
     the_last_step_is_written_again_without_the_optimizer,
     a_merged_copy_is_saved_into_a_checkpoint,
+    an_override_puts_a_merged_copy_beside_each_adapter,
+    a_plain_module_is_saved_beside_its_adapter,
+    an_adapter_wraps_whole_attention_layers,
     a_resume_adds_the_adapter_that_the_script_has_not_built,
     a_stream_follows_data_with_a_length,
     a_folder_that_is_no_checkpoint_is_tried_first,

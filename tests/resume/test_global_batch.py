@@ -71,7 +71,8 @@ def test_the_users_batch_holds_and_is_passed_on(lab):
     stock = moves.steps_of(lab.run(moves.leg, SINGLE, resume=True, fixed=False))
     assert len(stock["2"][0]) == (6 if TRANSFORMERS < (5,) else 12)
     assert len(moves.steps_of(lab.run(moves.leg, SINGLE, resume=True, until=3))["2"][0]) == 12
-    assert read_json(lab.folder / "run/checkpoint-3/trainer_state.json")["train_batch_size"] == 12
+    if TRANSFORMERS < (5,):  # the next resume would take it
+        assert read_json(lab.folder / "run/checkpoint-3/trainer_state.json")["train_batch_size"] == 12
 
 
 def set_the_batch_in_other_ways(setup, base):
