@@ -8,6 +8,7 @@ on as on stock. With several ranks only an `optional` step may fail so, since th
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -34,7 +35,14 @@ def theirs() -> Iterator[None]:
 
 
 def is_theirs(error: BaseException) -> bool:
-    return _THEIRS in vars(error)
+    return _THEIRS in vars(error) or is_from_a_signal_handler(error)
+
+
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """True if the script has raised it to stop what it was doing, which may be any line of ours."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(origin(error).__traceback__))
 
 
 def is_a_bug(error: BaseException) -> bool:
@@ -55,6 +63,8 @@ def optional(step: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_from_a_signal_handler(error):
+            raise
         if not is_a_bug(error):
             logger.warning(f"could not {step}: {describe(error)}")
         elif strict:

@@ -118,7 +118,7 @@ def live(save: Save) -> Written | None:
         exporter.save_live(save.place)
     except Exception as error:
         is_final = exporter.is_override or not save.publishes or disk.has_failed(error, save.place.folder)
-        if is_final or bugs.is_a_bug(error):
+        if is_final or bugs.is_a_bug(error) or bugs.is_from_a_signal_handler(error):
             raise
         return None
     if not save.publishes:

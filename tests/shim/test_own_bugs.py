@@ -211,3 +211,23 @@ def raise_in_the_users_code(setup, base):
 
 def test_the_users_errors_go_through_and_their_code_runs_once(lab):
     assert lab.run(raise_in_the_users_code, SINGLE).results[0] == ["run/checkpoint-1", "saved"]
+
+
+def stop_by_a_signal(setup, base):
+    from hfsavefix.storage import disk
+
+    def stop(*_):
+        raise LookupError("pre-empted")
+
+    hfsavefix.apply()
+    trainer = trained(setup, base)
+    signal.signal(signal.SIGUSR2, stop)
+    for module, name in ((disk, "sync"), (transformers.PretrainedConfig, "to_json_file")):  # ours, and upstream's
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError, match="pre-empted"):
+            patch.setattr(module, name, lambda *_, **__: (patch.undo(), signal.raise_signal(signal.SIGUSR2)))
+            trainer.save_model("saved")
+
+
+def test_what_a_signal_handler_raises_is_not_taken_for_a_bug(lab):
+    lab.run(stop_by_a_signal, SINGLE)
+    assert not (lab.folder / "saved").exists()
