@@ -178,7 +178,10 @@ def processor_attribute(trainer: Trainer) -> str:
 
 
 def _cannot_save(part: object, scratch: Path | None) -> str | None:
+    """Tries it in `scratch`. Without that no save has failed yet, and the script's own code is not run."""
     if not hasattr(part, "save_pretrained"):
+        return None
+    if scratch is None and not str(getattr(part.save_pretrained, "__module__", "")).startswith("transformers."):
         return None
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         try:

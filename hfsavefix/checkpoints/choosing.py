@@ -19,8 +19,8 @@ from hfsavefix.ranks.session import Session
 TRAINERS, ACCELERATES = "checkpoint-*", "checkpoint_*"
 
 
-class NoCheckpointError(SaveError, ValueError):
-    """Scripts catch the `ValueError` with which transformers says that there is nothing to resume from."""
+class NoCheckpointError(SaveError, ValueError, FileNotFoundError):
+    """Scripts catch the errors with which transformers says that there is nothing to resume from."""
 
 
 @dataclasses.dataclass

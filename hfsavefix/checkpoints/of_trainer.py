@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformers import Trainer, TrainerState
+from transformers import Trainer, TrainerState, TrainingArguments
 
 from hfsavefix import context, hooks, trainers
 from hfsavefix.checkpoints import catalogue, choosing, committing, facts, replacing
@@ -147,12 +147,15 @@ class _FindsTheBest(hooks.Callback):
     def __init__(self, resumed: Path) -> None:
         self.resumed = resumed
 
-    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
         name = catalogue.best_of(self.resumed)
         if not name or os.path.isdir(folders.read_json(self.resumed / checkpoints.STATE)["best_model_checkpoint"]):
             return
         beside, run_id = self.resumed.with_name(name), catalogue.entry(self.resumed).run_id
         is_there = beside.is_dir() and run_id in ("", catalogue.entry(beside).run_id)
-        state.best_model_checkpoint = str(beside) if is_there else None
+        if is_there:
+            state.best_model_checkpoint = str(beside)
+        elif args.load_best_model_at_end or args.save_total_limit == 1:  # Trainer would look for it at the end
+            state.best_model_checkpoint = None
         if not is_there and state.is_world_process_zero:
             logger.warning(f"the best checkpoint, {name}, is gone, so only a better one can be loaded at the end")

@@ -134,8 +134,21 @@ def a_folder_that_is_no_checkpoint_is_tried_first(setup, base):
     trainer = training.build(setup, base)
     with pytest.raises(FileNotFoundError):
         trainer.train(shutil.copytree(base, "weights"))
+    shutil.copytree(base, "run/checkpoint-0")
+    with pytest.raises(FileNotFoundError):
+        trainer.train(resume_from_checkpoint=True)
+    shutil.rmtree("run/checkpoint-0")
     trainer.train()
     return trainer.model
+
+
+def a_tokenizer_counts_its_saves(setup, base):
+    class Counts(transformers.PreTrainedTokenizerFast):
+        def save_pretrained(self, folder, **settings):
+            Path(f"save-{len(list(Path().glob('save-*')))}").touch()
+            return super().save_pretrained(folder, **settings)
+
+    return checkpointed(setup, base, tokenizer=Counts(tokenizer_object=models.tokenizer().backend_tokenizer)).model
 
 
 PROGRAMS = [
@@ -151,6 +164,7 @@ PROGRAMS = [
     a_resume_adds_the_adapter_that_the_script_has_not_built,
     a_stream_follows_data_with_a_length,
     a_folder_that_is_no_checkpoint_is_tried_first,
+    a_tokenizer_counts_its_saves,
 ]
 
 
