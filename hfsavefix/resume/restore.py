@@ -17,6 +17,7 @@ from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.log import logger
+from hfsavefix.model import inventory as inventories
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
@@ -44,10 +45,10 @@ def has_its_own_way(trainer: transformers.Trainer) -> bool:
 
 
 def _has_load_hooks(model: torch.nn.Module) -> bool:
-    """Returns whether any code but torch's own, such as FSDP's, takes part in `load_state_dict`."""
+    """Returns whether any code but a backend's, a quantizer's or PEFT's takes part in `load_state_dict`."""
     for module in wrappers.bare(model).modules():
         for hook in (module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()):
-            if not str(hook.__module__).startswith(("torch.", "torch_xla.")):
+            if not str(hook.__module__).startswith(("torch.", "torch_xla.", "bitsandbytes.", "peft.")):
                 return True
     return False
 
@@ -67,7 +68,9 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     entry = min(folders.present(folder, folders.MODEL_ENTRIES), key=folders.is_index, default=None)
     if entry is None and not has_adapter:
         return False
-    source = claiming.claim(model).inventory(model)
+    claim = claiming.claim(model)
+    # PEFT loads an adapter into the model itself, so a quantized base, which has no twin, is no obstacle.
+    source = inventories.as_it_is(bare) if has_adapter and claim.is_plain else claim.inventory(model)
     split = [weight for weight in source.weights.values() if weight.is_split and not weight.store]
     if not source.weights or not all(renames and wrappers.is_a(w.tensor, "torch", "DTensor") for w in split):
         return False

@@ -37,12 +37,15 @@ RIGHT_ON_STOCK = {
     252: "trainer_state.json is corrected for another batch",
     253: "save_model writes its own format, with load-best; the Trainer is pickled during train()",
     291: "overrides of _save and load_state_dict that rename, in a folder that is moved",
+    1263: "an overridden save_pretrained, which no probe may call; converted shards are written over",
 }
 WRONG_ON_STOCK = {
     39: "experts that saving renames, resumed without the RNG state",
     113: "unfrozen norms on a 4-bit GPT-NeoX, a larger TrainerState, and another try's checkpoint",
     155: "a checkpoint whose tensors have other names",
     284: "a head that saving renames, resumed; then shards over one file",
+    1017: "an adapter on 8 bits whose tensors have other names",
+    1114: "LoRA on a 4-bit BERT whose base has no pooler",
 }
 FIXED_SEEDS = sorted([*RIGHT_ON_STOCK, *WRONG_ON_STOCK])
 

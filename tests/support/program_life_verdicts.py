@@ -186,6 +186,9 @@ def _verdict(bench, stock, ours):
         return _verdict_on_error(bench, stock, ours, stock_wrongs, faults)
 
     our_wrongs = [*wrongs_in_training(life, ours).values()]
+    saves_or_loads = life.override and not life.override.startswith("get_train_dataloader")
+    if life.meddling == "renames the tensors" and saves_or_loads and our_wrongs == [*stock_wrongs.values()] != []:
+        return "wrong as on stock: an override may load in its own way", faults
     if not stock_wrongs and faults and life.resumes_exactly and _steps(stock) != _steps(ours):
         unbroken = bench.unbroken_steps().items()
         if _steps(ours).items() <= unbroken and not _steps(stock).items() <= unbroken:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Mapping
@@ -38,6 +39,13 @@ def save_weights(folder: Path, model: Any, state: Tensors | None) -> None:
         shutil.copyfile(Path(scratch, folders.SINGLE_FILE), folder / folders.SINGLE_FILE)
 
 
+def _without_overrides(model: Any) -> Callable:
+    """Returns transformers' own `save_pretrained` of this model. The script's is not run for a probe."""
+    own = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
+    kind: Any = next(own, type(model))
+    return functools.partial(kind.save_pretrained, model)
+
+
 def saved_names(model: Any, state: Ties, folder: Path, write: Write) -> Names:
     """Which tensors survive `write`'s tie removal, under which names. It leaves its side files in `folder`."""
     if model is None or not state:
@@ -50,7 +58,7 @@ def saved_names(model: Any, state: Ties, folder: Path, write: Write) -> Names:
     def save(numbers: Tensors) -> None:
         probe = twin.shallow_copy(model)
         # v5's conversions need the shapes, and are planned apart.
-        method, fixed = probe.save_pretrained, {"save_original_format": False, "max_shard_size": "1GB"}
+        method, fixed = _without_overrides(probe), {"save_original_format": False, "max_shard_size": "1GB"}
         vars(probe)["save_pretrained"] = lambda *args, **kwargs: method(*args, **{**kwargs, **fixed})
         write(probe, numbers)
 
