@@ -39,6 +39,7 @@ class Position(hooks.Callback):
         self.epoch_start: generators.State | None = None  # kept only if the order of rows may depend on it
         self.stream: stream.Stream | None = None
         self.is_finished = self.has_skipped = False
+        self.is_in_an_empty_epoch = False  # outside one, a callback may go through the data
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         hooks.remove(self.trainer, self.stream)  # `auto_find_batch_size` begins again
@@ -49,10 +50,12 @@ class Position(hooks.Callback):
             logger.info(f"{self.checkpoint} has reached this run's last step, {state.max_steps}: no step is trained")
 
     def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self.is_in_an_empty_epoch = self.is_finished
         self.epoch_start = generators.state() if generators.are_used_by(self.loader) else None
 
     def on_epoch_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
-        if self.is_finished:  # the epoch was empty
+        self.is_in_an_empty_epoch = False
+        if self.is_finished:
             control.should_training_stop = True
             control.should_log = control.should_evaluate = control.should_save = False
 
@@ -124,7 +127,7 @@ class _Loader(wrapt.ObjectProxy):
 
     def __iter__(self) -> Iterator:
         rest, self._self_rest = self._self_rest, None
-        return rest or iter(() if self._self_position.is_finished else self.__wrapped__)
+        return rest or iter(() if self._self_position.is_in_an_empty_epoch else self.__wrapped__)
 
     def __reduce_ex__(self, _protocol: object) -> Any:
         return hooks.pickled_as(self.__wrapped__)
@@ -161,6 +164,6 @@ def followed(trainer: Trainer, checkpoint: Path | None) -> Iterator[None]:
         with hooks.wrapping(trainer, **wrappers):
             yield
     finally:
-        position.is_finished = False  # the callback handler keeps the loader
+        position.is_in_an_empty_epoch = False  # the callback handler keeps the loader
         hooks.remove(trainer, position, position.stream)
         position.stream = None

@@ -142,6 +142,18 @@ def a_folder_that_is_no_checkpoint_is_tried_first(setup, base):
     return trainer.model
 
 
+def a_finished_run_goes_through_its_data_at_the_end(setup, base):
+    class Counts(transformers.TrainerCallback):
+        def on_train_end(self, *_, train_dataloader, **__):
+            Path(f"{len(list(train_dataloader))} batches").touch()
+
+    checkpointed(setup, base)
+    trainer = training.build(setup, base, **CHECKPOINTS)
+    trainer.add_callback(Counts())
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.model
+
+
 def a_tokenizer_counts_its_saves(setup, base):
     class Counts(transformers.PreTrainedTokenizerFast):
         def save_pretrained(self, folder, **settings):
@@ -164,6 +176,7 @@ PROGRAMS = [
     a_resume_adds_the_adapter_that_the_script_has_not_built,
     a_stream_follows_data_with_a_length,
     a_folder_that_is_no_checkpoint_is_tried_first,
+    a_finished_run_goes_through_its_data_at_the_end,
     a_tokenizer_counts_its_saves,
 ]
 
