@@ -144,7 +144,7 @@ def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
     # A backend reads every shard that it finds, and they may be for other ranks.
     shards = {name for name in _listed_in(old) if "/" in name and not layout.is_of_the_model(name)}
     formats = set(map(folders.format_of, folders.present(folder, folders.MODEL_ENTRIES)))
-    if previous.is_dir():  # and stock deletes the model's, if it writes their format
+    if previous.is_dir() and (folder / folders.CONFIG).exists():  # `save_pretrained` deletes those of its format
         shards |= {shard.name for shard in folders.shards_in(previous) if folders.format_of(shard) in formats}
     earlier = versions(previous).keys() - shards - {ALL_MOVED}
     left = sorted(name for name in earlier if not (folder / name).exists() and not checkpoints.is_only_ours(name))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from hfsavefix import trainers
+from hfsavefix import bugs, trainers
 from hfsavefix.backends import claiming
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
@@ -215,7 +215,8 @@ def _restore_adapters(
     for adapter, stored in clean.items():
         values = {name if is_peft else name.removeprefix(PEFT_PREFIX): each.read() for name, each in stored.items()}
         values.update(encoders[adapter])
-        result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
+        with bugs.theirs():
+            result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
         if not values or len(result.unexpected_keys) >= len(values):
             raise SaveError(f"{folder} holds no tensors of the adapter {adapter!r}. Use another checkpoint.")
     # A resume on stock also adds the adapters that the script has not built.

@@ -36,10 +36,11 @@ class Stale:
         self._overwritten = folders.present(folder, tuple(path.name for path in adapter + model))
         preferred = shadows.preferred_to({path.name for path in entries})
         self._shadows = [old for old in self._old(preferred) if not any(_agrees(each, old) for each in entries)]
+        is_pretrained = any(path.with_name(CONFIG).exists() for path in model)  # or else it is a plain module
         has_adapter = not self._staying.isdisjoint(ADAPTER_ENTRIES)
         if has_adapter:
             self._shadows = [old for old in self._shadows if old.name != ADAPTER_CONFIG]
-        elif not any(path.with_name(CONFIG).exists() for path in model):  # a plain module, which no loader builds
+        elif not is_pretrained:  # no loader builds it, so none attaches the adapter to it
             self._shadows = [old for old in self._shadows if old.name in MODEL_ENTRIES]
         self.detaches_adapter = not has_adapter and any(old.name not in MODEL_ENTRIES for old in self._shadows)
         # The loader would take these only while the new entry points are not there yet.
@@ -48,9 +49,9 @@ class Stale:
 
         shards = self._old(shard.name for shard in folders.shards_in(folder)) if self.replaces_model else []
         formats = {folders.format_of(path) for path in model}
-        self._deleted = [shard for shard in shards if folders.format_of(shard) in formats]
+        self._deleted = [shard for shard in shards if is_pretrained and folders.format_of(shard) in formats]
         indexes = [old for old in self._outranked if folders.is_index(old) and folders.format_of(old) in formats]
-        self._deleted += [index for index in indexes if _is_ours(index, folder)]
+        self._deleted += [index for index in indexes if is_pretrained and _is_ours(index, folder)]
         moved_formats = {folders.format_of(old) for old in self._shadows if folders.is_index(old)} - formats
         self._shadows_shards = [shard for shard in shards if folders.format_of(shard) in moved_formats]
         names = (ASIDE + (f"-{number}" if number > 1 else "") for number in itertools.count(1))

@@ -285,7 +285,8 @@ def _training_problems(life, process, root, written):
         if training.get("last_step", 0) > process.start.steps:
             yield OVERSHOOTS
         best = root / process.start.folder / f"checkpoint-{training.get('best_step')}"
-        can_load_best = best.exists() and not life.has_own_way
+        is_there = best.exists() or training["checkpoints"].get(best.name)  # the folder may have moved since
+        can_load_best = is_there and not life.has_own_way
         if can_load_best and training["ended_with"] not in written[best.name]:
             yield f"does not end with the weights of {best.name}, the best"
 
