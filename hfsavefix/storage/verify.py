@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import FLOATS, Spec, Stored
 from hfsavefix.log import logger
+from hfsavefix.model.tensors import stretch
 from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 Shapes = Mapping[str, tuple[int, ...]]
+_RUN_ELEMENTS = 2**19
 
 
 @dataclass
@@ -96,7 +98,17 @@ def require_values(place: InPlace) -> None:
 
 
 def non_finite(tensors: Mapping[str, Stored]) -> list[str]:
-    return [name for name, stored in tensors.items() if stored.spec.dtype in FLOATS and not is_finite(stored.read())]
+    floats = (name for name, stored in tensors.items() if stored.spec.dtype in FLOATS)
+    return [name for name in floats if not all(is_finite(run.read()) for run in _runs(tensors[name]))]
+
+
+def _runs(stored: Stored) -> Iterator[Stored]:
+    """Yields the tensor in parts that stay in the processor's cache, and whose memory is used again."""
+    if stored.stride:
+        yield stored
+    else:
+        for start in range(0, stored.spec.numel, _RUN_ELEMENTS):
+            yield from stretch([stored], start, _RUN_ELEMENTS)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
