@@ -139,7 +139,8 @@ def _recover(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from hfsavefix.shim import launching, registry
+    from hfsavefix.launch import command as launching
+    from hfsavefix.shim import registry
 
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:

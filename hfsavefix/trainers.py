@@ -14,8 +14,7 @@ from hfsavefix import context
 from hfsavefix.backends import claiming, whole
 from hfsavefix.context import Folder, Kind
 from hfsavefix.log import logger
-from hfsavefix.model import wrappers
-from hfsavefix.plan import planning
+from hfsavefix.model import overrides, wrappers
 from hfsavefix.ranks import finding
 from hfsavefix.ranks.session import Session
 
@@ -117,12 +116,12 @@ def optimizer_of(trainer: Trainer | None) -> object:
 
 
 def has_stock_writer(trainer: Trainer) -> bool:
-    return planning.is_code_of(trainer, "_save", "transformers.trainer")
+    return overrides.are_trainers(trainer, "_save")
 
 
 def has_an_override(trainer: Trainer) -> bool:
     """Of `_save`, or of the model's `save_pretrained`."""
-    return not (has_stock_writer(trainer) and planning.saves_as_stock(wrappers.bare(model_of(trainer))))
+    return not (has_stock_writer(trainer) and overrides.saves_as_stock(wrappers.bare(model_of(trainer))))
 
 
 def may_write(trainer: Trainer) -> bool:

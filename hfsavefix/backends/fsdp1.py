@@ -215,7 +215,7 @@ def _summoned(module: nn.Module, name: str, spec: Spec, is_split: bool, is_wante
     return whole if is_wanted else None
 
 
-def reshard(model: nn.Module) -> None:
+def free_gathered(model: nn.Module) -> None:
     """Frees what an evaluation has left gathered, which a load into the shards would leave stale."""
     for handle in (unit._handle for unit in _units(model) if unit._handle and unit._handle.uses_sharded_strategy):
         if hasattr(handle.flat_param, "_local_shard") and not handle.needs_unshard():

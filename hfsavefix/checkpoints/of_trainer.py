@@ -17,11 +17,9 @@ from hfsavefix.context import Context, Kind
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
-from hfsavefix.model import optimizers
-from hfsavefix.plan import planning
+from hfsavefix.model import optimizers, overrides
 from hfsavefix.ranks.session import Session
 
-_TRAINER = "transformers.trainer"
 _LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 
 
@@ -32,7 +30,7 @@ def protected(trainer: Trainer, trial: object, timeout: float | None) -> Iterato
     session = trainers.session_of(trainer, timeout)
     has_a_record = session.size == 1 or _all_ranks_come(trainer, trial, session)
     steps: contextlib.AbstractContextManager[Callable[[], None] | None]
-    is_overridden = trainers.has_an_override(trainer) or not planning.is_code_of(trainer, "save_model", _TRAINER)
+    is_overridden = trainers.has_an_override(trainer) or not overrides.are_trainers(trainer, "save_model")
     if not has_a_record:
         session, steps = Session(), committing.marked(folder) if args.should_save else contextlib.nullcontext()
     else:
@@ -101,7 +99,7 @@ def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
     is_cut = trainers.is_cut_by_transformers(trainer.model)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_cut or trainers.on_xla():
         return True
-    stores_flos = trial is None and planning.is_code_of(trainer, "store_flos", _TRAINER)
+    stores_flos = trial is None and overrides.are_trainers(trainer, "store_flos")
     # Under DDP, a run in which only some ranks have hfsavefix is right as it is.
     return (stores_flos or trainers.is_asked_to_checkpoint(trainer)) and not session.inactive_ranks()
 
@@ -120,7 +118,7 @@ def resuming(trainer: Trainer, given: object, timeout: float | None) -> Iterator
 def chooser_for(trainer: Trainer, folder: Path, session: Session) -> choosing.Chooser:
     args = trainer.args
     lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
-    has_own_loader = not all(planning.is_code_of(trainer, name, _TRAINER) for name in _LOADERS)
+    has_own_loader = not overrides.are_trainers(trainer, *_LOADERS)
     return choosing.Chooser(folder, choosing.TRAINERS, session, lists, args.process_index, has_own_loader)
 
 

@@ -11,8 +11,11 @@ from hfsavefix.model import wrappers
 _DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
 
 
-def _inner(optimizer: Any) -> Any:
-    return optimizer.optimizer if wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer") else optimizer
+def inner(optimizer: Any) -> Any:
+    """Returns it without accelerate's wrapper, whose `step` also steps the gradient scaler, or does nothing."""
+    while wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def class_of(optimizer: Any) -> str:
@@ -23,7 +26,7 @@ def class_of(optimizer: Any) -> str:
 
 
 def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
-    optimizer = _inner(optimizer)
+    optimizer = inner(optimizer)
     own = next(filter(None, (getattr(optimizer, attribute, None) for attribute in _DEEPSPEEDS_GROUPS)), None)
     return own or [group["params"] for group in getattr(optimizer, "param_groups", ())]
 
@@ -31,4 +34,4 @@ def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
 def with_state(optimizer: object) -> set[int]:
     """The ids of those for which it keeps state under the parameter itself."""
     held = {id(parameter) for group in groups_of(optimizer) for parameter in group}
-    return {id(key) for key, slots in getattr(_inner(optimizer), "state", {}).items() if slots and id(key) in held}
+    return {id(key) for key, slots in getattr(inner(optimizer), "state", {}).items() if slots and id(key) in held}

@@ -22,9 +22,9 @@ from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Taken, Tensors, Weight
 from hfsavefix.offline import adapters, recover_model
-from hfsavefix.plan import architecture, base_settings, layout, merging, untying
-from hfsavefix.plan.base_settings import Settings
-from hfsavefix.plan.layout import Step
+from hfsavefix.save.plan import architecture, base_settings, layout, merging, untying
+from hfsavefix.save.plan.base_settings import Settings
+from hfsavefix.save.plan.layout import Step
 
 Weights = dict[str, Weight]
 _LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel.from_pretrained).parameters

@@ -9,12 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from hfsavefix import engine
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import base_model, foreign
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
-from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.log import logger
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors
@@ -34,7 +32,9 @@ from hfsavefix.offline.quiet import quiet
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
-from hfsavefix.plan import base_settings
+from hfsavefix.save import engine
+from hfsavefix.save.job import FilesExporter, SaveJob
+from hfsavefix.save.plan import base_settings
 
 
 def recover(

@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 from transformers import Trainer, TrainingArguments
 
+from hfsavefix.backends import shards
 from hfsavefix.errors import SaveError
-from hfsavefix.resume import optimizer_slots, restore
+from hfsavefix.model import optimizers
+from hfsavefix.resume import optimizer_slots
 
 _OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
 
@@ -67,8 +69,8 @@ def _names_with_state(shards: Path) -> set[str]:
 
 def _model_and_optimizer(trainer: Trainer) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     assert trainer.model is not None
-    restore.reshard(trainer.model)  # state is named by the parameters, and an evaluation leaves gathered copies
-    return trainer.model, optimizer_slots.inner(trainer.optimizer)
+    shards.free_gathered(trainer.model)  # state is named by the parameters, and an evaluation leaves gathered copies
+    return trainer.model, optimizers.inner(trainer.optimizer)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import torch_zip
+from hfsavefix.model import optimizers
 from hfsavefix.resume import optimizer_slots
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ def load(
     reader = None if is_full else _reader(place)
     if is_fsdp2(plugin) and (is_full or reader):
         saved = _names_in_shards(reader) if reader else _names_in_file(place)
-        with optimizer_slots.only_for(saved, model, optimizer_slots.inner(optimizer)):
+        with optimizer_slots.only_for(saved, model, optimizers.inner(optimizer)):
             if reader and not holds("FSDP2's optimizer is initialised"):
-                _load_fsdp2(optimizer_slots.inner(optimizer), model, reader)
+                _load_fsdp2(optimizers.inner(optimizer), model, reader)
             else:
                 upstream()
     elif reader:

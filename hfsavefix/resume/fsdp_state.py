@@ -13,14 +13,15 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
-from hfsavefix.backends import claiming, dtensor, fsdp1
+from hfsavefix.backends import claiming, dtensor, fsdp1, shards
+from hfsavefix.checkpoints import prompt_encoders, saved_names
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.resume import fsdp_optimizer, prompt_encoders, restore
+from hfsavefix.resume import fsdp_optimizer, restore
 
 _MODEL = "pytorch_model_fsdp"  # accelerate's name
 
@@ -63,7 +64,7 @@ def _load_prompts(model: nn.Module, checkpoint: Path, is_gathered: bool) -> bool
     names = [name for name in stored if name in weights]
     if not names or any(stored[name].spec.shape != weights[name].spec.shape for name in names):
         raise SaveError(f"{checkpoint} does not fit this model's prompts. Is it another model's checkpoint?")
-    restore.reshard(model)
+    shards.free_gathered(model)
     for name in names:
         restore.store(weights[name], stored[name].read())
     return True
@@ -73,7 +74,7 @@ def _has_weights_of_the_base(model: nn.Module, checkpoint: Path) -> bool:
     """Whether an adapter's file holds weights that were unfrozen by hand. accelerate's shards leave those out."""
     live = claiming.claim(model).inventory(model).weights  # PEFT renames its own tensors, but not the base's
     return any(
-        live.keys() & stored.keys() for stored in restore.adapters_in(checkpoint, wrappers.bare(model)).values()
+        live.keys() & stored.keys() for stored in saved_names.adapters_in(checkpoint, wrappers.bare(model)).values()
     )
 
 
@@ -84,7 +85,7 @@ def _load_local(model: nn.Module, path: Path) -> None:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     with FSDP.state_dict_type(model, StateDictType.LOCAL_STATE_DICT):
         live = model.state_dict()  # views of the shards
-    fsdp1.reshard(model)
+    fsdp1.free_gathered(model)
 
     def parts(state: dict[str, Any]) -> Tensors:
         shards = {n: t.local_shards() for n, t in state.items() if hasattr(t, "local_shards")}
@@ -128,7 +129,7 @@ def _load_adapters(model: nn.Module, checkpoint: Path, is_custom: bool) -> bool:
         return False
     values: Tensors = {}
     for adapter, stored in _stored_adapters(peft_model, checkpoint):
-        found = restore.under_live_names(stored, inventory, adapter)
+        found = saved_names.under_live_names(stored, inventory, adapter)
         values.update({name: each.read() for name, each in found.items()})
     if not values and is_custom:
         return False
@@ -146,7 +147,7 @@ def _load_adapters(model: nn.Module, checkpoint: Path, is_custom: bool) -> bool:
 
     root = next((layer for layer in wrappers.layers(model) if isinstance(layer, FSDP)), None)
     if root is None:
-        restore.reshard(model)
+        shards.free_gathered(model)
         for name, value in values.items():
             restore.store(inventory.weights[name], value)
         return True
@@ -159,7 +160,7 @@ def _load_adapters(model: nn.Module, checkpoint: Path, is_custom: bool) -> bool:
 
 def _stored_adapters(model: Any, checkpoint: Path) -> Iterator[tuple[str, Mapping[str, Stored | Weight]]]:
     """PEFT's own files. Stock leaves them out of a sharded checkpoint; accelerate's hold the active adapter."""
-    found = {adapter: stored for adapter, stored in restore.adapters_in(checkpoint, model).items() if stored}
+    found = {adapter: stored for adapter, stored in saved_names.adapters_in(checkpoint, model).items() if stored}
     yield from found.items()
     if model.active_adapter in found:
         return

@@ -16,7 +16,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
-from hfsavefix.plan import planning
+from hfsavefix.model import overrides
 
 
 class Saved(NamedTuple):
@@ -65,7 +65,7 @@ class _Check(hooks.Callback):
 
     def __init__(self, trainer: Trainer, checkpoint: Path, saved: Saved) -> None:
         self.trainer, self.checkpoint, self.saved = trainer, checkpoint, saved
-        self.has_own_loader = not planning.is_code_of(trainer, "get_train_dataloader", "transformers.trainer")
+        self.has_own_loader = not overrides.are_trainers(trainer, "get_train_dataloader")
         self.has_set_the_batch = False
 
     def loader(self, get_train_dataloader: Callable[[], object]) -> object:

@@ -13,15 +13,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from hfsavefix.model import wrappers
-
-
-def inner(optimizer: Any) -> Optimizer:
-    """Without accelerate's wrapper, whose `step` also steps the gradient scaler, or does nothing."""
-    while wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer
-
 
 @contextlib.contextmanager
 def at_step_zero(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:

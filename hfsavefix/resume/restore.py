@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import transformers
 
 from hfsavefix import bugs, trainers
-from hfsavefix.backends import claiming
+from hfsavefix.backends import claiming, shards
+from hfsavefix.checkpoints import prompt_encoders, saved_names
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.log import logger
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import names as tensor_names
-from hfsavefix.model import wrappers
+from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.plan import layout, planning
-from hfsavefix.plan.layout import Step
-from hfsavefix.resume import prompt_encoders
+from hfsavefix.save.plan import layout
+from hfsavefix.save.plan.layout import Step
 
-T = TypeVar("T")
-PEFT_PREFIX = "base_model.model."
 _SAVERS_AND_LOADERS = ("_save", "save_model", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
 _TORCH = "torch.nn.modules.module"
 
@@ -37,9 +32,9 @@ def has_its_own_way(trainer: transformers.Trainer) -> bool:
     """Returns whether the script saves or loads weights in its own way, so that their files may hold anything."""
     model = wrappers.bare(trainers.model_of(trainer))
     return not (
-        all(planning.is_code_of(trainer, name, "transformers.trainer") for name in _SAVERS_AND_LOADERS)
-        and all(planning.is_code_of(model, name, _TORCH) for name in ("state_dict", "load_state_dict"))
-        and planning.saves_as_stock(model)
+        overrides.are_trainers(trainer, *_SAVERS_AND_LOADERS)
+        and all(overrides.is_code_of(model, name, _TORCH) for name in ("state_dict", "load_state_dict"))
+        and overrides.saves_as_stock(model)
         and not _has_load_hooks(model)
     )
 
@@ -62,7 +57,7 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     its own way, so a file in which we find nothing is left to it.
     """
     bare = wrappers.bare(model)
-    renames = renames and planning.is_code_of(bare, "load_state_dict", _TORCH)
+    renames = renames and overrides.is_code_of(bare, "load_state_dict", _TORCH)
     has_adapter = wrappers.has_adapter(bare)
     # Trainer prefers either single file to an index.
     entry = min(folders.present(folder, folders.MODEL_ENTRIES), key=folders.is_index, default=None)
@@ -74,7 +69,7 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     split = [weight for weight in source.weights.values() if weight.is_split and not weight.store]
     if not source.weights or not all(renames and wrappers.is_a(w.tensor, "torch", "DTensor") for w in split):
         return False
-    reshard(model)
+    shards.free_gathered(model)
     try:
         if entry is None or (has_adapter and folders.present(folder, folders.ADAPTER_ENTRIES)):
             return _restore_adapters(model, source, folder, prefixes, renames and entry is None)
@@ -87,7 +82,7 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     if source.state is None:
         return False
     state = {name: source.weights[name].spec for name in source.state}
-    steps = conversions(source, state)
+    steps = saved_names.conversions(source, state)
     converted = layout.specs_of(steps).keys()
     clean = tensor_names.without_wrappers(stored, state.keys() | converted)
     # On 4.x a wrapped model was written without save_pretrained, and so without its renames.
@@ -113,37 +108,14 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     return True
 
 
-def conversions(model: Inventory, state: Mapping[str, Spec]) -> list[Step]:
-    """What `save_pretrained` makes of these tensors. They keep their names where that is not known."""
-    if isinstance(model.twin, transformers.PreTrainedModel) and not wrappers.has_adapter(model.twin):
-        with contextlib.suppress(probe.UnplannableError):
-            return layout.of(model.twin, {name: model.weights[name] for name in state}, state)
-    return layout.as_named(state)
-
-
 @torch.no_grad()
 def store(weight: Weight, value: torch.Tensor) -> None:
     """Every rank has the whole `value`, and keeps its own part."""
     held: Any = weight.tensor
     if weight.store is None and wrappers.is_a(held, "torch", "DTensor"):
-        held.to_local().copy_(own_part(value, held.device_mesh, held.placements))
+        held.to_local().copy_(shards.own_part(value, held.device_mesh, held.placements))
     else:
         (weight.store or held.copy_)(value)
-
-
-def own_part(value: torch.Tensor, mesh: Any, placements: tuple[Any, ...]) -> torch.Tensor:
-    """Of a tensor that every rank has. Collective before torch 2.7, where rank 0 scatters its own copy."""
-    from torch.distributed.tensor import distribute_tensor
-
-    alone = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
-    return distribute_tensor(value, mesh, placements, **alone).to_local()
-
-
-def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass FSDP2 may keep gathered copies, which a load into the shards would leave stale."""
-    for module in model.modules():
-        if wrappers.is_a(module, "torch", "FSDPModule"):
-            module.reshard()  # type: ignore[operator]
 
 
 def require_weights(trainer: transformers.Trainer, best: Path) -> None:
@@ -165,32 +137,6 @@ def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Store
     return step.undo({name: stored[name].read() for name in step.outputs}, state)
 
 
-def adapters_in(folder: Path, model: Any) -> dict[str, dict[str, Stored]]:
-    """PEFT puts an adapter in a folder of its name, unless that is `default`. transformers saves the active one."""
-    is_peft = wrappers.is_a(model, "peft", "PeftModel")
-    places = {name: folder / name for name in model.peft_config if is_peft and (folder / name).is_dir()}
-    active = model.active_adapter if is_peft else model.active_adapters()[0]
-    places.setdefault("default" if active in places else active, folder)
-    entries = {name: folders.present(place, folders.ADAPTER_ENTRIES) for name, place in places.items()}
-    return {
-        name: folders.read_weights(found[0]) for name, found in entries.items() if found and name in model.peft_config
-    }
-
-
-def under_live_names(stored: Mapping[str, T], inventory: Inventory, adapter: str) -> dict[str, T]:
-    """An adapter's tensors that the model has, by its names. PEFT says which, by picking from its stand-ins."""
-    import peft
-
-    name_of = {id(tensor): name for name, tensor in inventory.stand_ins.items()}
-    picked = peft.get_peft_model_state_dict(
-        inventory.twin, dict(inventory.stand_ins), adapter, save_embedding_layers=False
-    )
-    renamed = {saved: name_of[id(tensor)] for saved, tensor in picked.items() if id(tensor) in name_of}
-    names = {**{name: name for name in inventory.stand_ins}, **renamed}
-    clean = tensor_names.without_wrappers(stored, names.keys())
-    return {names[name]: clean[name] for name in clean.keys() & names.keys()}
-
-
 def _restore_adapters(
     wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool
 ) -> bool:
@@ -199,7 +145,7 @@ def _restore_adapters(
         return False
     import peft
 
-    found, is_peft = adapters_in(folder, model), wrappers.is_a(model, "peft", "PeftModel")
+    found, is_peft = saved_names.adapters_in(folder, model), wrappers.is_a(model, "peft", "PeftModel")
     clean = {name: tensor_names.without_wrappers(stored, source.weights.keys()) for name, stored in found.items()}
     has_wrappers = wrappers.has_wrappers(model)
     is_wrapped = has_wrappers or any(clean[name].keys() != found[name].keys() for name in found)
@@ -213,7 +159,10 @@ def _restore_adapters(
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
     target = source.sharing if has_wrappers else model
     for adapter, stored in clean.items():
-        values = {name if is_peft else name.removeprefix(PEFT_PREFIX): each.read() for name, each in stored.items()}
+        values = {
+            name if is_peft else name.removeprefix(saved_names.PEFT_PREFIX): each.read()
+            for name, each in stored.items()
+        }
         values.update(encoders[adapter])
         with bugs.theirs():
             result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)

@@ -10,8 +10,8 @@ from transformers import Trainer
 
 from hfsavefix import context, trainers
 from hfsavefix.context import Context, Kind
-from hfsavefix.frontends import save_pretrained
 from hfsavefix.model import wrappers
+from hfsavefix.save.calls import save_pretrained
 
 
 def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:

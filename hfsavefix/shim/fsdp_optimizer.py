@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hfsavefix.model import optimizers
 from hfsavefix.resume import fsdp_optimizer, optimizer_slots
 from hfsavefix.shim import pins
 
@@ -30,7 +31,7 @@ def save(
     upstream = partial(wrapped, fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
     if not fsdp_optimizer.is_fsdp2(fsdp_plugin):
         return upstream()
-    with optimizer_slots.at_step_zero(model, optimizer_slots.inner(optimizer)):
+    with optimizer_slots.at_step_zero(model, optimizers.inner(optimizer)):
         return upstream()
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import Trainer, TrainerState, TrainingArguments
 
 from hfsavefix import trainers
-from hfsavefix.resume import distributed_state, prompt_encoders, restore, state_json
+from hfsavefix.checkpoints import prompt_encoders, state_json
+from hfsavefix.resume import distributed_state, restore
 from hfsavefix.shim import pins, registry
 
 

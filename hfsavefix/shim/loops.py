@@ -30,7 +30,7 @@ def load_state(wrapped: Callable, accelerator: Any, input_dir: Folder | None = N
 def save_model(
     wrapped: Callable, accelerator: Any, model: nn.Module, save_directory: Folder, *args: Any, **kwargs: Any
 ) -> object:
-    from hfsavefix.frontends import loops  # only now, since it imports Trainer
+    from hfsavefix.save.calls import loops  # only now, since it imports Trainer
 
     def upstream(its_accelerator: Any, its_model: nn.Module, folder: Folder) -> object:
         return wrapped(its_accelerator, its_model, folder, *args, **kwargs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import Trainer
 
 from hfsavefix import context, trainers
-from hfsavefix.resume import position as positions
+from hfsavefix.training import position as positions
 
 
 def train(

@@ -13,16 +13,17 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer
 
-from hfsavefix import bugs, context, preflight, trainers
-from hfsavefix.backends import merge_and_unload as merges
+from hfsavefix import bugs, context, trainers
 from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.frontends import checkpoints, direct, pushing
-from hfsavefix.frontends import save_model as model_saves
-from hfsavefix.frontends import save_pretrained as pretrained_saves
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
+from hfsavefix.save import merge_and_unload as merges
+from hfsavefix.save.calls import checkpoints, direct, pushing
+from hfsavefix.save.calls import save_model as model_saves
+from hfsavefix.save.calls import save_pretrained as pretrained_saves
 from hfsavefix.shim import pins, registry
+from hfsavefix.training import preflight
 
 _saved_at_end = WeakIdKeyDictionary()  # by Trainer, the folder
 

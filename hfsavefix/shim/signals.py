@@ -10,7 +10,7 @@ from transformers import TrainerControl, TrainerState
 
 from hfsavefix import context, trainers
 from hfsavefix.context import Context, Kind
-from hfsavefix.resume.voting import ranks_that
+from hfsavefix.ranks.voting import ranks_that
 
 _terminated_at: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 

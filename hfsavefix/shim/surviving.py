@@ -13,15 +13,16 @@ import wrapt
 from transformers import Trainer
 
 from hfsavefix import bugs, trainers
-from hfsavefix.checkpoints.mirror import mirror as mirrors
-from hfsavefix.checkpoints.mirror.of_trainer import MirroredRun, mirrored
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.frontends import mirrored as mirrored_saves
 from hfsavefix.log import logger
-from hfsavefix.resume import automatic, termination
-from hfsavefix.resume.voting import ranks_that
+from hfsavefix.mirror import mirror as mirrors
+from hfsavefix.mirror import saves as mirrored_saves
+from hfsavefix.mirror.of_trainer import MirroredRun, mirrored
+from hfsavefix.ranks.voting import ranks_that
 from hfsavefix.shim import registry
 from hfsavefix.shim.proxies import FunctionProxy
+from hfsavefix.training import auto_resume as automatic
+from hfsavefix.training import signals
 
 
 def train(
@@ -55,7 +56,7 @@ def _begin(trainer: Trainer, given: Any, entered: contextlib.ExitStack) -> objec
         run = MirroredRun(trainer, mirrors.of(options.mirror), vote, options.timeout)
         named = Path(given) if given and isinstance(given, (str, os.PathLike)) else None
         run.begin(named, resumes=options.auto_resume or bool(given), is_automatic=options.auto_resume)
-        entered.enter_context(mirrored(run, termination.Terminated))
+        entered.enter_context(mirrored(run, signals.Terminated))
     if options.auto_resume:
         return entered.enter_context(automatic.started(trainer, given, is_the_latest, options.timeout))
     return given
@@ -81,7 +82,7 @@ def _surround_the_override(trainer: Trainer) -> None:
 def around_a_save(
     folder: object, trainer: Trainer | None = None, meets: bool = True
 ) -> contextlib.AbstractContextManager[None]:
-    termination.require_running()
+    signals.require_running()
     options = registry.options
     if options.mirror is None or not isinstance(folder, (str, os.PathLike)):
         return contextlib.nullcontext()
@@ -120,4 +121,4 @@ def _warn_of_loops() -> None:
 def start_a_worker(wrapped: Callable, *_: object) -> None:
     """It is a builtin, whose module older releases of wrapt pass on as `self`."""
     wrapped()
-    termination.shield_a_worker()
+    signals.shield_a_worker()

@@ -9,8 +9,8 @@ from support import assert_same_tensors, named, refusal, warnings_in
 from test_parallel import AUTO_EP, AUTO_TP, PACKED_AUTO_TP, distributed
 
 import hfsavefix
-from hfsavefix import proving
 from hfsavefix.model import tensors
+from hfsavefix.save import proving
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 

@@ -168,7 +168,7 @@ def test_a_store_that_goes_away_and_comes_back(lab, store):
 
 
 def lose_the_store(setup, base, mirror, env):
-    from hfsavefix.checkpoints.mirror import queue
+    from hfsavefix.mirror import queue
 
     queue.PAUSES = (0.01,)
     hfsavefix.apply(mirror=mirror)

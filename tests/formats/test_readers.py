@@ -16,15 +16,16 @@ from hypothesis import strategies as st
 from support import CHECKPOINTS, SINGLE, trained
 
 import hfsavefix
-from hfsavefix import SaveError, engine
+from hfsavefix import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.job import FilesExporter, SaveJob
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
 from hfsavefix.offline import choosing
 from hfsavefix.options import Options
+from hfsavefix.save import engine
+from hfsavefix.save.job import FilesExporter, SaveJob
 from hfsavefix.selftest.setups import Setup
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)

@@ -9,8 +9,8 @@ from support.second_device import DEVICE, NAME
 
 import hfsavefix
 from hfsavefix.model import arena, fetching
-from hfsavefix.plan import planning
 from hfsavefix.ranks import transport
+from hfsavefix.save.plan import planning
 from hfsavefix.selftest import harness, models, resuming
 from hfsavefix.selftest.setups import Setup
 

@@ -19,9 +19,9 @@ from hfsavefix.model import fetching, pieces, schedule, tensors
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Chunk, Cut, Weight
 from hfsavefix.options import Options
-from hfsavefix.plan import layout, planning
 from hfsavefix.ranks.session import Session
 from hfsavefix.ranks.store import StoreSession
+from hfsavefix.save.plan import layout, planning
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup

@@ -91,7 +91,7 @@ class Events(transformers.TrainerCallback):
 
 def slow_down(seconds):
     """Each upload of a file takes so much longer."""
-    from hfsavefix.checkpoints.mirror.store import Store
+    from hfsavefix.mirror.store import Store
 
     put = Store.put
     Store.put = lambda *arguments: time.sleep(seconds) or put(*arguments)

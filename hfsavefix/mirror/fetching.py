@@ -1,0 +1,79 @@
+"""Brings a checkpoint from the mirror to each disk of the job. The nodes that share a disk share the work.
+
+Each disk gets every file: DeepSpeed wants to see those of all ranks, and FSDP may read any.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+from pathlib import Path
+
+from hfsavefix.checkpoints import catalogue, replacing
+from hfsavefix.checkpoints import record as records
+from hfsavefix.formats.checkpoints import STATE
+from hfsavefix.mirror.copies import Copy
+from hfsavefix.mirror.store import Store
+from hfsavefix.ranks.session import Session
+
+Disks = list[list[int]]  # for each, the first rank of each node that has it
+
+
+def sharing_with(rank: int, disks: Disks) -> list[int]:
+    """Empty unless this rank is the first of its node."""
+    return next((leaders for leaders in disks if rank in leaders), [])
+
+
+def is_first_on_its_disk(rank: int, disks: Disks) -> bool:
+    return any(leaders[0] == rank for leaders in disks)
+
+
+def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
+    """Collective. The first rank of each node leaves a file, and says whose it sees."""
+    place = scratch / session.tell("place", records.new_id(), 0)
+    if leads:
+        place.mkdir(parents=True, exist_ok=True)
+        (place / str(session.rank)).touch()
+    session.wait("signed")
+    first_seen = min(int(path.name) for path in place.iterdir()) if leads else None
+
+    def grouped(firsts: dict[int, int]) -> list[list[int]]:
+        return [[rank for rank in firsts if firsts[rank] == first] for first in sorted(set(firsts.values()))]
+
+    disks = session.step("seen", first_seen, grouped)
+    if is_first_on_its_disk(session.rank, disks):
+        shutil.rmtree(place, ignore_errors=True)
+        with contextlib.suppress(OSError):  # scripts refuse an `output_dir` that is not empty
+            scratch.rmdir()
+    return disks
+
+
+def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session) -> bool:
+    """Collective. Of the same write, a disk keeps what it has. Returns whether this rank's disk lacked anything."""
+    assert copy.record
+    sharing, nonce, files = sharing_with(session.rank, disks), copy.record.nonces[-1], copy.files
+    is_first = is_first_on_its_disk(session.rank, disks)
+    own = records.read(folder) if sharing and not catalogue.is_interrupted(folder) else None
+    nonces = own.nonces if own and own.nonces[-1:] == [nonce] else []
+    names = [name for name in sorted(files) if sharing and not (nonces and _has(folder / name, files[name]))]
+    session.wait(f"listed {copy.name}")
+    if is_first and not nonces:
+        marker = replacing.begin(folder, copy.record.run, replacing.TRAINERS, nonce, copy.record.finite)
+        nonces = marker.nonces if marker else [nonce]
+    session.wait(f"marked {copy.name}")
+    # With the state there, a checkpoint that has a marker would pass for one that stock has finished.
+    for number, name in enumerate(names):
+        if name != STATE and sharing[number % len(sharing)] == session.rank:
+            store.get(f"{copy.folder}/{name}", folder / name, files[name])
+    session.wait(f"fetched {copy.name}")
+    if is_first and STATE in names:
+        store.get(f"{copy.folder}/{STATE}", folder / STATE, files[STATE])
+    if is_first and (names or own is None or own.disks):
+        replacing.finish(folder, dataclasses.replace(copy.record, nonces=nonces, disks={}), replacing.TRAINERS)
+    session.wait(f"recorded {copy.name}")
+    return bool(names)
+
+
+def _has(file: Path, size: int) -> bool:
+    return file.is_file() and (file.stat().st_size == size or file.suffix == ".json")

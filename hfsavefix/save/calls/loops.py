@@ -1,0 +1,61 @@
+"""`Accelerator.save_model`, where upstream would raise or write a wrapper's names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+
+from hfsavefix.backends import claiming
+from hfsavefix.context import Folder
+from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins import configs
+from hfsavefix.model.stand_ins.trainer import copy_of
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.options import Options
+from hfsavefix.save import engine, side_files
+from hfsavefix.save.calls import save_pretrained
+from hfsavefix.save.job import Exporter, Place, SaveJob
+
+Upstream = Callable[[Any, nn.Module, Folder], object]
+
+
+class _AcceleratesExporter(Exporter):
+    """Upstream's `save_model`, with the caller's arguments, and a config so that the folder loads by itself."""
+
+    call, is_streamable, wants_base = "save_model()", False, True
+
+    def __init__(self, upstream: Upstream, accelerator: Any, folder: Folder) -> None:
+        self._upstream, self._accelerator, self._folder = upstream, accelerator, folder
+        on_each_node = accelerator.project_configuration.save_on_each_node
+        self.may_write = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+
+    def write(self, place: Place, twin: Any, state: Tensors | None) -> None:
+        tensors = twin.state_dict() if state is None else state
+        with (
+            side_files.writing(self, place, self._folder) as folder,
+            copy_of(self._accelerator, get_state_dict=lambda *_, **__: dict(tensors)) as clone,
+        ):
+            self._upstream(clone, twin, folder)
+            if isinstance(twin, transformers.PreTrainedModel) and not wrappers.has_adapter(twin):
+                twin.config.architectures = [type(twin).__name__]
+                configs.lenient(twin.config, configs.FILES["config"]).save_pretrained(folder)
+
+
+def save(upstream: Upstream, accelerator: Any, model: nn.Module, folder: Folder, options: Options) -> bool:
+    """Returns False, having done nothing, if upstream's own save is right."""
+    engines: list[Any] = [
+        each for each in wrappers.layers(model) if wrappers.is_a(each, "deepspeed", "DeepSpeedEngine")
+    ]
+    is_compiled = any(wrappers.is_a(module, "torch", "OptimizedModule") for module in model.modules())
+    if not is_compiled and all(each.zero_gather_16bit_weights_on_model_save() for each in engines):
+        return False
+    claim = claiming.claim(model)
+    if claim.unclaimed or not (is_compiled or claim.is_split):
+        return False
+    job = SaveJob(model, Path(folder).absolute(), options, _AcceleratesExporter(upstream, accelerator, folder), claim)
+    engine.save(job, save_pretrained.session_of(claim, options))
+    return True

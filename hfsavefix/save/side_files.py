@@ -1,0 +1,201 @@
+"""Runs upstream's writer so that a config, a tokenizer or the training arguments can never cost the weights.
+
+A failed write is another matter: it fails the save, which leaves the old model as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedTokenizerBase, Trainer
+
+from hfsavefix import context
+from hfsavefix.context import Context, Folder, Kind
+from hfsavefix.errors import describe, some
+from hfsavefix.formats import side_names
+from hfsavefix.formats.folder import CONFIG
+from hfsavefix.log import logger
+from hfsavefix.model import wrappers
+from hfsavefix.model.stand_ins import configs
+from hfsavefix.model.stand_ins import twin as twins
+from hfsavefix.model.stand_ins.trainer import copy_of
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.save.job import Exporter, Place
+from hfsavefix.storage import disk, stale
+from hfsavefix.storage.staging import Stage
+
+_MODEL_CARD = "README.md"
+
+
+@dataclass
+class Obstacle:
+    problem: str
+    consequence: str
+    for_trainer: dict[str, object] = field(default_factory=dict)
+    for_twin: dict[str, object] = field(default_factory=dict)
+    lacks: tuple[str, ...] = ()  # patterns for the files that are not written, if the model needs them
+
+
+@contextlib.contextmanager
+def writing(
+    exporter: Exporter, place: Place, folder: Folder, trainer: Trainer | None = None, **more: Any
+) -> Iterator[Any]:
+    """Tells the wrappers whose call this is. Yields the stage's path, or else `folder` as its caller spelled it."""
+    kind = Kind.OVERRIDE if exporter.is_override else Kind.DELEGATED
+    written = list if isinstance(place, Stage) else lambda: [*exporter.spared, *place.changed()]
+    with context.entered(Context(kind, trainer, place.path, written=written, left_out=place.left_out, **more)):
+        yield os.fspath(place.path) if isinstance(place, Stage) else folder
+
+
+def given(state: Tensors | None) -> dict[str, Tensors]:
+    return {} if state is None else {"state_dict": dict(state)}  # transformers 5 empties the dict
+
+
+def write(trainer: Trainer, twin: nn.Module | None, place: Place, save: Callable[[Trainer], object]) -> None:
+    """Calls `save` on a copy of the Trainer. If a side file makes it fail, sets that one aside and tries again."""
+
+    def attempt(found: list[Obstacle]) -> None:
+        replacements = {name: value for obstacle in found for name, value in obstacle.for_trainer.items()}
+        with copy_of(trainer, model=twin, **replacements) as clone:
+            save(clone)
+
+    _write(attempt, lambda: obstacles(trainer, twin, place.path), twin, place)
+
+
+def write_model(twin: nn.Module, place: Place, save: Callable[[], object]) -> None:
+    """The same, without a Trainer."""
+    _write(lambda _: save(), lambda: _config_obstacles(twin, place.path), twin, place)
+
+
+def write_processor(processor: Any, place: Place, folder: Folder) -> None:
+    """Without a Trainer. It is tried elsewhere first, since half of its files would be worse than none."""
+    if obstacle := _processor_obstacle(processor, place.path):
+        _note(obstacle, place)
+    else:
+        processor.save_pretrained(folder)
+
+
+def _write(
+    attempt: Callable[[list[Obstacle]], object], look: Callable[[], list[Obstacle]], twin: Any, place: Place
+) -> None:
+    try:
+        stage_the_model_card(twin, place)
+        attempt([])
+        return
+    except Exception as error:
+        found = [] if disk.has_failed(error, place.folder) else look()
+        if not found or (not twins.is_twin(twin) and any(obstacle.for_twin for obstacle in found)):
+            raise
+    place.clear()
+    for obstacle in found:
+        _note(obstacle, place)
+        vars(twin).update(obstacle.for_twin)
+    stage_the_model_card(twin, place)
+    attempt(found)
+
+
+def _note(obstacle: Obstacle, place: Place) -> None:
+    logger.warning(f"{place.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
+    if not obstacle.lacks:
+        return
+    message = f"The weights ARE saved in {place.folder}, but {obstacle.problem}."
+    if side_names.found_in(place.folder, obstacle.lacks):
+        if isinstance(place, Stage):
+            place.outdated.extend(obstacle.lacks)
+            message += f" The one that was there has moved to {stale.ASIDE}*."
+        else:
+            message += " The one that is there may be an earlier model's."
+    place.left_out.append(f"{message} Mend that, and call its save_pretrained() on that folder.")
+
+
+def stage_the_model_card(twin: nn.Module, place: Place) -> None:
+    """PEFT edits the card that it finds, so the card is part of the save."""
+    if isinstance(place, Stage) and wrappers.is_a(wrappers.bare(twin), "peft", "PeftModel"):
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(place.folder / _MODEL_CARD, place.path / _MODEL_CARD)
+
+
+def _config_obstacles(twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
+    found = []
+    for attribute, file_name in () if wrappers.is_a(twin, "peft", "PeftModel") else configs.FILES.items():
+        config = vars(twin).get(attribute)
+        if problem := _cannot_save(copy.copy(config), scratch):
+            dropped = [] if file_name == CONFIG else configs.unloadable(config)
+            without = f"without {some(dropped, 16)}, which would stop the model from loading"
+            consequence = f"It is written {without if dropped else 'as it is'}"
+            lenient = {attribute: configs.lenient(config, file_name)}
+            found.append(Obstacle(f"{file_name} is refused ({problem})", consequence, for_twin=lenient))
+    return found
+
+
+def obstacles(trainer: Trainer, twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
+    found = _config_obstacles(twin, scratch)
+    name = processor_attribute(trainer)
+    processor = vars(trainer).get(name)
+    if processor is None and name == "processing_class":
+        processor = getattr(trainer.data_collator, "tokenizer", None)
+    if obstacle := _processor_obstacle(processor, scratch):
+        obstacle.for_trainer = {name: None, "data_collator": None}
+        found.append(obstacle)
+
+    if not _pickles(trainer.args):
+        unpicklable = [name for name, value in vars(trainer.args).items() if not _pickles(value)]
+        args = copy.copy(trainer.args)
+        vars(args).update(dict.fromkeys(unpicklable))
+        if not _pickles(args):  # the class itself, defined inside a function
+            args.__class__ = next(cls for cls in type(args).__mro__ if _pickles(cls))
+        problem = f"the training arguments cannot be pickled ({some(unpicklable) or type(trainer.args).__qualname__})"
+        found.append(Obstacle(problem, "training_args.bin is written without that", {"args": args}))
+    return found
+
+
+def _processor_obstacle(processor: object, scratch: Path | None) -> Obstacle | None:
+    problem = _cannot_save(processor, scratch)
+    if problem is None:
+        return None
+    files: tuple[str, ...]
+    if isinstance(processor, PreTrainedTokenizerBase) or hasattr(processor, "get_vocab"):
+        what, files = "tokenizer", side_names.TOKENIZER
+    else:
+        its_tokenizer = side_names.TOKENIZER if hasattr(processor, "tokenizer") else ()
+        what, files = "processor", (*side_names.PROCESSOR, *its_tokenizer)
+    consequence = "It is left out, and any save but a checkpoint then raises"
+    return Obstacle(f"the {what} cannot be saved ({problem})", consequence, lacks=files)
+
+
+def processor_attribute(trainer: Trainer) -> str:
+    return "processing_class" if "processing_class" in vars(trainer) else "tokenizer"
+
+
+def _cannot_save(part: object, scratch: Path | None) -> str | None:
+    """Tries it in `scratch`. Without that no save has failed yet, and the script's own code is not run."""
+    if not hasattr(part, "save_pretrained"):
+        return None
+    if scratch is None and not str(getattr(part.save_pretrained, "__module__", "")).startswith("transformers."):
+        return None
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        try:
+            part.save_pretrained(folder)
+        except Exception as error:
+            if disk.has_failed(error, Path(folder)):
+                raise
+            return " ".join(describe(error).split())[:400]
+    return None
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,102 @@
+"""SIGTERM and SIGUSR1 under `auto_resume`. A handler only takes a note, and the ranks agree between two steps."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from transformers import Trainer
+
+from hfsavefix.log import logger
+from hfsavefix.ranks.voting import ranks_that
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_exits: list[Terminated] = []
+
+
+class Terminated(SystemExit):
+    """Every rank raises it, once the run has a checkpoint of its last step."""
+
+
+def exit_for(number: int) -> Terminated:
+    _exits.append(Terminated(128 + number))
+    return _exits[-1]
+
+
+def require_running() -> None:
+    """A `finally`, or a bare `except`, must not save a half-trained model as the final one."""
+    if _exits:
+        raise _exits[-1]
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._theirs: dict[int, Any] = {}
+        self._process, self._is_passing_on = os.getpid(), False
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator[None]:
+        """After `Terminated` they stay so, or a second signal would cut the mirror's copy short."""
+        if threading.current_thread() is not threading.main_thread():
+            logger.warning("train() does not run in the main thread, so a signal will not write a checkpoint")
+        self.take_over()
+        try:
+            yield
+        finally:
+            for number in () if _exits else self._theirs:
+                if signal.getsignal(number) == self._note:
+                    signal.signal(number, self._theirs[number] or signal.SIG_DFL)
+
+    def take_over(self) -> None:
+        """Also from a handler that a callback has installed since."""
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) != self._note:
+                self._theirs[number] = signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        theirs = self._theirs.get(number)
+        if os.getpid() != self._process:  # a forked child, which its parent must be able to end
+            signal.signal(number, theirs or signal.SIG_DFL)
+            return signal.raise_signal(number)
+        self.received = self.received or number
+        if callable(theirs) and not self._is_passing_on:  # it may call us in turn
+            self._is_passing_on = True
+            try:
+                with contextlib.suppress(SystemExit):  # the exit comes after the checkpoint
+                    theirs(number, frame)
+            finally:
+                self._is_passing_on = False
+        return None
+
+    @property
+    def has_told_the_script(self) -> bool:
+        """Whether it has a handler, through which a signal may be why it stops."""
+        return any(map(callable, self._theirs.values()))
+
+    def agreed(self, trainer: Trainer) -> int | None:
+        """Collective. The signal that some rank has had, if any has."""
+        received = self.received
+        if not ranks_that(received is not None, trainer):
+            return None
+        return signal.SIGTERM if ranks_that(received == signal.SIGTERM, trainer) else signal.SIGUSR1
+
+
+def shield_a_worker() -> None:
+    """In a DataLoader's worker. torchrun and Slurm signal these too, and the death of one would fail the step."""
+    if not hasattr(signal, "sigwaitinfo"):  # macOS
+        return
+    parent = os.getppid()
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo(SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)  # as torch's own handler does
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
