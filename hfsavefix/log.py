@@ -1,10 +1,17 @@
 """The `hfsavefix` logger. It prints to stderr until the application configures logging itself."""
 
+import functools
 import logging
 import os
 import sys
 
 logger = logging.getLogger("hfsavefix")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Logs this warning, unless the process has logged the same one before."""
+    logger.warning(message)
 
 
 class _UntilConfigured(logging.Handler):

@@ -85,8 +85,8 @@ def can_be_put_back(folder: Path) -> bool:
         return (folder / PREVIOUS).is_dir()
     except (SaveError, OSError, ValueError):
         return False
-    now = records.versions(folder)
-    return isinstance(others, dict) and all(now.get(name) == version for name, version in others.items())
+    now = records.files_in(folder)
+    return isinstance(others, dict) and all(list(now.get(name, ())) == version for name, version in others.items())
 
 
 def entry(path: Path) -> Entry:

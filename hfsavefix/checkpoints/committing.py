@@ -24,8 +24,10 @@ from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.checkpoints.replacing import Layout
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import checkpoints
+from hfsavefix.ranks import disks
 from hfsavefix.ranks.session import RanksMissingError, Session
 from hfsavefix.storage import disk
+from hfsavefix.storage.versions import Versions
 
 _RANK_IN_NAME = re.compile(r"(?:rng_state_|_rng_|random_states_|__|rank_?)(\d+)")
 
@@ -101,7 +103,7 @@ class _Begun(NamedTuple):
     is_finite: bool
     leaders: list[int]  # the first rank of each node
     markers: list[Marker]  # the one that this rank has put, if any
-    before: records.Versions  # the files that were there, if it has
+    before: Versions  # the files that were there, if it has
 
 
 def _begin(checkpoint: Checkpoint, session: Session, is_new: bool) -> _Begun:
@@ -117,9 +119,13 @@ def _begin(checkpoint: Checkpoint, session: Session, is_new: bool) -> _Begun:
         return sorted(leaders), dataclasses.asdict(run), nonce
 
     leaders, run, nonce = session.step("begun", checkpoint.leads_its_node or None, begin_on_rank_0)
-    if session.rank in leaders[1:] and nonce not in (records.read_marker(folder) or Marker()).nonces:
-        begin(Run(**run), nonce)  # this node has another disk
-    before = records.versions(folder) if markers and not is_new else {}
+
+    def sees_marker_of(rank: int) -> bool:
+        return rank == 0 and nonce in (records.read_marker(folder) or Marker()).nonces
+
+    if session.rank in disks.find(session, leaders, sees_marker_of).firsts[1:]:
+        begin(Run(**run), nonce)
+    before = records.files_in(folder) if markers and not is_new else {}
     session.wait("marked")
     return _Begun(Run(**run), is_finite, leaders, markers, before)
 

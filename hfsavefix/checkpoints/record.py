@@ -16,7 +16,8 @@ from typing import TypeVar
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import MARKER, RECORD
-from hfsavefix.storage import disk
+from hfsavefix.storage import disk, versions
+from hfsavefix.storage.versions import Versions
 
 FORMAT_VERSION = 1
 _NOTICE = "This checkpoint is being written, or its run died. Do not resume from it.\n"
@@ -82,18 +83,10 @@ class Marker:
     finite: bool = True  # a kill just after upstream's last write leaves no record to say so
 
 
-Versions = dict[str, list[int]]
-
-
-def versions(folder: Path) -> Versions:
-    """Of its files, and of those one level down."""
-    found = {}
-    for path in (*folder.glob("[!_]*"), *folder.glob("[!_]*/*")):
-        with contextlib.suppress(OSError):
-            if path.is_file() and path.name not in (MARKER, RECORD):
-                status = path.stat()
-                found[path.relative_to(folder).as_posix()] = [status.st_ino, status.st_size, status.st_mtime_ns]
-    return found
+def files_in(folder: Path) -> Versions:
+    """Returns the versions of a checkpoint's files and of those one level down, but for the marker and the record."""
+    paths = (*folder.glob("[!_]*"), *folder.glob("[!_]*/*"))
+    return versions.of(folder, (path for path in paths if path.name not in (MARKER, RECORD)))
 
 
 def tails(folder: Path, names: Iterable[str]) -> dict[str, str]:

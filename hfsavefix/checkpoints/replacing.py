@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fnmatch
-import functools
 import json
 import os
 import shutil
@@ -18,14 +17,14 @@ from pathlib import Path
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.catalogue import ALL_MOVED
-from hfsavefix.checkpoints.record import Marker, Record, Run, Versions, versions
-from hfsavefix.errors import some
+from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, RECORD
-from hfsavefix.log import logger
-from hfsavefix.storage import disk, stale
+from hfsavefix.log import warn_once
+from hfsavefix.storage import aside, disk, versions
 from hfsavefix.storage.manifest import MANIFEST
+from hfsavefix.storage.versions import Versions
 
 _PROBE = "_probe-hfsavefix"
 
@@ -68,7 +67,7 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, i
         return marker
     put_back(folder, layout)
     old, record = records.read_marker(folder), records.read(folder)
-    present = versions(folder).keys()
+    present = records.files_in(folder).keys()
     if old and catalogue.is_interrupted(folder):
         # The new write replaces the torn one's weights. Others with such names may be a callback's.
         _remove(folder, [name for name in _of_the_attempt(folder, old, layout) if not layout.is_of_the_model(name)])
@@ -81,7 +80,7 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, i
         previous = _by_their_names(present, layout) if checkpoints.has_ended(folder) else set()
         (folder / RECORD).unlink(missing_ok=True)
     _clear_what_was_aside(folder, layout)
-    others = {name: version for name, version in versions(folder).items() if name not in previous}
+    others = {name: version for name, version in records.files_in(folder).items() if name not in previous}
     nonces = dict.fromkeys([*(record.nonces if record else ()), *(old.nonces if old else ()), nonce])
     marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, others)), layout.last, finite=is_finite)
 
@@ -111,7 +110,7 @@ def put_back(folder: Path, layout: Layout) -> None:
     if (previous / ALL_MOVED).exists():
         _remove(folder, _of_the_attempt(folder, marker, layout))
         (previous / ALL_MOVED).unlink()
-    _move([*versions(previous), *[RECORD] * (previous / RECORD).exists()], previous, folder)
+    _move([*records.files_in(previous), *[RECORD] * (previous / RECORD).exists()], previous, folder)
     disk.sync(folder)
     (folder / MARKER).unlink()
     shutil.rmtree(previous, ignore_errors=True)
@@ -119,7 +118,8 @@ def put_back(folder: Path, layout: Layout) -> None:
 
 def written(folder: Path, before: Versions, layout: Layout) -> tuple[dict[str, int], list[str]]:
     """What upstream has written since: the sizes of the files that a resume needs, and the names of the others."""
-    sizes = {name: new[1] for name, new in versions(folder).items() if layout.has(name) and new != before.get(name)}
+    changed = versions.changed(before, records.files_in(folder))
+    sizes = {name: version.size for name, version in changed.items() if layout.has(name)}
     has_own_weights = any(map(checkpoints.holds_backends_weights, sizes))  # which the backend's loader reads
     spare = [n for n in sizes if layout.is_of_the_model(n) and (has_own_weights or Path(n).name in _CONFIGS)]
     return {name: size for name, size in sizes.items() if name not in spare}, spare
@@ -146,18 +146,14 @@ def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
     formats = set(map(folders.format_of, folders.present(folder, folders.MODEL_ENTRIES)))
     if previous.is_dir() and (folder / folders.CONFIG).exists():  # `save_pretrained` deletes those of its format
         shards |= {shard.name for shard in folders.shards_in(previous) if folders.format_of(shard) in formats}
-    earlier = versions(previous).keys() - shards - {ALL_MOVED}
+    earlier = records.files_in(previous).keys() - shards - {ALL_MOVED}
     left = sorted(name for name in earlier if not (folder / name).exists() and not checkpoints.is_only_ours(name))
     is_of_this_step = bool(old and new and old.run == new.run and old.step == new.step)
     suspects = [name for name in left if layout.is_of_the_model(name) or not is_of_this_step]
     misleading = [name for name in suspects if layout.shadows and _would_be_loaded(name, folder, left)]
     _move([name for name in left if name not in misleading], previous, folder)
-    if misleading:
-        (folder / stale.ASIDE).mkdir(exist_ok=True)
-        _move(misleading, previous, folder / stale.ASIDE)
-        logger.warning(
-            f"moved {some(misleading)} to {folder / stale.ASIDE}: they would be loaded with the new checkpoint"
-        )
+    with contextlib.suppress(FileNotFoundError):  # a node that did not see our marker is doing the same
+        aside.move((previous / name for name in misleading), previous, aside.free_folder_in(folder))
     shutil.rmtree(previous, ignore_errors=True)
 
 
@@ -175,7 +171,7 @@ def _would_be_loaded(name: str, folder: Path, left: Collection[str]) -> bool:
 
 
 def _of_the_attempt(folder: Path, marker: Marker, layout: Layout) -> set[str]:
-    present = versions(folder).keys()
+    present = records.files_in(folder).keys()
     return set(filter(layout.has, present)) - set(marker.kept) if marker.nonces else _by_their_names(present, layout)
 
 
@@ -212,11 +208,8 @@ def can_delete(folder: Path) -> bool:
     try:
         probe.unlink(missing_ok=True)
     except OSError as error:
-        _warn_once(error.strerror)
+        warn_once(
+            f"this filesystem cannot delete files ({error.strerror}), so a torn checkpoint is known only by its files"
+        )
         return False
     return True
-
-
-@functools.cache
-def _warn_once(cause: str | None) -> None:
-    logger.warning(f"this filesystem cannot delete files ({cause}), so a torn checkpoint is known only by its files")

@@ -15,34 +15,20 @@ from hfsavefix.checkpoints import record as records
 from hfsavefix.formats.checkpoints import STATE
 from hfsavefix.mirror.copies import Copy
 from hfsavefix.mirror.store import Store
+from hfsavefix.ranks import disks as all_disks
+from hfsavefix.ranks.disks import Disks
 from hfsavefix.ranks.session import Session
-
-Disks = list[list[int]]  # for each, the first rank of each node that has it
-
-
-def sharing_with(rank: int, disks: Disks) -> list[int]:
-    """Empty unless this rank is the first of its node."""
-    return next((leaders for leaders in disks if rank in leaders), [])
-
-
-def is_first_on_its_disk(rank: int, disks: Disks) -> bool:
-    return any(leaders[0] == rank for leaders in disks)
 
 
 def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
-    """Collective. The first rank of each node leaves a file, and says whose it sees."""
-    place = scratch / session.tell("place", records.new_id(), 0)
+    """Collective. The first rank of each node leaves an empty file as its sign."""
+    leaders, name = session.step("place", leads or None, lambda offers: (sorted(offers), records.new_id()))
+    place = scratch / name
     if leads:
         place.mkdir(parents=True, exist_ok=True)
         (place / str(session.rank)).touch()
-    session.wait("signed")
-    first_seen = min(int(path.name) for path in place.iterdir()) if leads else None
-
-    def grouped(firsts: dict[int, int]) -> list[list[int]]:
-        return [[rank for rank in firsts if firsts[rank] == first] for first in sorted(set(firsts.values()))]
-
-    disks = session.step("seen", first_seen, grouped)
-    if is_first_on_its_disk(session.rank, disks):
+    disks = all_disks.find(session, leaders, lambda rank: (place / str(rank)).exists())
+    if session.rank in disks.firsts:
         shutil.rmtree(place, ignore_errors=True)
         with contextlib.suppress(OSError):  # scripts refuse an `output_dir` that is not empty
             scratch.rmdir()
@@ -52,8 +38,8 @@ def find_disks(scratch: Path, leads: bool, session: Session) -> Disks:
 def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session) -> bool:
     """Collective. Of the same write, a disk keeps what it has. Returns whether this rank's disk lacked anything."""
     assert copy.record
-    sharing, nonce, files = sharing_with(session.rank, disks), copy.record.nonces[-1], copy.files
-    is_first = is_first_on_its_disk(session.rank, disks)
+    sharing, nonce, files = disks.sharing_with(session.rank), copy.record.nonces[-1], copy.files
+    is_first = session.rank in disks.firsts
     own = records.read(folder) if sharing and not catalogue.is_interrupted(folder) else None
     nonces = own.nonces if own and own.nonces[-1:] == [nonce] else []
     names = [name for name in sorted(files) if sharing and not (nonces and _has(folder / name, files[name]))]

@@ -11,20 +11,20 @@ from pathlib import Path
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
-from hfsavefix.log import logger
 from hfsavefix.mirror.queue import Queue
 from hfsavefix.mirror.store import Store, StoreError
 from hfsavefix.mirror.uploads import SaveUpload, Target
 from hfsavefix.ranks.session import Session
+from hfsavefix.storage import versions
+from hfsavefix.storage.versions import Versions
 
 _SCRATCH = "_mirror-hfsavefix"  # Hub pushes skip the underscore
 _PHASES = "_output-dirs-hfsavefix.json"
-Versions = dict[str, tuple[int, int, int]]
 
 
 class Mirror:
     def __init__(self, url: str) -> None:
-        self._url, self.queue, self._warned = url, Queue(), set[str]()
+        self._url, self.queue = url, Queue()
         self._prefixes: dict[Path, str] = {}  # by `output_dir`
         self._early: dict[Path, set[str]] = {}  # saves that no `output_dir` has been known to hold
 
@@ -116,22 +116,14 @@ class Mirror:
                 self.scratch(output_dir).rmdir()
         return failure
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned and os.environ.get("RANK", "0") == "0":
-            self._warned.add(message)
-            logger.warning(message)
-
 
 of = functools.cache(Mirror)
 
 
-def versions(folder: Path) -> Versions:
-    """Of the files that a save may write there. Whatever has changed afterwards is the save's."""
-    found = {}
+def files_of_saves(folder: Path) -> Versions:
+    """Returns the versions of the files that a save may write there. Whatever changes is taken to be the save's."""
+    paths: list[Path] = []
     for parent, children, names in os.walk(folder):
         children[:] = [n for n in children if n[0] not in "._" and checkpoints.step_in_name(Path(n)) is None]
-        for path in (Path(parent, name) for name in names if name[0] not in "._"):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                found[path.relative_to(folder).as_posix()] = status.st_ino, status.st_size, status.st_mtime_ns
-    return found
+        paths += (Path(parent, name) for name in names if name[0] not in "._")
+    return versions.of(folder, paths)

@@ -23,7 +23,7 @@ from hfsavefix.checkpoints.catalogue import Entry
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
-from hfsavefix.log import logger
+from hfsavefix.log import logger, warn_once
 from hfsavefix.mirror import copies, fetching, shares
 from hfsavefix.mirror.copies import Copy
 from hfsavefix.mirror.mirror import Mirror
@@ -58,7 +58,7 @@ class MirroredRun:
         with self._meeting() as session:
             self.prefix = self.mirror.serve(self.folder, self.leads, session)
             self.disks = fetching.find_disks(self.mirror.scratch(self.folder), self.leads, session)
-            self.is_first_on_its_disk = fetching.is_first_on_its_disk(session.rank, self.disks)
+            self.is_first_on_its_disk = session.rank in self.disks.firsts
             held = self._held(session)
             latest, is_mirrored = self._latest(held, session)
             wanted = [named.name] if named and named.absolute().parent == self.folder else []
@@ -137,8 +137,8 @@ class MirroredRun:
         if len(written) > self.noted:
             self.mirrored -= {folder.name for folder in written[self.noted :]}
             self.pending, self.noted = written[-1], len(written)
-        elif was_asked:
-            self.mirror.warn_once("this Trainer writes its checkpoints in its own way, so they are not mirrored")
+        elif was_asked and self.trainer.args.process_index == 0:
+            warn_once("this Trainer writes its checkpoints in its own way, so they are not mirrored")
         if self.pending is None:
             return
         if self.trainer.control.should_training_stop:  # Trainer may end by deleting it

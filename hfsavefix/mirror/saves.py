@@ -16,9 +16,11 @@ from hfsavefix.checkpoints import committing
 from hfsavefix.context import Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
+from hfsavefix.log import warn_once
 from hfsavefix.mirror import mirror as mirrors
 from hfsavefix.mirror.mirror import Mirror
 from hfsavefix.ranks.session import Session
+from hfsavefix.storage import versions
 
 _is_inside = ContextVar("hfsavefix-mirrored", default=False)  # one save may call several others
 
@@ -34,17 +36,15 @@ def save(mirror: Mirror, folder: Path, trainer: Trainer | None, meets: bool, tim
     if trainer:
         mirror.prefix_of(Path(trainer.args.output_dir or ""))
     copies = trainer.is_world_process_zero() if trainer else not dist.is_initialized() or dist.get_rank() == 0
-    before, token = mirrors.versions(folder) if copies else {}, _is_inside.set(True)
+    before, token = mirrors.files_of_saves(folder) if copies else {}, _is_inside.set(True)
     try:
         yield
     finally:
         _is_inside.reset(token)
-    written = (
-        [name for name, version in mirrors.versions(folder).items() if before.get(name) != version] if copies else []
-    )
+    written = list(versions.changed(before, mirrors.files_of_saves(folder))) if copies else []
     is_served = mirror.add(folder, written)
-    if trainer and not is_served:
-        mirror.warn_once(f"{folder} is outside output_dir, so it is not mirrored")
+    if trainer and copies and not is_served:
+        warn_once(f"{folder} is outside output_dir, so it is not mirrored")
     if now.kind is Kind.TRAINING or not is_served:
         return
     is_collective = meets and trainer and claiming.claim(trainers.model_of(trainer)).is_split

@@ -15,7 +15,7 @@ from hfsavefix.log import logger
 from hfsavefix.mirror import copies, rotation
 from hfsavefix.mirror.rotation import Rotation
 from hfsavefix.mirror.store import Store
-from hfsavefix.storage import disk, stale
+from hfsavefix.storage import aside, disk
 from hfsavefix.storage.manifest import MANIFEST
 
 _POLL_SECONDS = 0.5
@@ -120,7 +120,7 @@ class SaveUpload(Upload):
             if (self.source / name).exists():  # the save has left it
                 continue
             if name not in ours:
-                self.store.copy(self._at(name), self._at(f"{stale.ASIDE}/{name}"))
-                logger.warning(f"moved {name} to {stale.ASIDE} in the mirror: it would have loaded instead")
+                self.store.copy(self._at(name), self._at(f"{aside.NAME}/{name}"))
+                logger.warning(f"moved {name} to {aside.NAME} in the mirror: it would have loaded instead")
             self.store.remove(self._at(name))
         self._send(manifests)

@@ -14,7 +14,7 @@ from hfsavefix.formats import checkpoints, foreign, side_names
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, CONFIG
 from hfsavefix.offline import needed
-from hfsavefix.storage import manifest, staging, stale
+from hfsavefix.storage import aside, manifest, staging
 
 Files = dict[str, Path]  # by path inside the model's folder
 MAX_FILES = 10_000
@@ -35,7 +35,7 @@ _OF_TRAINING = (
         "rank*-of-*",
     ),
     *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
-    *(f"{staging.PREFIX}*", staging.LOCK, f"{stale.ASIDE}*", manifest.MANIFEST),
+    *(f"{staging.PREFIX}*", staging.LOCK, f"{aside.NAME}*", manifest.MANIFEST),
 )
 _OTHER_FORMATS = ("tf_model*", "flax_model*", "rust_model.ot", "*.gguf")
 _TOKENIZER = (*side_names.TOKENIZER, "*.model")

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from hfsavefix.errors import describe
-from hfsavefix.log import logger
+from hfsavefix.log import warn_once
 from hfsavefix.model.tensors import Proof, Weight
 from hfsavefix.ranks.session import Session
 from hfsavefix.save.job import SaveJob
@@ -25,7 +25,9 @@ def proven(job: SaveJob, session: Session) -> SaveJob:
         gathered = functools.cache(functools.partial(_gathered, doubt))  # tied names go on sharing one
         weights = {place: gathered(weight) for place, weight in weights.items()}
     if session.rank == 0 and (reasons := {weight.why_gathered for weight in weights.values()} - {""}):
-        _warn_once(min(reasons))
+        warn_once(
+            f"the backend gathers whole tensors, which is as right but takes more time and memory: {min(reasons)}"
+        )
     if not doubt:
         return job
     if given is not None:
@@ -68,8 +70,3 @@ def _gathered(why: str, weight: Weight) -> Weight:
     if weight.proof is None:
         return weight
     return dataclasses.replace(weight, cut=None, local=(), proof=None, gather=weight.proof.gather, why_gathered=why)
-
-
-@functools.cache
-def _warn_once(why: str) -> None:
-    logger.warning(f"the backend gathers whole tensors, which is as right but takes more time and memory: {why}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hfsavefix.log import logger
+from hfsavefix.ranks import disks
 from hfsavefix.ranks.session import Session
 from hfsavefix.save.job import Place, SaveJob
 from hfsavefix.storage.in_place import InPlace
@@ -37,11 +38,8 @@ def elected(job: SaveJob, session: Session) -> Iterator[tuple[Roles, Place]]:
     with contextlib.ExitStack() as owned:
         if session.rank in stages:
             owned.enter_context(place)
-        if len(stages) > 1 and not is_in_place:  # a candidate that sees an earlier one's stage shares its disk
-            session.wait("stages")
-            earlier = (job.folder / name for rank, name in stages.items() if rank < session.rank)
-            is_first = session.rank in stages and not any(map(os.path.exists, earlier))
-            publishers = session.step("publishers", is_first or None, sorted)
+        if not is_in_place:
+            publishers = disks.find(session, publishers, lambda rank: os.path.exists(job.folder / stages[rank])).firsts
         if session.rank not in publishers and not is_in_place:
             owned.close()
             place = Stage(job.folder, stages[publishers[0]])

@@ -31,7 +31,7 @@ from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.save.job import Exporter, Place
-from hfsavefix.storage import disk, stale
+from hfsavefix.storage import aside, disk
 from hfsavefix.storage.staging import Stage
 
 _MODEL_CARD = "README.md"
@@ -112,7 +112,7 @@ def _note(obstacle: Obstacle, place: Place) -> None:
     if side_names.found_in(place.folder, obstacle.lacks):
         if isinstance(place, Stage):
             place.outdated.extend(obstacle.lacks)
-            message += f" The one that was there has moved to {stale.ASIDE}*."
+            message += f" The one that was there has moved to {aside.NAME}*."
         else:
             message += " The one that is there may be an earlier model's."
     place.left_out.append(f"{message} Mend that, and call its save_pretrained() on that folder.")

@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from hfsavefix import bugs, trainers
 from hfsavefix.errors import SaveError, describe
-from hfsavefix.log import logger
+from hfsavefix.log import warn_once
 from hfsavefix.mirror import mirror as mirrors
 from hfsavefix.mirror import saves as mirrored_saves
 from hfsavefix.mirror.of_trainer import MirroredRun, mirrored
@@ -109,13 +109,8 @@ def save_pretrained(wrapped: Callable, owner: object, *args: object, **kwargs: o
 
 
 def save_state(wrapped: Callable, *args: object, **kwargs: object) -> object:
-    _warn_of_loops()
+    warn_once("auto_resume and mirror serve only Trainer: accelerate's save_state() is not mirrored or resumed")
     return wrapped(*args, **kwargs)
-
-
-@functools.cache
-def _warn_of_loops() -> None:
-    logger.warning("auto_resume and mirror serve only Trainer: accelerate's save_state() is not mirrored or resumed")
 
 
 def start_a_worker(wrapped: Callable, *_: object) -> None:

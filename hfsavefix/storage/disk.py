@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import shutil
 import tempfile
@@ -12,16 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hfsavefix.errors import is_from_the_disk
-from hfsavefix.log import logger
+from hfsavefix.log import warn_once
 
 # How CIFS, FUSE and object-store mounts say "not here". An I/O error or a full disk is not among them.
 _UNSUPPORTED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
 NOT_ATOMIC = "cannot rename files, so replacing a model there is not atomic: a crash in the middle can leave a mix"
-
-
-@functools.cache
-def _warn_once(problem: str) -> None:
-    logger.warning(f"this filesystem {problem}")
 
 
 @contextlib.contextmanager
@@ -32,7 +26,7 @@ def _if_supported(otherwise: str | None) -> Iterator[None]:
         if error.errno not in _UNSUPPORTED:
             raise
         if otherwise:
-            _warn_once(otherwise)
+            warn_once(f"this filesystem {otherwise}")
 
 
 def sync(path: Path) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
-from hfsavefix.storage import manifest
+from hfsavefix.storage import manifest, versions
 from hfsavefix.storage.manifest import MANIFEST
 from hfsavefix.storage.stale import Stale
+from hfsavefix.storage.versions import Versions
 
 _LOOKED_FOR_BELOW = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
 
@@ -21,7 +22,7 @@ class InPlace:
     def __init__(self, folder: Path) -> None:
         self.folder = self.path = folder
         self.left_out: list[str] = []  # a message for each side file that could not be written
-        self._before: dict[Path, tuple[int, int, int]] = {}
+        self._before: Versions = {}
 
     def __enter__(self) -> InPlace:
         self._before = self._versions()
@@ -33,19 +34,13 @@ class InPlace:
     def clear(self) -> None:
         """Nothing here is ours to remove."""
 
-    def _versions(self) -> dict[Path, tuple[int, int, int]]:
-        """Of the folder's files, and of the weights one level down, where adapters and modules put theirs."""
+    def _versions(self) -> Versions:
+        """Looks at the folder's files, and at the weights one level down, where adapters and modules put theirs."""
         below = (path for name in _LOOKED_FOR_BELOW for path in self.folder.glob(f"[!_]*/{name}"))
-        versions = {}
-        for path in (*self.folder.glob("*"), *below):
-            with contextlib.suppress(OSError):  # another rank may be writing here
-                status = path.stat()
-                versions[path] = status.st_ino, status.st_size, status.st_mtime_ns
-        return versions
+        return versions.of(self.folder, (*self.folder.glob("*"), *below))
 
     def changed(self) -> list[Path]:
-        versions = self._versions().items()
-        return sorted(path for path, version in versions if version != self._before.get(path) and path.is_file())
+        return sorted(self.folder / name for name in versions.changed(self._before, self._versions()))
 
     def published(self) -> dict[Path, str]:
         """The digests of the files that the override has saved through staged writers, and not touched since."""
@@ -72,8 +67,7 @@ class InPlace:
         Returns the size of the save, if there are such weights in it.
         """
         changed, digests, entries = self.changed(), self.published(), self.entry_points()
-        versions = self._versions()
-        size = sum(versions[path][1] for path in changed if path in versions)
+        size = sum(version.size for version in versions.of(self.folder, changed).values())
         for level in {entry.parent for entry in entries}:
             new = [path for path in changed if path.parent == level]
             if level == self.folder or not any(map(folders.is_index, new)):  # shards below are not watched

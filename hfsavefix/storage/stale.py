@@ -6,7 +6,6 @@ The exception is stock's own: the numbered shards of the format that is written 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -15,10 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import shadows, side_names
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG, MODEL_ENTRIES
-from hfsavefix.log import logger
-from hfsavefix.storage import disk, manifest
-
-ASIDE = "_replaced-hfsavefix"
+from hfsavefix.storage import aside, disk, manifest
 
 
 class Stale:
@@ -54,8 +50,7 @@ class Stale:
         self._deleted += [index for index in indexes if is_pretrained and _is_ours(index, folder)]
         moved_formats = {folders.format_of(old) for old in self._shadows if folders.is_index(old)} - formats
         self._shadows_shards = [shard for shard in shards if folders.format_of(shard) in moved_formats]
-        names = (ASIDE + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-        self._aside = next(folder / name for name in names if not (folder / name).exists())
+        self._aside = aside.free_folder_in(folder)
 
     def _old(self, names: Iterable[str]) -> list[Path]:
         return folders.present(self._folder, tuple(name for name in names if name not in self._staying))
@@ -96,11 +91,7 @@ class Stale:
             path.unlink(missing_ok=True)
 
     def move_aside(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            target = self._aside / path.relative_to(self._folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            disk.move(path, target)
-            logger.warning(f"moved {path} to {target.parent}: it is of an earlier save, and would be loaded instead")
+        aside.move(paths, self._folder, self._aside)
 
     def _keep_config(self) -> None:
         """Copies the old config beside the weights that are moved, so that they still load."""

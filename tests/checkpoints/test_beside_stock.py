@@ -21,7 +21,7 @@ from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats.checkpoints import MARKER, RECORD, STATE
 from hfsavefix.selftest import models, resuming, scripts
-from hfsavefix.storage import stale
+from hfsavefix.storage import aside
 
 pytestmark = pytest.mark.slow
 
@@ -68,11 +68,11 @@ def keep_files_with_upstreams_names(setup, base):
     for name in names:
         torch.save({"mine": torch.ones(1)}, folder / name)
     train(setup, base, True, max_steps=2)
-    assert set(names) < set(os.listdir(folder)) and not (folder / stale.ASIDE).exists()
+    assert set(names) < set(os.listdir(folder)) and not (folder / aside.NAME).exists()
     # Trainer would load these in place of an adapter.
     (folder / RECORD).unlink()
     train(setup, base, True, max_steps=2, model=models.load(base, "lora"))
-    assert sorted(os.listdir(folder / stale.ASIDE)) == ["model.safetensors", "pytorch_model.bin"]
+    assert sorted(os.listdir(folder / aside.NAME)) == ["model.safetensors", "pytorch_model.bin"]
 
     hfsavefix.revert()
     loop = Loop(setup, base)
@@ -186,7 +186,7 @@ def write_before_trainer(setup, base):
             (folder / MARKER).touch()
         written = {}
         run(setup, base, fixed, before_saving=write, max_steps=2, seed=seed)
-        assert written.items() < snapshot(folder).items() and not (folder / stale.ASIDE).exists()
+        assert written.items() < snapshot(folder).items() and not (folder / aside.NAME).exists()
 
 
 def test_what_a_callback_writes_before_trainer_stays_when_the_script_is_run_again(lab):

@@ -33,7 +33,7 @@ import hfsavefix
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
-from hfsavefix.storage import stale
+from hfsavefix.storage import aside
 
 pytestmark = pytest.mark.slow
 DDP, FSDP1, FSDP2, ZERO3 = Setup("ddp"), Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
@@ -433,7 +433,7 @@ def test_what_one_override_writes_in_two_calls_is_one_save(lab):
     setup = Setup("single", ranks=1, tuning="lora")
     lab.run(save_an_adapter_and_its_base, setup)
     lab.assert_loads_as_live(setup)
-    assert (lab.folder / "saved/model.safetensors").exists() and not (lab.folder / "saved" / stale.ASIDE).exists()
+    assert (lab.folder / "saved/model.safetensors").exists() and not (lab.folder / "saved" / aside.NAME).exists()
 
 
 def save_the_base_and_a_second_format_by_separate_calls(setup, base):
@@ -455,7 +455,7 @@ def test_an_adapters_base_and_the_same_weights_in_another_format_are_not_stale(l
     lab.assert_loads_as_live(setup)
     for folder in ("saved", "both"):
         assert {"model.safetensors", "pytorch_model.bin"} <= set(os.listdir(lab.folder / folder))
-        assert not (lab.folder / folder / stale.ASIDE).exists()
+        assert not (lab.folder / folder / aside.NAME).exists()
 
 
 def swap_weights_in_an_override(setup, base):
@@ -543,5 +543,5 @@ def test_an_unsharded_save_pretrained_is_stocks_but_nothing_loads_in_its_place(l
     lab.run(save_unsharded_over_older_files, SINGLE)
     lab.assert_loads_as_live(SINGLE)
     extra = set(os.listdir(lab.folder / "saved")) - set(os.listdir(lab.folder / "fresh"))
-    assert extra == {"README.md", "pytorch_model.bin", stale.ASIDE} and not list(lab.folder.glob("*/hfsavefix.json"))
-    assert (lab.folder / "saved" / stale.ASIDE / "adapter_model.safetensors").exists()
+    assert extra == {"README.md", "pytorch_model.bin", aside.NAME} and not list(lab.folder.glob("*/hfsavefix.json"))
+    assert (lab.folder / "saved" / aside.NAME / "adapter_model.safetensors").exists()

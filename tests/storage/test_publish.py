@@ -17,7 +17,7 @@ from support import SINGLE, snapshot
 
 import hfsavefix
 from hfsavefix.errors import SaveError
-from hfsavefix.storage import liveness, publish, staging, stale
+from hfsavefix.storage import aside, liveness, publish, staging
 from hfsavefix.storage.staging import Stage
 
 NAMES = [f"layer{number}.weight" for number in range(6)]
@@ -126,7 +126,7 @@ def test_every_state_is_wholly_old_or_wholly_new(tmp_path, monkeypatch, old, new
     write(tmp_path / "old", old, 1)
     olds = set(snapshot(tmp_path / "old"))
     if RANK[old] < RANK[new]:  # the loader would take it
-        expected |= {f"{stale.ASIDE}/{name}" for name in olds}
+        expected |= {f"{aside.NAME}/{name}" for name in olds}
     elif new == "adapter" or ("bin" in old) != ("bin" in new):
         expected |= olds
     else:  # stock deletes the shards of its own format
@@ -290,7 +290,7 @@ def test_weights_that_the_loader_prefers_are_moved_aside(tmp_path, old, new):
     write(tmp_path, old, 1)
     before = snapshot(tmp_path)
     save(tmp_path, lambda stage: write(stage, new, 2))
-    assert loaded_values(tmp_path) == {2} and snapshot(tmp_path / stale.ASIDE) == before
+    assert loaded_values(tmp_path) == {2} and snapshot(tmp_path / aside.NAME) == before
 
 
 @pytest.mark.parametrize("old", ["bin", "2 bin shards"])
@@ -305,7 +305,7 @@ def test_weights_that_the_loader_would_not_take_stay_and_never_load_with_the_new
     for state in states_during(lambda: save(folder, fill), folder, tmp_path, monkeypatch, hard_links=True):
         assert loaded_values(state) in (None, {2} if "new" in (state / "config.json").read_text() else {1})
         assert set(weights.values()) <= set(snapshot(state).values())
-    assert weights.items() <= snapshot(folder).items() and not (folder / stale.ASIDE).exists()
+    assert weights.items() <= snapshot(folder).items() and not (folder / aside.NAME).exists()
 
 
 def test_an_outranked_index_is_deleted_only_if_it_is_ours(tmp_path):

@@ -29,7 +29,7 @@ from torch import nn
 
 import hfsavefix
 from hfsavefix.selftest import models, training
-from hfsavefix.storage import stale
+from hfsavefix.storage import aside
 from support import SINGLE, TRANSFORMERS, read_json, snapshot
 
 MANIFEST = "hfsavefix.json"
@@ -721,7 +721,7 @@ def _read(path):
 
 def is_ours(path):
     return (
-        path.name.startswith((MANIFEST, "hfsavefix-checkpoint.json", "epoch_start_rng_")) or stale.ASIDE in path.parts
+        path.name.startswith((MANIFEST, "hfsavefix-checkpoint.json", "epoch_start_rng_")) or aside.NAME in path.parts
     )
 
 

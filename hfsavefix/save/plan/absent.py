@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import folder as folders
-from hfsavefix.log import logger
+from hfsavefix.log import warn_once
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.save.plan import architecture, base_settings, merging
@@ -25,7 +24,10 @@ def from_the_base(adapted: Any) -> list[nn.Parameter]:
     absent = {name: frozen[name] for name in _missing(adapted, frozen) if name in frozen}
     packed = {name for name, each in absent.items() if type(each) is not nn.Parameter or not each.is_floating_point()}
     if packed:
-        _warn_once(some(packed))
+        warn_once(
+            f"{some(packed)} was drawn at random, since the base's files lack it, and an adapter cannot hold it once it is "
+            "quantized. If the model uses it, name its module in llm_int8_skip_modules and in modules_to_save"
+        )
     return [parameter for name, parameter in absent.items() if name not in packed]
 
 
@@ -46,14 +48,6 @@ def _missing(adapted: Any, frozen: Collection[str]) -> list[str]:
         found = architecture.compare(plain, {name: tensor.spec for name, tensor in stored.items()})
         return [*found.missing, *found.absent_but_optional]
     return []
-
-
-@functools.cache
-def _warn_once(names: str) -> None:
-    logger.warning(
-        f"{names} was drawn at random, since the base's files lack it, and an adapter cannot hold it once it is "
-        "quantized. If the model uses it, name its module in llm_int8_skip_modules and in modules_to_save"
-    )
 
 
 def _frozen(base: nn.Module) -> dict[str, nn.Parameter]:

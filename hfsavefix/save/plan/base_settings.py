@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import base_model
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import CONFIG
-from hfsavefix.log import logger
+from hfsavefix.log import warn_once
 from hfsavefix.model import wrappers
 
 Settings = dict[str, Any]
@@ -43,16 +42,11 @@ def _is_changed(model: Any) -> bool:
     """A script that has saved the changed model may have given it that name since."""
     is_changed = bool(_changed[model]) and _changed[model] == model.name_or_path
     if is_changed:
-        _warn_once(model.name_or_path)
+        warn_once(
+            f"the adapter names {model.name_or_path} as its base, but the model under it has other weights. It answers as it does now "
+            "only on top of those, so keep them, or save the two as one with hfsavefix.save(..., merge_lora=True)"
+        )
     return is_changed
-
-
-@functools.cache
-def _warn_once(base: str) -> None:
-    logger.warning(
-        f"the adapter names {base} as its base, but the model under it has other weights. It answers as it does now "
-        "only on top of those, so keep them, or save the two as one with hfsavefix.save(..., merge_lora=True)"
-    )
 
 
 def record(adapted: Any, live: Any) -> Settings | None:
