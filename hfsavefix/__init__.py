@@ -97,16 +97,16 @@ def save(
     import torch
 
     from hfsavefix.save.calls import unpatched
-    from hfsavefix.shim import pins, registry
+    from hfsavefix.shim import pins, preemption
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
     if not isinstance(trainer, torch.nn.Module):
-        with registry.around_a_save(trainer.args.output_dir if path is None else path, trainer):
+        with preemption.around_a_save(trainer.args.output_dir if path is None else path, trainer):
             unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
     elif path is None:
         raise ValueError("path is needed to save a model without a Trainer.")
     else:
-        with registry.around_a_save(path):
+        with preemption.around_a_save(path):
             unpatched.save_model_alone(trainer, path, options, processing_class)
 
 

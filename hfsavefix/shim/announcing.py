@@ -40,15 +40,6 @@ def logger(wrapped: Callable, *args: object, **kwargs: object) -> object:
         return wrapped(*args, **kwargs)
 
 
-def get_state_dict(
-    wrapped: Callable, accelerator: object, model: nn.Module, *args: object, **kwargs: object
-) -> object:
-    state = wrapped(accelerator, model, *args, **kwargs)
-    if state is None:
-        save_pretrained.note_gathered_elsewhere(model)
-    return state
-
-
 def new_wrapper(wrapped: Callable, wrapper: nn.Module, /, *args: object, **kwargs: object) -> None:
     wrapped(wrapper, *args, **kwargs)
     wrappers.remember(wrapper)

@@ -92,8 +92,6 @@ _CHECKPOINT, _PRETRAINED, _XLA = ("safe-checkpoint",), ("save-pretrained",), ("x
 _ELSEWHERE, _SURVIVAL = ("resume-anywhere",), ("auto_resume", "mirror")
 _WORKERS_SIGNALS = "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers"
 _PRETRAINEDS = (
-    "transformers.modeling_utils:PreTrainedModel",
-    "peft.peft_model:PeftModel",
     "transformers.tokenization_utils_base:PreTrainedTokenizerBase",
     "transformers.processing_utils:ProcessorMixin",
     "transformers.configuration_utils:PretrainedConfig",
@@ -111,9 +109,7 @@ _SKIP_BATCHES_IN = ("accelerate.data_loader", "accelerate", _IN_TRAINER)
 WRAPS = (
     # Pre-emption. These rely on no code but that which `safe-checkpoint` pins.
     Wrap(f"{_TRAINER}.train", "surviving:train", (), options=_SURVIVAL),
-    Wrap(f"{_TRAINER}.save_model", "surviving:save_model", (), options=_SURVIVAL),
-    Wrap(f"{_TRAINER}._save", "surviving:direct_save", (), options=_SURVIVAL),
-    *(Wrap(f"{owner}.save_pretrained", "surviving:save_pretrained", (), options=_SURVIVAL) for owner in _PRETRAINEDS),
+    *(Wrap(f"{owner}.save_pretrained", "preemption:save_side_files", (), options=_SURVIVAL) for owner in _PRETRAINEDS),
     Wrap(f"{_ACCELERATOR}.save_state", "surviving:save_state", (), options=_SURVIVAL),
     Wrap(_WORKERS_SIGNALS, "surviving:start_a_worker", (), options=("auto_resume",)),
     # Checkpoints
@@ -137,16 +133,20 @@ WRAPS = (
     Wrap(f"{_LOGGERS}:DVCLiveCallback.on_train_end", "announcing:logger", _SAVING),
     Wrap("dvclive.huggingface:DVCLiveCallback.on_train_end", "announcing:logger", _SAVING),
     # Saves
-    Wrap(f"{_TRAINER}.save_model", "saving:save_model", _SAVING),
-    Wrap(f"{_TRAINER}._save", "saving:direct_save", _SAVING),
-    Wrap(f"{_TRAINER}.train", "saving:train", _SAVING),
-    Wrap("transformers.modeling_utils:PreTrainedModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
-    Wrap("peft.peft_model:PeftModel.save_pretrained", "saving:save_pretrained", _PRETRAINED),
+    Wrap(f"{_TRAINER}.save_model", "saving:save_model", _SAVING, options=_SURVIVAL),
+    Wrap(f"{_TRAINER}._save", "saving:direct_save", _SAVING, options=_SURVIVAL),
+    Wrap(f"{_TRAINER}.train", "surviving:save_at_the_end", _SAVING),
+    Wrap(
+        "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+        "saving:save_pretrained",
+        _PRETRAINED,
+        options=_SURVIVAL,
+    ),
+    Wrap("peft.peft_model:PeftModel.save_pretrained", "saving:save_pretrained", _PRETRAINED, options=_SURVIVAL),
     Wrap("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
     Wrap("peft.tuners.lora.model:LoraModel.merge_and_unload", "saving:merge_and_unload", _PRETRAINED),
     Wrap(f"{_ACCELERATOR}.get_state_dict", "saving:get_state_dict", _PRETRAINED),
-    Wrap(f"{_ACCELERATOR}.get_state_dict", "announcing:get_state_dict", _PRETRAINED),
-    Wrap(f"{_ACCELERATOR}.save_model", "loops:save_model", _PRETRAINED),
+    Wrap(f"{_ACCELERATOR}.save_model", "saving:accelerator_save_model", _PRETRAINED),
     *(Wrap(f"{wrapper}.__init__", "announcing:new_wrapper", (*_SAVING, *_PRETRAINED)) for wrapper in _SHARDING),
     *(Wrap(function, wrapper, ("safe-write",), (_IN_TRAINER,)) for function, wrapper in _UPLOADS.items()),
     # A checkpoint of another shape. What these do not load themselves goes on to the wrappers below.

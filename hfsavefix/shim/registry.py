@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -134,13 +133,6 @@ def _run(wrap: Wrap, /, *args: Any, **kwargs: Any) -> Any:
     file, _, function = wrap.wrapper.partition(":")
     module = importlib.import_module(f"hfsavefix.shim.{file}")  # only now, because it imports torch
     return getattr(module, function)(*args, **kwargs)
-
-
-def around_a_save(folder: object, trainer: Any = None) -> contextlib.AbstractContextManager[None]:
-    """For `hfsavefix.save`, which no wrapper surrounds."""
-    if not (options.auto_resume or options.mirror):
-        return contextlib.nullcontext()
-    return importlib.import_module("hfsavefix.shim.surviving").around_a_save(folder, trainer)
 
 
 def _missing_package(fix: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The wrappers of the calls that save a model, and of `train`, which may end with one."""
+"""The wrappers of the calls that save a model."""
 
 from __future__ import annotations
 
@@ -10,22 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer
 
-from hfsavefix import bugs, context, trainers
+from hfsavefix import context, trainers
 from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
 from hfsavefix.save import merge_and_unload as merges
-from hfsavefix.save.calls import checkpoints, direct, pushing
+from hfsavefix.save.calls import checkpoints, direct, loops, pushing
 from hfsavefix.save.calls import save_model as model_saves
 from hfsavefix.save.calls import save_pretrained as pretrained_saves
-from hfsavefix.shim import pins, registry
-from hfsavefix.training import preflight
-
-_saved_at_end = WeakIdKeyDictionary()  # by Trainer, the folder
+from hfsavefix.shim import pins, preemption, registry
+from hfsavefix.training import save_at_end
 
 
 def _verdict(trainer: Trainer) -> str | None:
@@ -47,7 +44,7 @@ def save_model(
         wrapped(clone, folder, True, **newer)
 
     now, path = context.current(), Path((trainer.args.output_dir if output_dir is None else output_dir) or "")
-    with session.calling(trainer.accelerator.process_index, path.absolute()):
+    with preemption.around_a_save(path, trainer), session.calling(trainer.accelerator.process_index, path.absolute()):
         verdict = _verdict(trainer)
         if verdict is None:
             return wrapped(trainer, output_dir, _internal_call, **newer)
@@ -68,41 +65,33 @@ def direct_save(
     state_dict: Mapping | None = None,
     **newer: object,
 ) -> None:
-    if _verdict(trainer) is None:
-        return wrapped(trainer, output_dir, state_dict, **newer)
-    upstream, all_ranks_enter = partial(wrapped, **newer), pins.holds("all ranks enter _save")
-    return direct.save(upstream, trainer, output_dir, state_dict, all_ranks_enter, _saved_at_end.get(trainer))
-
-
-def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
-    _saved_at_end.pop(trainer, None)
-    with preflight.checks(trainer, registry.options, enabled=registry.is_on("safe-write")):
-        result = wrapped(trainer, *args, **kwargs)
-    if registry.options.save_at_end:
-        with bugs.theirs():
-            trainer.save_model(_internal_call=True)  # a full save, without a push
-        _saved_at_end[trainer] = Path(trainers.target(trainer, None)).absolute()
-    return result
+    with preemption.around_a_save(trainer.args.output_dir if output_dir is None else output_dir, trainer, meets=False):
+        if _verdict(trainer) is None:
+            return wrapped(trainer, output_dir, state_dict, **newer)
+        upstream, all_ranks_enter = partial(wrapped, **newer), pins.holds("all ranks enter _save")
+        return direct.save(upstream, trainer, output_dir, state_dict, all_ranks_enter, save_at_end.folder_of(trainer))
 
 
 def save_pretrained(wrapped: Callable, model: nn.Module, *args: object, **kwargs: object) -> object:
     arguments: dict[str, Any] = {**dict(zip(list(inspect.signature(wrapped).parameters)[1:], args)), **kwargs}
     folder = arguments.pop("save_directory", None)
-    if isinstance(folder, (str, os.PathLike)) and pretrained_saves.save(
-        wrapped, model, folder, arguments, registry.options
-    ):
-        return None
-    return wrapped(model, *args, **kwargs)
+    is_ours = registry.is_on("save-pretrained") and isinstance(folder, (str, os.PathLike))
+    with preemption.around_a_save(folder):
+        if is_ours and pretrained_saves.save(wrapped, model, folder, arguments, registry.options):
+            return None
+        return wrapped(model, *args, **kwargs)
 
 
 def get_state_dict(
     wrapped: Callable, accelerator: object, model: nn.Module, *args: object, **kwargs: object
 ) -> object:
-    """An override's twin is gathered already, and the backend would not know it."""
-    if not twin.is_twin(model):
-        return wrapped(accelerator, model, *args, **kwargs)
-    context.current().require_current()
-    return {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
+    if twin.is_twin(model):  # an override's, which is gathered already. The backend would not know it
+        context.current().require_current()
+        return {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
+    state = wrapped(accelerator, model, *args, **kwargs)
+    if state is None:
+        pretrained_saves.note_gathered_elsewhere(model)
+    return state
 
 
 def merge_and_unload(wrapped: Callable, tuner: nn.Module, *args: object, **kwargs: object) -> object:
@@ -120,3 +109,13 @@ def hf_api(wrapped: Callable, *args: object, **kwargs: object) -> object:
     """Later releases of Trainer upload through this client, which the rest of transformers shares."""
     api = wrapped(*args, **kwargs)
     return twin.shallow_copy(api, upload_folder=partial(upload_folder, api.upload_folder))
+
+
+def accelerator_save_model(
+    wrapped: Callable, accelerator: Any, model: nn.Module, save_directory: Folder, *args: Any, **kwargs: Any
+) -> object:
+    def upstream(its_accelerator: Any, its_model: nn.Module, folder: Folder) -> object:
+        return wrapped(its_accelerator, its_model, folder, *args, **kwargs)
+
+    is_served = loops.save(upstream, accelerator, model, save_directory, registry.options)
+    return None if is_served else upstream(accelerator, model, save_directory)

@@ -16,13 +16,13 @@ from hfsavefix import bugs, trainers
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.log import warn_once
 from hfsavefix.mirror import mirror as mirrors
-from hfsavefix.mirror import saves as mirrored_saves
 from hfsavefix.mirror.of_trainer import MirroredRun, mirrored
 from hfsavefix.ranks.voting import ranks_that
 from hfsavefix.shim import registry
+from hfsavefix.shim.preemption import around_a_save
 from hfsavefix.shim.proxies import FunctionProxy
 from hfsavefix.training import auto_resume as automatic
-from hfsavefix.training import signals
+from hfsavefix.training import preflight, save_at_end, signals
 
 
 def train(
@@ -79,35 +79,6 @@ def _surround_the_override(trainer: Trainer) -> None:
         owner.save_model = FunctionProxy(name, vars(owner)["save_model"], surrounded)  # type: ignore[attr-defined]
 
 
-def around_a_save(
-    folder: object, trainer: Trainer | None = None, meets: bool = True
-) -> contextlib.AbstractContextManager[None]:
-    signals.require_running()
-    options = registry.options
-    if options.mirror is None or not isinstance(folder, (str, os.PathLike)):
-        return contextlib.nullcontext()
-    return mirrored_saves.save(mirrors.of(options.mirror), Path(folder).resolve(), trainer, meets, options.timeout)
-
-
-def save_model(
-    wrapped: Callable, trainer: Trainer, output_dir: object = None, *args: object, **kwargs: object
-) -> None:
-    with around_a_save(trainer.args.output_dir if output_dir is None else output_dir, trainer):
-        wrapped(trainer, output_dir, *args, **kwargs)
-
-
-def direct_save(
-    wrapped: Callable, trainer: Trainer, output_dir: object = None, *args: object, **kwargs: object
-) -> None:
-    with around_a_save(trainer.args.output_dir if output_dir is None else output_dir, trainer, meets=False):
-        wrapped(trainer, output_dir, *args, **kwargs)
-
-
-def save_pretrained(wrapped: Callable, owner: object, *args: object, **kwargs: object) -> object:
-    with around_a_save(args[0] if args else kwargs.get("save_directory")):
-        return wrapped(owner, *args, **kwargs)
-
-
 def save_state(wrapped: Callable, *args: object, **kwargs: object) -> object:
     warn_once("auto_resume and mirror serve only Trainer: accelerate's save_state() is not mirrored or resumed")
     return wrapped(*args, **kwargs)
@@ -117,3 +88,12 @@ def start_a_worker(wrapped: Callable, *_: object) -> None:
     """It is a builtin, whose module older releases of wrapt pass on as `self`."""
     wrapped()
     signals.shield_a_worker()
+
+
+def save_at_the_end(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    save_at_end.forget(trainer)
+    with preflight.checks(trainer, registry.options, enabled=registry.is_on("safe-write")):
+        result = wrapped(trainer, *args, **kwargs)
+    if registry.options.save_at_end:
+        save_at_end.save(trainer)
+    return result

@@ -14,7 +14,7 @@ from support.model_folders import llama
 import hfsavefix
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
-from hfsavefix.storage.stale import ASIDE
+from hfsavefix.storage.aside import NAME as ASIDE
 
 LORA = Setup("single", ranks=1, tuning="lora")
 

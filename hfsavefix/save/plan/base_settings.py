@@ -43,8 +43,9 @@ def _is_changed(model: Any) -> bool:
     is_changed = bool(_changed[model]) and _changed[model] == model.name_or_path
     if is_changed:
         warn_once(
-            f"the adapter names {model.name_or_path} as its base, but the model under it has other weights. It answers as it does now "
-            "only on top of those, so keep them, or save the two as one with hfsavefix.save(..., merge_lora=True)"
+            f"the adapter names {model.name_or_path} as its base, but the model under it has other weights. It "
+            "answers as it does now only on top of those, so keep them, or save the two as one with "
+            "hfsavefix.save(..., merge_lora=True)"
         )
     return is_changed
 
