@@ -4,7 +4,7 @@
     torchrun --nproc_per_node 2 examples/finetune.py fsdp out
     torchrun --nproc_per_node 2 examples/finetune.py zero3 out
 
-Each is set up in the way that loses the model on stock. As written it needs two GPUs.
+Each is set up in the way that loses the model without hfsavefix. As written it needs two GPUs.
 """
 
 import argparse
