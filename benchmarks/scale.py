@@ -61,7 +61,7 @@ def plan_as_the_publisher(tensors, ranks):
     from hfsavefix.model import schedule
     from hfsavefix.options import Options
     from hfsavefix.ranks.session import Session
-    from hfsavefix.save.plan import layout, planning
+    from hfsavefix.saving.plan import layout, planning
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     mesh, shard = init_device_mesh("cpu", (ranks,)), torch.ones(1024 // ranks, 2048)

@@ -96,7 +96,7 @@ def save(
     """
     import torch
 
-    from hfsavefix.save.calls import unpatched
+    from hfsavefix.saving.calls import unpatched
     from hfsavefix.shim import pins, preemption
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)

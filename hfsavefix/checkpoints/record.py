@@ -1,4 +1,4 @@
-"""The marker of a checkpoint under way, and the record of a finished one. See docs/checkpoint-record.md."""
+"""The marker of a checkpoint under way, and the record of a finished one. See docs/file-formats.md."""
 
 from __future__ import annotations
 

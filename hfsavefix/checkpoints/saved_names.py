@@ -15,8 +15,8 @@ from hfsavefix.model import names as tensor_names
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import probe
-from hfsavefix.save.plan import layout
-from hfsavefix.save.plan.layout import Step
+from hfsavefix.saving.plan import layout
+from hfsavefix.saving.plan.layout import Step
 
 T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."

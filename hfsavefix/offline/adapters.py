@@ -20,8 +20,8 @@ from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import names, wrappers
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.save.plan import architecture, unfrozen
-from hfsavefix.save.plan.architecture import BadConfigError, NotBuiltError
+from hfsavefix.saving.plan import architecture, unfrozen
+from hfsavefix.saving.plan.architecture import BadConfigError, NotBuiltError
 
 Specs = Mapping[str, Spec]
 PREFIX = "base_model.model."

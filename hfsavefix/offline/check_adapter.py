@@ -58,7 +58,7 @@ def _other_half(match: re.Match[str]) -> str:
 def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
     from hfsavefix.offline import adapters
     from hfsavefix.offline.quiet import quiet
-    from hfsavefix.save.plan.architecture import BadConfigError, NotBuiltError
+    from hfsavefix.saving.plan.architecture import BadConfigError, NotBuiltError
 
     fit, where = None, f"The adapter in {config.parent}"
     try:

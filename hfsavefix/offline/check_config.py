@@ -47,7 +47,7 @@ def _check_ignored(path: Path, values: Values, report: Report) -> None:
     import transformers
 
     from hfsavefix.offline.quiet import quiet
-    from hfsavefix.save.plan import architecture
+    from hfsavefix.saving.plan import architecture
 
     written, installed = values[_VERSION], transformers.__version__
     if _major(installed) >= _major(written):

@@ -107,7 +107,7 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
     if not report.has(_ARCHITECTURE, "torch", "transformers"):
         return None
     from hfsavefix.offline.quiet import quiet
-    from hfsavefix.save.plan import architecture
+    from hfsavefix.saving.plan import architecture
 
     try:
         with quiet():
@@ -162,7 +162,7 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
 
 
 def _check_ties(model: Any, entry: Path, report: Report) -> None:
-    from hfsavefix.save.plan import ties
+    from hfsavefix.saving.plan import ties
 
     weights = whole.read_checkpoint(entry)
     if empty := ties.left_empty(model, weights):

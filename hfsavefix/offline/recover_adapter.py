@@ -15,7 +15,7 @@ from hfsavefix.offline import bases, check_adapter, discovery
 from hfsavefix.offline.discovery import Found
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
-from hfsavefix.save.plan.architecture import NotBuiltError
+from hfsavefix.saving.plan.architecture import NotBuiltError
 
 Weights = dict[str, Weight]
 _PREFIX = "base_model.model."

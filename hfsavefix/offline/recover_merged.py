@@ -22,9 +22,9 @@ from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Taken, Tensors, Weight
 from hfsavefix.offline import adapters, recover_model
-from hfsavefix.save.plan import architecture, base_settings, layout, merging, untying
-from hfsavefix.save.plan.base_settings import Settings
-from hfsavefix.save.plan.layout import Step
+from hfsavefix.saving.plan import architecture, base_settings, layout, merging, untying
+from hfsavefix.saving.plan.base_settings import Settings
+from hfsavefix.saving.plan.layout import Step
 
 Weights = dict[str, Weight]
 _LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel.from_pretrained).parameters

@@ -16,7 +16,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import names
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
-from hfsavefix.save.plan import architecture, ties
+from hfsavefix.saving.plan import architecture, ties
 
 
 class MisfitError(SaveError):

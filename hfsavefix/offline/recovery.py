@@ -32,9 +32,9 @@ from hfsavefix.offline.quiet import quiet
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
-from hfsavefix.save import engine
-from hfsavefix.save.job import FilesExporter, SaveJob
-from hfsavefix.save.plan import base_settings
+from hfsavefix.saving import engine
+from hfsavefix.saving.job import FilesExporter, SaveJob
+from hfsavefix.saving.plan import base_settings
 
 
 def recover(

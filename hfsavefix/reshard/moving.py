@@ -28,7 +28,7 @@ from hfsavefix.model import optimizers, wrappers
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
 from hfsavefix.reshard import naming, parts, saved_state, saved_weights, schedule
 from hfsavefix.reshard.slots import Slots
-from hfsavefix.save import proving
+from hfsavefix.saving import proving
 
 
 class Move:

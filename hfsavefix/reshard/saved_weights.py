@@ -15,7 +15,7 @@ from hfsavefix.model import names as tensor_names
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
-from hfsavefix.save.plan import layout
+from hfsavefix.saving.plan import layout
 
 Weights = dict[str, Weight]
 

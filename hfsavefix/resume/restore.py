@@ -21,8 +21,8 @@ from hfsavefix.model import names as tensor_names
 from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.save.plan import layout
-from hfsavefix.save.plan.layout import Step
+from hfsavefix.saving.plan import layout
+from hfsavefix.saving.plan.layout import Step
 
 _SAVERS_AND_LOADERS = ("_save", "save_model", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
 _TORCH = "torch.nn.modules.module"

@@ -11,7 +11,7 @@ from transformers import Trainer
 from hfsavefix import context, trainers
 from hfsavefix.context import Context, Kind
 from hfsavefix.model import wrappers
-from hfsavefix.save.calls import save_pretrained
+from hfsavefix.saving.calls import save_pretrained
 
 
 def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:

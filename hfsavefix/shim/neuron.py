@@ -13,8 +13,8 @@ from transformers import Trainer
 from hfsavefix import context, trainers
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
-from hfsavefix.save.calls import checkpoints, neuron
-from hfsavefix.save.calls import save_model as model_saves
+from hfsavefix.saving.calls import checkpoints, neuron
+from hfsavefix.saving.calls import save_model as model_saves
 from hfsavefix.shim import pins, registry
 
 

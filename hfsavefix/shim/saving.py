@@ -17,10 +17,10 @@ from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
-from hfsavefix.save import merge_and_unload as merges
-from hfsavefix.save.calls import checkpoints, direct, loops, pushing
-from hfsavefix.save.calls import save_model as model_saves
-from hfsavefix.save.calls import save_pretrained as pretrained_saves
+from hfsavefix.saving import merge_and_unload as merges
+from hfsavefix.saving.calls import checkpoints, direct, loops, pushing
+from hfsavefix.saving.calls import save_model as model_saves
+from hfsavefix.saving.calls import save_pretrained as pretrained_saves
 from hfsavefix.shim import pins, preemption, registry
 from hfsavefix.training import save_at_end
 

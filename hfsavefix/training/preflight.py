@@ -17,8 +17,8 @@ from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
-from hfsavefix.save import side_files
-from hfsavefix.save.plan import planning
+from hfsavefix.saving import side_files
+from hfsavefix.saving.plan import planning
 from hfsavefix.storage import disk
 
 

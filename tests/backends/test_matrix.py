@@ -9,7 +9,7 @@ import torch
 from support import FULL, GATHER, TRANSFORMERS, named, read_json, tensors, trained
 
 import hfsavefix
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import assert_same_tensors, named, read_json, refusal, slow, snapshot, tensors, version
 
 import hfsavefix
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 

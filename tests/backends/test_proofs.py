@@ -10,7 +10,7 @@ from test_parallel import AUTO_EP, AUTO_TP, PACKED_AUTO_TP, distributed
 
 import hfsavefix
 from hfsavefix.model import tensors
-from hfsavefix.save import proving
+from hfsavefix.saving import proving
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 

@@ -24,8 +24,8 @@ from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
 from hfsavefix.offline import choosing
 from hfsavefix.options import Options
-from hfsavefix.save import engine
-from hfsavefix.save.job import FilesExporter, SaveJob
+from hfsavefix.saving import engine
+from hfsavefix.saving.job import FilesExporter, SaveJob
 from hfsavefix.selftest.setups import Setup
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)

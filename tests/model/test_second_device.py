@@ -10,7 +10,7 @@ from support.second_device import DEVICE, NAME
 import hfsavefix
 from hfsavefix.model import arena, fetching
 from hfsavefix.ranks import transport
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import harness, models, resuming
 from hfsavefix.selftest.setups import Setup
 

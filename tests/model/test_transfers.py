@@ -21,7 +21,7 @@ from hfsavefix.model.tensors import Chunk, Cut, Weight
 from hfsavefix.options import Options
 from hfsavefix.ranks.session import Session
 from hfsavefix.ranks.store import StoreSession
-from hfsavefix.save.plan import layout, planning
+from hfsavefix.saving.plan import layout, planning
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup

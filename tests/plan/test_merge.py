@@ -13,7 +13,7 @@ from support import TRANSFORMERS, named, refusal, tensors, version
 
 import hfsavefix
 from hfsavefix import cli
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 

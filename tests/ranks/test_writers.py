@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import Lab, assert_same_tensors, refusal, slow, snapshot, trained, warnings_in
 
 import hfsavefix
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup

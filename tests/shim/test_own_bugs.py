@@ -177,7 +177,7 @@ def test_several_ranks_all_raise(lab):
 
 
 def save_with_a_bug_in_an_optional_step(setup, base):
-    from hfsavefix.save.plan import base_settings
+    from hfsavefix.saving.plan import base_settings
 
     hfsavefix.apply()
     trainer = trained(setup, base)

@@ -30,7 +30,7 @@ from tqdm.auto import tqdm
 
 import hfsavefix
 from hfsavefix.formats.tensors import FLOATS
-from hfsavefix.save.plan import planning
+from hfsavefix.saving.plan import planning
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import verify

@@ -24,8 +24,8 @@ from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.save.plan import dtypes, layout, ties, unfrozen
-from hfsavefix.save.plan.layout import Step
+from hfsavefix.saving.plan import dtypes, layout, ties, unfrozen
+from hfsavefix.saving.plan.layout import Step
 from hfsavefix.storage import verify
 
 FILE_BYTES = 5 * 10**9  # unless `max_shard_size` is given

@@ -16,7 +16,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.model import optimizers, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.save.plan import base_settings
+from hfsavefix.saving.plan import base_settings
 
 _PEFT_PREFIX = "base_model.model."
 _TOWARDS_THE_BASE = ("base_model", "model", "base_layer", "token_adapter")  # the children of PEFT's modules that are

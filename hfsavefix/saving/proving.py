@@ -12,7 +12,7 @@ from hfsavefix.errors import describe
 from hfsavefix.log import warn_once
 from hfsavefix.model.tensors import Proof, Weight
 from hfsavefix.ranks.session import Session
-from hfsavefix.save.job import SaveJob
+from hfsavefix.saving.job import SaveJob
 
 
 def proven(job: SaveJob, session: Session) -> SaveJob:

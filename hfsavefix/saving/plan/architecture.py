@@ -23,7 +23,7 @@ from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.names import common_prefixes
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.tensors import Shape, Tensors
-from hfsavefix.save.plan import layout
+from hfsavefix.saving.plan import layout
 
 # Names from before a rename, which from_pretrained still accepts.
 _LEGACY = {

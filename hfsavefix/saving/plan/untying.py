@@ -13,7 +13,7 @@ from transformers.modeling_outputs import MoEModelOutputWithPastAndCrossAttentio
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Weight
-from hfsavefix.save.plan import architecture
+from hfsavefix.saving.plan import architecture
 
 # transformers 5 does not tie two tensors that it finds in the files with different values.
 LOADER_KEEPS_DIFFERENCES = architecture.release() >= (5,)

@@ -18,11 +18,11 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.stand_ins.trainer import copy_of
-from hfsavefix.save import engine
-from hfsavefix.save.calls import save_model
-from hfsavefix.save.calls.save_model import Call, TrainerExporter
-from hfsavefix.save.job import FilesExporter, SaveJob
-from hfsavefix.save.plan import architecture, completeness
+from hfsavefix.saving import engine
+from hfsavefix.saving.calls import save_model
+from hfsavefix.saving.calls.save_model import Call, TrainerExporter
+from hfsavefix.saving.job import FilesExporter, SaveJob
+from hfsavefix.saving.plan import architecture, completeness
 
 
 def export(call: Call, folder: Folder) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from hfsavefix.log import logger
 from hfsavefix.ranks import disks
 from hfsavefix.ranks.session import Session
-from hfsavefix.save.job import Place, SaveJob
+from hfsavefix.saving.job import Place, SaveJob
 from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
 

@@ -16,9 +16,9 @@ from hfsavefix.model.stand_ins import configs
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.save import engine, side_files
-from hfsavefix.save.calls import save_pretrained
-from hfsavefix.save.job import Exporter, Place, SaveJob
+from hfsavefix.saving import engine, side_files
+from hfsavefix.saving.calls import save_pretrained
+from hfsavefix.saving.job import Exporter, Place, SaveJob
 
 Upstream = Callable[[Any, nn.Module, Folder], object]
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.save.plan import architecture
+from hfsavefix.saving.plan import architecture
 
 
 def left_empty(model: Any, stored: Collection[str]) -> dict[str, str]:

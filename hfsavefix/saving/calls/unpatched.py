@@ -20,9 +20,9 @@ from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.save import engine, side_files
-from hfsavefix.save.calls import direct, neuron, pushing, save_model, save_pretrained
-from hfsavefix.save.job import Exporter, Place, SaveJob
+from hfsavefix.saving import engine, side_files
+from hfsavefix.saving.calls import direct, neuron, pushing, save_model, save_pretrained
+from hfsavefix.saving.job import Exporter, Place, SaveJob
 
 
 def save_trainer(

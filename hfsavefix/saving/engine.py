@@ -23,10 +23,10 @@ from hfsavefix.errors import DiskError, SaveError, describe, relayed, some
 from hfsavefix.log import logger
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
-from hfsavefix.save import proving, roles, routes
-from hfsavefix.save.job import SaveJob
-from hfsavefix.save.plan import base_settings
-from hfsavefix.save.routes import Save
+from hfsavefix.saving import proving, roles, routes
+from hfsavefix.saving.job import SaveJob
+from hfsavefix.saving.plan import base_settings
+from hfsavefix.saving.routes import Save
 from hfsavefix.storage import disk, publish, verify
 from hfsavefix.storage.staging import Stage
 from hfsavefix.storage.verify import Written

@@ -21,8 +21,8 @@ from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.save import engine, side_files
-from hfsavefix.save.job import Exporter, FilesExporter, Place, SaveJob
+from hfsavefix.saving import engine, side_files
+from hfsavefix.saving.job import Exporter, FilesExporter, Place, SaveJob
 from hfsavefix.storage import manifest
 
 

@@ -14,7 +14,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.log import warn_once
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.save.plan import architecture, base_settings, merging
+from hfsavefix.saving.plan import architecture, base_settings, merging
 
 
 def from_the_base(adapted: Any) -> list[nn.Parameter]:

@@ -11,7 +11,7 @@ from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.pieces import Batch
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.save.plan.layout import Step
+from hfsavefix.saving.plan.layout import Step
 from hfsavefix.storage.writer import Parts
 
 

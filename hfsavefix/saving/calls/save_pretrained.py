@@ -25,9 +25,9 @@ from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.ranks import finding
 from hfsavefix.ranks.session import Session
-from hfsavefix.save import engine, side_files
-from hfsavefix.save.job import Exporter, Place, SaveJob
-from hfsavefix.save.plan import base_settings, planning
+from hfsavefix.saving import engine, side_files
+from hfsavefix.saving.job import Exporter, Place, SaveJob
+from hfsavefix.saving.plan import base_settings, planning
 from hfsavefix.storage.in_place import InPlace
 
 TIMEOUT_SECONDS = 1800  # as Trainer's ddp_timeout

@@ -22,8 +22,8 @@ from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.ranks.session import Session
-from hfsavefix.save import engine, side_files
-from hfsavefix.save.job import Exporter, Place, SaveJob
+from hfsavefix.saving import engine, side_files
+from hfsavefix.saving.job import Exporter, Place, SaveJob
 
 _COLLECTIVE = ("evaluate", "predict", "_save_optimizer_and_scheduler")  # an override may call these on every rank
 

@@ -19,7 +19,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Taken, Tensors, Weight
-from hfsavefix.save.plan import base_settings, unbuilt, untying
+from hfsavefix.saving.plan import base_settings, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise LoRA

@@ -15,7 +15,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
-from hfsavefix.save.plan import architecture, layout
+from hfsavefix.saving.plan import architecture, layout
 
 
 def carried_over(merged: Inventory, base: Path) -> Inventory:

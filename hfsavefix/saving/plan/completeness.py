@@ -14,7 +14,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Mark
-from hfsavefix.save.plan import architecture, layout, planning, ties, unfrozen
+from hfsavefix.saving.plan import architecture, layout, planning, ties, unfrozen
 from hfsavefix.storage.verify import Written
 
 

@@ -11,10 +11,10 @@ from hfsavefix import context, trainers
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.stand_ins.trainer import copy_of
-from hfsavefix.save import engine
-from hfsavefix.save.calls import save_model
-from hfsavefix.save.calls.save_model import Call, TrainerExporter
-from hfsavefix.save.plan import planning
+from hfsavefix.saving import engine
+from hfsavefix.saving.calls import save_model
+from hfsavefix.saving.calls.save_model import Call, TrainerExporter
+from hfsavefix.saving.plan import planning
 from hfsavefix.storage import disk, staging
 from hfsavefix.storage.staging import Stage
 

@@ -30,7 +30,7 @@ from hfsavefix.model.stand_ins import configs
 from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.save.job import Exporter, Place
+from hfsavefix.saving.job import Exporter, Place
 from hfsavefix.storage import aside, disk
 from hfsavefix.storage.staging import Stage
 

@@ -13,7 +13,7 @@ from hfsavefix.backends import claiming, zero
 from hfsavefix.errors import SaveError
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Weight
-from hfsavefix.save.plan import merging
+from hfsavefix.saving.plan import merging
 
 T = TypeVar("T")
 

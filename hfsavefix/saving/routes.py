@@ -29,11 +29,11 @@ from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import configs
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.ranks.session import Session
-from hfsavefix.save import roles as all_roles
-from hfsavefix.save.job import Place, SaveJob
-from hfsavefix.save.plan import absent, assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
-from hfsavefix.save.plan.planning import Files, Plan, Share
-from hfsavefix.save.roles import Roles
+from hfsavefix.saving import roles as all_roles
+from hfsavefix.saving.job import Place, SaveJob
+from hfsavefix.saving.plan import absent, assembly, base_settings, completeness, dtypes, merging, planning, unfrozen
+from hfsavefix.saving.plan.planning import Files, Plan, Share
+from hfsavefix.saving.roles import Roles
 from hfsavefix.storage import disk, liveness, verify
 from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
