@@ -2,7 +2,7 @@
 
 For a long search, with a count of the verdicts (HFSAVEFIX_HISTORIES=100:200 takes a range of seeds):
 
-    HFSAVEFIX_HISTORIES=100 pytest -m slow -rfP tests/checkpoints/test_histories.py > histories.log
+    HFSAVEFIX_HISTORIES=100 pytest -m slow -rfP tests/checkpoints/test_random_histories.py > histories.log
     grep ^verdict: histories.log | sort | uniq -c
 """
 

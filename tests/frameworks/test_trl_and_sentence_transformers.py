@@ -86,10 +86,14 @@ def embed(saved):
 @needs("sentence_transformers")
 @pytest.mark.parametrize("setup", [*named({"ddp": Setup("ddp")}), *SHARDED])
 def test_sentence_transformers(lab, setup):
-    lab.launcher.call("test_other_libraries:write_an_encoder", lab.folder, base=lab.base(setup)).checked()
+    lab.launcher.call(
+        "test_trl_and_sentence_transformers:write_an_encoder", lab.folder, base=lab.base(setup)
+    ).checked()
     sharded, live = lab.run(train_a_sentence_transformer, setup).results[0]
     assert sharded == (setup.backend != "ddp")
-    loaded = lab.launcher.call("test_other_libraries:embed", lab.folder, saved="saved").checked().results[0]
+    loaded = (
+        lab.launcher.call("test_trl_and_sentence_transformers:embed", lab.folder, saved="saved").checked().results[0]
+    )
     torch.testing.assert_close(torch.tensor(loaded), torch.tensor(live))
 
 

@@ -42,7 +42,7 @@ def test_the_example_saves_the_model_it_trained(launcher, tmp_path, backend):
         pytest.skip(setup.unavailable())
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*", "vocab.json", "merges.txt"]
     base = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    run = launcher.call("test_example:run_the_example", tmp_path, setup, timeout=300, base=base).checked()
+    run = launcher.call("test_finetune_example:run_the_example", tmp_path, setup, timeout=300, base=base).checked()
     assert run.results[0] == (backend != "ddp")
     loaded = launcher.reload(tmp_path, saved="saved", base=base)
     assert loaded["symptom"] is None and loaded["difference"] < 1e-3

@@ -3,7 +3,7 @@ Where stock is right we differ only by the documented departures, and where it i
 
 For a long search, with a count of the verdicts:
 
-    HFSAVEFIX_PROGRAMS=1000:2000 pytest -m slow -rfP -n 2 tests/frontends/test_program_lives.py -k drawn > lives.log
+    HFSAVEFIX_PROGRAMS=1000:2000 pytest -m slow -rfP -n 2 tests/programs/test_random_one_process_programs.py -k drawn > lives.log
     grep ^verdict: lives.log | sort | uniq -c
 """
 
@@ -17,8 +17,8 @@ import pytest
 import safetensors.torch
 import torch
 from support import TRANSFORMERS, Lab, snapshot
-from support.program_life_verdicts import LOST_FILE, Bench, judge, wrongs_in_saves, wrongs_in_training
-from support.program_lives import MODELS, TUNINGS, Life, draw
+from support.one_process_programs import MODELS, TUNINGS, Life, draw
+from support.one_process_verdicts import LOST_FILE, Bench, judge, wrongs_in_saves, wrongs_in_training
 
 from hfsavefix.selftest.launcher import Launcher
 
@@ -63,7 +63,7 @@ def warm_launcher():
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "TORCH_COMPILE_DISABLE": "1",  # bitsandbytes would compile its kernels in each process
     }
-    preload = ["peft.tuners.lora.bnb", "hfsavefix.selftest.harness", "support.program_life_warm_up"]
+    preload = ["peft.tuners.lora.bnb", "hfsavefix.selftest.harness", "support.one_process_warm_up"]
     with contextlib.closing(Launcher(env=env, preload=preload)) as launcher:
         yield launcher
 

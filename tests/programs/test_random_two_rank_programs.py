@@ -4,7 +4,7 @@ The diffs leave the same too, and make no wrong program worse.
 For a long search, with a count of the verdicts (HFSAVEFIX_PROGRAMS=100:200 takes a range of seeds, and
 `--mode diffs` leaves out the shim):
 
-    HFSAVEFIX_PROGRAMS=300 pytest -m slow -rfP -n 2 tests/frontends/test_whole_programs.py -k drawn > programs.log
+    HFSAVEFIX_PROGRAMS=300 pytest -m slow -rfP -n 2 tests/programs/test_random_two_rank_programs.py -k drawn > programs.log
     grep ^verdict: programs.log | sort | uniq -c
 """
 
@@ -15,9 +15,9 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from support import TRANSFORMERS, Lab, diffs, program_verdicts, tensors
-from support.program_verdicts import judge, judge_diffs, picked_files, wrongs
-from support.programs import BACKENDS, Program, draw
+from support import TRANSFORMERS, Lab, diffs, tensors, two_rank_verdicts
+from support.two_rank_programs import BACKENDS, Program, draw
+from support.two_rank_verdicts import judge, judge_diffs, picked_files, wrongs
 
 # Changing the generator changes what these seeds mean.
 RIGHT_ON_STOCK = {
@@ -53,7 +53,7 @@ def test_a_drawn_program(launcher, workspace, tmp_path, request, seed):
     print(f"seed {seed}: {program}")
     if program.unavailable():
         pytest.skip(program.unavailable())
-    stock = program_verdicts.run(lab, program, "stock", shim=False)
+    stock = two_rank_verdicts.run(lab, program, "stock", shim=False)
     stock_wrongs = wrongs(lab, program, stock)
     print(f"on stock: {'; '.join(stock_wrongs) or 'right'}")
     if seed in FIXED_SEEDS and TRANSFORMERS[:2] == (5, 27):  # an oracle that always blames stock compares nothing
@@ -64,7 +64,7 @@ def test_a_drawn_program(launcher, workspace, tmp_path, request, seed):
         sides["diffs"] = request.getfixturevalue("diff_lab"), judge_diffs
     complaints = []
     for side, (its_lab, its_judge) in sides.items():
-        ours = program_verdicts.run(its_lab, program, side, shim=side == "shim")
+        ours = two_rank_verdicts.run(its_lab, program, side, shim=side == "shim")
         verdict, faults = its_judge(lab, program, stock, ours)
         print(f"verdict: {side}: {'FAULT' if faults else verdict}")
         complaints += [f"fault of the {side}: {fault}" for fault in faults]
@@ -92,7 +92,7 @@ def copy_of(outcome, root, ending="returns"):
 @pytest.mark.slow
 def test_the_judge_sees_damage(lab):
     program = Program("DDP", "save_model", holds="shards", private=True)
-    stock = program_verdicts.run(lab, program, "stock", shim=False)
+    stock = two_rank_verdicts.run(lab, program, "stock", shim=False)
     assert judge(lab, program, stock, stock) == ("right on stock", [])
     first_step = lab.reference(program.setup, 1) / "model.safetensors"
     damages = {
@@ -131,7 +131,7 @@ def load_and_save_again(saved, again):
 @pytest.mark.slow
 def test_the_oracle_picks_the_files_that_the_loader_does(lab):
     program = Program("DDP", "save_pretrained", max_shard_size=10_000, callers="rank 0 alone", holds="single file")
-    stock = program_verdicts.run(lab, program, "stock", shim=False)
+    stock = two_rank_verdicts.run(lab, program, "stock", shim=False)
     folder = stock.root / program.folder
     lab.launcher.call(f"{__name__}:load_and_save_again", lab.folder, saved=folder, again="loaded").checked()
     (picked,) = picked_files(folder, "full")

@@ -1,6 +1,6 @@
 """Wherever stock saves, we save the same: odd models, Trainers, folders and filesystems, alone and combined.
 
-For a long search: HFSAVEFIX_EXAMPLES=5000 pytest -m slow --timeout 0 tests/frontends/test_same_as_stock.py -k random
+For a long search: HFSAVEFIX_EXAMPLES=5000 pytest -m slow --timeout 0 tests/programs/test_unusual_models_and_folders.py -k random
 """
 
 import collections
@@ -8,7 +8,7 @@ import os
 
 import pytest
 from support import SINGLE
-from support.oddities import KINDS, LIMITS, PARTS, PREVIOUS, TRAINERS, Case, compare, compare_all
+from support.unusual_cases import KINDS, LIMITS, PARTS, PREVIOUS, TRAINERS, Case, compare, compare_all
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from frontends import test_working_programs
+from programs import test_subclasses_and_callbacks
 from support import refusal, trained, warnings_in
 
 import hfsavefix
@@ -133,7 +133,7 @@ def test_fixes_on_only_some_ranks_are_reported_and_change_no_loss(lab):
 def use_a_second_trainer(setup, base, has_store, from_all_ranks):
     if has_store:
         join_a_process_group(dist.FileStore("store", 2))
-    test_working_programs.train_with_a_logging_callback(setup, base, from_all_ranks)
+    test_subclasses_and_callbacks.train_with_a_logging_callback(setup, base, from_all_ranks)
 
 
 @pytest.mark.parametrize(("has_store", "from_all_ranks"), [(True, False), (False, False), (False, True)])

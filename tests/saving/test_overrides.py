@@ -16,14 +16,14 @@ from support import (
     FULL,
     SINGLE,
     named,
-    oddities,
     read_json,
     snapshot,
     tensors,
     trained,
+    unusual_cases,
     warnings_in,
 )
-from support.oddities import (
+from support.unusual_cases import (
     ODD_TENSORS,
     OWN_BINS,
     Case,
@@ -143,7 +143,7 @@ def test_a_head_does_not_replace_its_backbone(lab, head, size):
 
 WHOLE_WRITERS = {
     "stock": transformers.Trainer,
-    "bin": oddities.TRAINERS["flat bin"],
+    "bin": unusual_cases.TRAINERS["flat bin"],
     "shards": overriding(lambda t, folder, _: t.model.save_pretrained(folder, max_shard_size="20KB"), False),
 }
 
@@ -153,7 +153,7 @@ def save_over_stale_files(setup, base):
     removed = {}
     for name, trainer_class in WHOLE_WRITERS.items():
         models.load(base, "full").save_pretrained(name, max_shard_size="3KB")  # too many for an abridged list
-        oddities.older_adapter(Path(name))
+        unusual_cases.older_adapter(Path(name))
         if name != "stock":
             shutil.copy(Path(base, "model.safetensors"), name)
         before = snapshot(name)
@@ -240,11 +240,11 @@ def save_odd_tensors(setup, base, kind):
     def problems():
         return {problem.code for problem in hfsavefix.check("ours/saved", deep=True).problems}
 
-    assert oddities.compare(Case(kind)) == []
+    assert unusual_cases.compare(Case(kind)) == []
     usual, found = problems(), {}  # a plain module has no config
     assert kind == "plain" or not usual
     for part in ODD_TENSORS:
-        found[part] = oddities.compare(Case(kind, (part,)))
+        found[part] = unusual_cases.compare(Case(kind, (part,)))
         if found[part] == []:
             found[part] = [f"check reports {code}" for code in problems() - usual]
     return found
@@ -261,7 +261,7 @@ def test_odd_tensors(lab, kind):
 
 def resume_with_odd_tensors(setup, base, kinds, parts):
     def train(kind, part, resume):
-        model = oddities.make_model(kind, [part])
+        model = unusual_cases.make_model(kind, [part])
         trainer = training.build(setup, base, model=model, **CHECKPOINTS)
         trainer.train(resume_from_checkpoint=resume)
         trainer.save_model("resumed" if resume else "saved")

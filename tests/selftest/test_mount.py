@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.oddities import limited
+from support.unusual_cases import limited
 
 from hfsavefix import cli
 from hfsavefix.selftest import mount, report, scenarios

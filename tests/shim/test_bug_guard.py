@@ -2,7 +2,7 @@
 
 CI takes a sample. For all of them, each at its first call, with a count:
 
-    HFSAVEFIX_FAULTS=all pytest -m slow -rP -n 2 tests/shim/test_own_bugs.py -k each_function
+    HFSAVEFIX_FAULTS=all pytest -m slow -rP -n 2 tests/shim/test_bug_guard.py -k each_function
 """
 
 import json

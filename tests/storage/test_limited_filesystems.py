@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import CHECKPOINTS, SINGLE, named, oddities, refusal, snapshot, tensors, trained, warnings_in
-from support.oddities import failing, limited, shards_named_by, stages_in
+from support import CHECKPOINTS, SINGLE, named, refusal, snapshot, tensors, trained, unusual_cases, warnings_in
+from support.unusual_cases import failing, limited, shards_named_by, stages_in
 
 import hfsavefix
 from hfsavefix.selftest import training
@@ -114,7 +114,7 @@ def save_to_a_failing_disk(setup, base):
         trainer.save_model("saved")
         before = snapshot("saved")
         fill(trainer.model, 2)
-        with failing(os, "fsync fdatasync", errno.EIO, lambda descriptor: not oddities.is_folder(descriptor)):
+        with failing(os, "fsync fdatasync", errno.EIO, lambda descriptor: not unusual_cases.is_folder(descriptor)):
             messages.append(refusal(lambda: trainer.save_model("saved")))
         assert snapshot("saved") == before
     return messages

@@ -1,6 +1,6 @@
 """Draws the life of a one-process program: its starts, and what a person does to its folder between them.
 
-`program_life_script` runs one start, and `program_life_verdicts` runs and judges the whole.
+`one_process_script` runs one start, and `one_process_verdicts` runs and judges the whole.
 """
 
 import importlib.util

@@ -17,8 +17,8 @@ import transformers
 
 from hfsavefix.selftest import models, training
 from support import SINGLE, TRANSFORMERS
-from support.program_lives import Life, Start
-from support.program_script import UMASK
+from support.one_process_programs import Life, Start
+from support.two_rank_script import UMASK
 
 ROWS, BATCH = 8, 2
 OWN_FORMAT, PREFIX, FIRST_ADAPTER = "trained.pt", "backbone.", "first-adapter"

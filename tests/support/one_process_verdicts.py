@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 from support import TRANSFORMERS, read_json, snapshot
-from support.program_life_script import PREFIX
-from support.program_lives import LOSSES, Start
-from support.program_script import UMASK
-from support.program_verdicts import ADAPTER, ASIDE, INDEX, RECORDS, files_in, mode_of, own_bugs, write_as_shards
+from support.one_process_programs import LOSSES, Start
+from support.one_process_script import PREFIX
+from support.two_rank_script import UMASK
+from support.two_rank_verdicts import ADAPTER, ASIDE, INDEX, RECORDS, files_in, mode_of, own_bugs, write_as_shards
 
-SCRIPT = "support.program_life_script"
+SCRIPT = "support.one_process_script"
 TOLERANCE = 1e-4  # of reloaded logits, as a share of the largest
 TIMES = ("_runtime", "_per_second", "_preparation_time")  # the ends of keys in Trainer's log
 OVERSHOOTS = "trains past max_steps"

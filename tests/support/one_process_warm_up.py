@@ -8,8 +8,8 @@ from pathlib import Path
 
 import hfsavefix
 from hfsavefix.shim import pins
-from support import program_life_script as script
-from support.program_lives import MODELS, Life
+from support import one_process_script as script
+from support.one_process_programs import MODELS, Life
 
 NEVER_IN_TRAINING = ("__main__", "launch", "selftest", "offline", "mirror", "xla", "neuron")
 

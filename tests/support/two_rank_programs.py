@@ -1,4 +1,4 @@
-"""Draws whole training programs from a seed. `program_script` runs one, and `program_verdicts` judges it."""
+"""Draws whole training programs from a seed. `two_rank_script` runs one, and `two_rank_verdicts` judges it."""
 
 import random
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 
 from hfsavefix.selftest import models, training
-from support.programs import Program
+from support.two_rank_programs import Program
 
 ADDED, DROPPED = "value_head.weight", "model.norm.weight"
 UMASK = 0o022

@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 
 from hfsavefix.selftest.training import STEPS
-from support import TRANSFORMERS, Lab, program_script, read_json, tensors
-from support.program_script import ADDED, DROPPED, UMASK
-from support.programs import OVERRIDES
+from support import TRANSFORMERS, Lab, read_json, tensors, two_rank_script
+from support.two_rank_programs import OVERRIDES
+from support.two_rank_script import ADDED, DROPPED, UMASK
 
 RECORDS = ("hfsavefix.json", "hfsavefix-checkpoint.json", *(f"epoch_start_rng_{rank}.json" for rank in range(4)))
 ASIDE = "_replaced-hfsavefix"
@@ -50,7 +50,7 @@ def run(lab, program, side, shim):
     timeout = 1 if program.callers == "rank 0 alone" else 10
     patience = 15 if shim else program.lateness + 3
     ranks = Lab(lab.launcher, lab.workspace, root).start(
-        program_script.main,
+        two_rank_script.main,
         program.setup,
         timeout=patience + 40,
         program=dataclasses.asdict(program),

@@ -2,7 +2,7 @@
 
 For a long search (HFSAVEFIX_ARCHITECTURES=100:200 takes a range of seeds):
 
-    HFSAVEFIX_ARCHITECTURES=100 pytest -m slow -rfP tests/frontends/test_architectures.py > architectures.log
+    HFSAVEFIX_ARCHITECTURES=100 pytest -m slow -rfP tests/saving/plan/test_architectures.py > architectures.log
     grep -E '^(verdict|passed over):' architectures.log | sort
 """
 
