@@ -6,21 +6,18 @@ For a long search, with a count of the verdicts (HFSAVEFIX_HISTORIES=100:200 tak
     grep ^verdict: histories.log | sort | uniq -c
 """
 
-import os
-
 import pytest
-from support import SINGLE
+from support import SINGLE, seeds
 from support.histories import History
 
 from hfsavefix.selftest.setups import Setup
 
 SETUPS = {"single": SINGLE, "ddp": Setup("ddp"), "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3"), "loop": SINGLE}
-ASKED = os.environ.get("HFSAVEFIX_HISTORIES")
-CASES = [(name, seed) for name in SETUPS for seed in range(*map(int, ASKED.split(":")))] if ASKED else None
+CASES = [(name, seed) for number, name in enumerate(SETUPS) for seed in seeds("HFSAVEFIX_HISTORIES", [number])]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "seed"), CASES or [(name, seed) for seed, name in enumerate(SETUPS)])
+@pytest.mark.parametrize(("name", "seed"), CASES)
 def test_a_drawn_history(lab, name, seed):
     history = History(lab, SETUPS[name], name == "loop", seed)
     try:

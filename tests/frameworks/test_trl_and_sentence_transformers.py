@@ -91,9 +91,7 @@ def test_sentence_transformers(lab, setup):
     ).checked()
     sharded, live = lab.run(train_a_sentence_transformer, setup).results[0]
     assert sharded == (setup.backend != "ddp")
-    loaded = (
-        lab.launcher.call("test_trl_and_sentence_transformers:embed", lab.folder, saved="saved").checked().results[0]
-    )
+    loaded = lab.launcher.call(f"{__name__}:embed", lab.folder, saved="saved").checked().results[0]
     torch.testing.assert_close(torch.tensor(loaded), torch.tensor(live))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import SINGLE, TRANSFORMERS, moves, preemption, read_json, refusal, stores, tensors, warnings_in
+from support import SINGLE, TRANSFORMERS, moves, preemption, read_json, refusal, seeds, stores, tensors, warnings_in
 from support.preemption import assert_is_the_unbroken_model, script, wait_for
 
 import hfsavefix
@@ -372,14 +372,13 @@ def test_credentials_appear_nowhere(lab, store):
     assert not any(secret in text for text in texts for secret in ("wrong-secret", stores.SECRET, stores.KEY))
 
 
-ASKED = os.environ.get("HFSAVEFIX_PREEMPTIONS")
-SEEDS = range(*map(int, ASKED.split(":"))) if ASKED else None
 BACKENDS = ("ddp", "fsdp2", "zero3")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "seed"), [(name, seed) for number, name in enumerate(BACKENDS) for seed in SEEDS or [number]]
+    ("backend", "seed"),
+    [(name, seed) for number, name in enumerate(BACKENDS) for seed in seeds("HFSAVEFIX_PREEMPTIONS", [number])],
 )
 def test_one_command_is_repeated_until_the_run_ends(request, lab, backend, seed):
     """`HFSAVEFIX_PREEMPTIONS=50` runs so many seeds on each backend."""

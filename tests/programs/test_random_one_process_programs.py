@@ -3,7 +3,8 @@ Where stock is right we differ only by the documented departures, and where it i
 
 For a long search, with a count of the verdicts:
 
-    HFSAVEFIX_PROGRAMS=1000:2000 pytest -m slow -rfP -n 2 tests/programs/test_random_one_process_programs.py -k drawn > lives.log
+    HFSAVEFIX_PROGRAMS=1000:2000 pytest -m slow -rfP -n 2 \
+        tests/programs/test_random_one_process_programs.py -k drawn > lives.log
     grep ^verdict: lives.log | sort | uniq -c
 """
 
@@ -16,7 +17,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import TRANSFORMERS, Lab, snapshot
+from support import TRANSFORMERS, Lab, seeds, snapshot
 from support.one_process_programs import MODELS, TUNINGS, Life, draw
 from support.one_process_verdicts import LOST_FILE, Bench, judge, wrongs_in_saves, wrongs_in_training
 
@@ -50,11 +51,6 @@ WRONG_ON_STOCK = {
 FIXED_SEEDS = sorted([*RIGHT_ON_STOCK, *WRONG_ON_STOCK])
 
 
-def seeds():
-    asked = os.environ.get("HFSAVEFIX_PROGRAMS")
-    return range(*map(int, asked.split(":"))) if asked else FIXED_SEEDS
-
-
 @pytest.fixture(scope="session")
 def warm_launcher():
     """A life takes five processes or more, so they must have nothing left to import."""
@@ -74,7 +70,7 @@ def lab(warm_launcher, workspace, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", seeds("HFSAVEFIX_PROGRAMS", FIXED_SEEDS))
 def test_a_drawn_life(lab, seed):
     life = draw(seed)
     print(f"seed {seed}: {life}")

@@ -4,18 +4,18 @@ The diffs leave the same too, and make no wrong program worse.
 For a long search, with a count of the verdicts (HFSAVEFIX_PROGRAMS=100:200 takes a range of seeds, and
 `--mode diffs` leaves out the shim):
 
-    HFSAVEFIX_PROGRAMS=300 pytest -m slow -rfP -n 2 tests/programs/test_random_two_rank_programs.py -k drawn > programs.log
+    HFSAVEFIX_PROGRAMS=300 pytest -m slow -rfP -n 2 \
+        tests/programs/test_random_two_rank_programs.py -k drawn > programs.log
     grep ^verdict: programs.log | sort | uniq -c
 """
 
 import dataclasses
-import os
 import shutil
 
 import pytest
 import safetensors.torch
 import torch
-from support import TRANSFORMERS, Lab, diffs, tensors, two_rank_verdicts
+from support import TRANSFORMERS, Lab, diffs, seeds, tensors, two_rank_verdicts
 from support.two_rank_programs import BACKENDS, Program, draw
 from support.two_rank_verdicts import judge, judge_diffs, picked_files, wrongs
 
@@ -41,13 +41,8 @@ WRONG_ON_STOCK = {
 FIXED_SEEDS = sorted([*RIGHT_ON_STOCK, *WRONG_ON_STOCK])
 
 
-def seeds():
-    asked = os.environ.get("HFSAVEFIX_PROGRAMS")
-    return range(*map(int, asked.split(":"))) if asked else FIXED_SEEDS
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", seeds("HFSAVEFIX_PROGRAMS", FIXED_SEEDS))
 def test_a_drawn_program(launcher, workspace, tmp_path, request, seed):
     lab, program = Lab(launcher, workspace, tmp_path), draw(seed)
     print(f"seed {seed}: {program}")

@@ -1,6 +1,9 @@
 """Wherever stock saves, we save the same: odd models, Trainers, folders and filesystems, alone and combined.
 
-For a long search: HFSAVEFIX_EXAMPLES=5000 pytest -m slow --timeout 0 tests/programs/test_unusual_models_and_folders.py -k random
+For a long search:
+
+    HFSAVEFIX_EXAMPLES=5000 pytest -m slow --timeout 0 \
+        tests/programs/test_unusual_models_and_folders.py -k combinations
 """
 
 import collections

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,12 @@ def named(quick, slow_ones=None):
     return [pytest.param(value, id=name) for name, value in quick.items()] + [
         slow(value, id=name) for name, value in (slow_ones or {}).items()
     ]
+
+
+def seeds(variable, default):
+    """The seeds that this environment variable asks for, as in `100` or `100:200`, or else the default ones."""
+    asked = os.environ.get(variable)
+    return range(*map(int, asked.split(":"))) if asked else default
 
 
 SHARDED = named({"fsdp1": Setup("fsdp1")}, {"zero3": Setup("zero3"), "fsdp2": Setup("fsdp2")})

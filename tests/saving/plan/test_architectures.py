@@ -12,18 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import TRANSFORMERS, architectures, tensors
+from support import TRANSFORMERS, architectures, seeds, tensors
 from support.architectures import FAMILIES, TOLERANCE, TUNINGS, answer, draw
 
 import hfsavefix
 
 # Changing the generator changes what these seeds mean.
 FIXED_SEEDS = [0, 6, 12, 15, 18, 30, 45, 62]
-
-
-def seeds():
-    asked = os.environ.get("HFSAVEFIX_ARCHITECTURES")
-    return range(*map(int, asked.split(":"))) if asked else FIXED_SEEDS
 
 
 def tune_and_save(seed):
@@ -67,7 +62,7 @@ def tune_and_save(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", seeds("HFSAVEFIX_ARCHITECTURES", FIXED_SEEDS))
 def test_a_drawn_architecture(launcher, tmp_path, seed):
     run = launcher.call(f"{__name__}:tune_and_save", tmp_path, seed=seed).checked()
     print(*(line for line in run.logs[0].splitlines() if line.startswith("passed over")), sep="\n")
