@@ -16,86 +16,6 @@ PYTHON = "3.11"
 TESTED = [name for name in STACKS if name != "newest"]
 BETWEEN_OTHERS = ("xla-4.57", "neuron-0.0.22")  # run only when asked for
 nox.options.sessions = ["lint", *(f"tests({name})" for name in TESTED if name not in BETWEEN_OTHERS), "package"]
-FULLY_TESTED = "5.27"
-# Longer variants of other tests. `nox -s "tests(5.27)" -- tests` runs them too.
-LONG = (
-    "reporters_config",
-    "sigkills[100]",
-    "combinations[250]",
-    "(four_bit and ddp)",
-    "(wandb_pattern and diffs and full)",  # it hangs on stock too, so both sit out their timeouts
-    "(test_example.py and not fsdp)",
-)
-SCENARIOS = {"scenarios": "", "pins": "installed_stack"}
-ON_XLA = dict.fromkeys(("scenarios", "patches", "diffs_do_no_harm", "recover", "save_pretrained"), "xla")
-# On the other stacks, the tests whose result the stack can change: by file, words that a test's name must have.
-SELECTED = {
-    "4.39": {
-        **SCENARIOS,
-        "patches": "",
-        "diffs_do_no_harm": "not renamed",
-        "other_diffs": "",
-        "matrix": "tied or lora-resized",
-        "wrapped_models": "resume and (fsdp1 or not compile)",
-        "direct_save": "not reporters_config",
-        "working_programs": "adapter or (diffs and (bin_output or ignores))",
-        "do_no_harm": "",
-        "whole_programs": "drawn",
-        "program_lives": "drawn",
-        "unsharded": "not fsdp2 and not zero3",
-        "invisible": "",
-        "own_bugs": "not each_function",
-        "other_libraries": "trl",
-        "same_as_stock": "60",
-        "interrupted_saves": "fsdp1-all",
-        "writers": "(each_file and fsdp1) or gil",
-        "checkpoints": "which or rotation or separate",
-        "resume": "fsdp1",
-        "position": "",
-        "optimizer": "",
-        "adapters": "",
-        "folders_with_a_history": "not fsdp2 and not zero3",
-        "loops": "single or names",
-        "anywhere": "stock_loses or twice or round or flat or best",
-        "global_batch": "",
-        "auto_resume": "ddp or early or workers or named",
-        "mirror": "folder and (empty_disk or slow_store)",
-        "beside_stock": "",
-        "proofs": "not three",
-        "unfrozen": "single or fsdp1 or views or filtered",
-        "absent": "",
-        "merged_model": "",
-        "save_pretrained": "merges_rightly",
-        "merge": "equals_pefts",
-        "recover": "run_folder",
-    },
-    "4.57": {
-        "scenarios": "fsdp2 or resume or zero3",
-        "pins": "installed_stack",
-        "matrix": "llava",
-        "resume": "fsdp2",
-        "checkpoints": "rotation",
-        "merge": "equals_pefts",
-        "loader_agrees": "",
-        "check_verdicts": "",
-        "merged_model": "",
-        "position": "",
-        "anywhere": "every_pair and fsdp2",
-        "global_batch": "users_batch",
-    },
-    "xla-4.39": {
-        **ON_XLA,
-        "xla": "resumed_run or every_step or tied or load_best or gradients",
-        "xla_ranks": "missing",
-    },
-    "xla-4.57": {"scenarios": "xla", "xla": "gradients or resume_on_stock"},
-    "xla-5.27": {**ON_XLA, "auto_resume": "xla", "xla": "", "xla_ranks": ""},
-    **{
-        name: {"neuron": "", "scenarios": "neuron", "patches": "neuron or only_those_that_it_needs"}
-        for name in TESTED
-        if "neuron" in name
-    },
-}
 
 
 def install(session, stack):
@@ -104,10 +24,6 @@ def install(session, stack):
         STACKS[stack], session.bin + "/python", ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
     ):
         session.run_install(*command, external=True)
-
-
-def pytest(session, *arguments):
-    session.run("pytest", "-q", "-m", "", "-n", "2", "--dist", "loadgroup", *(session.posargs or arguments))
 
 
 @nox.session(python=PYTHON)
@@ -123,12 +39,9 @@ def lint(session):
 @nox.session(python=PYTHON)
 @nox.parametrize("stack", TESTED, ids=TESTED)
 def tests(session, stack):
+    """The tests that the markers `stacks` and `long` give this stack. With `-- tests`, every test."""
     install(session, stack)
-    if stack == FULLY_TESTED:
-        return pytest(session, "-k", f"not ({' or '.join(LONG)})")
-    files = {f"test_{name}.py": words for name, words in SELECTED[stack].items()}
-    wanted = " or ".join(f"({file} and ({words}))" if words else file for file, words in files.items())
-    return pytest(session, *(str(next(Path("tests").rglob(file))) for file in files), "-k", wanted)
+    session.run("pytest", "-q", "-m", "", "-n", "2", "--dist", "loadgroup", *(session.posargs or ["--stack", stack]))
 
 
 @nox.session(python=PYTHON)

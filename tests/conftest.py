@@ -1,15 +1,15 @@
 import contextlib
-import inspect
 import os
 
 import pytest
+from stacks import STACKS
 
 from hfsavefix.selftest.launcher import NO_CLOUD
 
 os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
-from support import BUG, Lab, LabWithoutShim, LauncherWithoutBugs, diffs, snapshot, stores  # noqa: E402
+from support import BUG, Lab, LabWithoutShim, LauncherWithoutBugs, diffs, markers, stores  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -17,8 +17,41 @@ def pytest_addoption(parser):
         "--mode",
         choices=("shim", "diffs"),
         default="shim",
-        help="what the ranks run on. With the diffs, a test may fail only as it does on stock",
+        help="what the ranks run on. With the diffs, only tests that are marked `fails_with_diffs` may fail",
     )
+    parser.addoption("--stack", choices=list(STACKS), help="run only the tests that nox runs on this stack")
+
+
+def pytest_ignore_collect(collection_path, config):
+    stack = config.getoption("stack")
+    if stack in (None, markers.FULLY_TESTED) or not collection_path.match("test_*.py"):
+        return None
+    return None if markers.names_stack(collection_path, markers.marker_name(stack)) else True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector):
+    made = yield
+    if isinstance(made, list):
+        markers.check(made, collector.config.getoption("stack"))
+    return made
+
+
+def pytest_collection_modifyitems(config, items):
+    if stack := config.getoption("stack"):
+        config.hook.pytest_deselected(items=[item for item in items if not markers.runs_on(item, stack)])
+        items[:] = [item for item in items if markers.runs_on(item, stack)]
+    for item in items:
+        if mode_of(item) == "diffs":
+            for marker in markers.markers_of(item, "fails_with_diffs"):
+                failure = pytest.RaisesExc(Exception, match=marker.kwargs["match"])
+                item.add_marker(pytest.mark.xfail(reason=marker.args[0], raises=failure, strict=True))
+
+
+def mode_of(item):
+    """Returns what the test's `lab` runs on: its parameter from `support.IN_BOTH_MODES`, or else `--mode`."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("lab", item.config.getoption("mode"))
 
 
 @pytest.fixture(scope="session")
@@ -69,27 +102,6 @@ def diff_lab(request, workspace, tmp_path):
 
 @pytest.fixture
 def lab(request, launcher, workspace, tmp_path):
-    """`support.IN_BOTH_MODES` gives this its parameter."""
-    if getattr(request, "param", request.config.getoption("mode")) == "diffs":
+    if mode_of(request.node) == "diffs":
         return request.getfixturevalue("diff_lab")
     return Lab(launcher, workspace, tmp_path)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    """The diffs mend less than the shim. Where a test of the shim fails with them, stock must do no better."""
-    lab = pyfuncitem.funcargs.get("lab")
-    try:
-        return (yield)
-    except Exception:
-        if not isinstance(lab, LabWithoutShim):
-            raise
-        folder = lab.folder.with_name(f"{lab.folder.name}-stock")
-        folder.mkdir()
-        stock = LabWithoutShim(pyfuncitem.funcargs["launcher"], lab.workspace, folder)
-        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-        with pytest.raises(Exception):  # noqa: B017
-            pyfuncitem.obj(**{**arguments, "lab": stock})
-        assert lab.returned >= stock.returned, "the ranks return on stock"
-        assert not stock.returned or snapshot(lab.folder).keys() >= snapshot(stock.folder).keys()
-    pytest.xfail("as on stock")

@@ -70,6 +70,20 @@ def save(setup, base):
 @pytest.mark.parametrize(
     "setup", named({n: CASES[n] for n in QUICK}, {n: s for n, s in CASES.items() if n not in QUICK})
 )
+@pytest.mark.stacks(
+    "4.39",
+    cases=[
+        "ddp-tied",
+        "ddp-lora-resized",
+        "fsdp1-tied",
+        "fsdp1-lora-resized",
+        "fsdp2-tied",
+        "fsdp2-lora-resized",
+        "zero3-tied",
+        "zero3-lora-resized",
+    ],
+)
+@pytest.mark.stacks("4.57", cases=["fsdp1-llava", "ddp-llava", "fsdp2-llava", "zero3-llava"])
 def test_the_saved_model_is_the_trained_one(lab, setup):
     run = lab.run(save, setup)
     shards = setup.backend.startswith(("fsdp", "zero3")) and setup.fsdp.get("strategy") != "no_shard"

@@ -9,6 +9,7 @@ from support import assert_same_tensors, refusal
 import hfsavefix
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.stacks("neuron")
 RELEASE = version("optimum-neuron")
 TENSOR_PARALLEL = Setup("neuron", args={"tensor_parallel_size": 2})
 

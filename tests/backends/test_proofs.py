@@ -62,6 +62,7 @@ SETUPS = named(
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.stacks("4.39", cases=["fsdp1", "zero3", "fsdp2", "tensor, packed", "AutoTP", "AutoTP, packed"])
 def test_a_wrong_offset_fails_the_proof_and_the_save_is_still_right(lab, setup):
     before, _, after = lab.run(save_with_a_wrong_offset, setup).logs[0].partition("planted")
     (warning,) = warnings_in(after)
@@ -84,6 +85,7 @@ def save_on_each_node_with_a_wrong_offset(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_fsdp1_gathers_onto_one_host_even_if_several_publish(lab):
     assert lab.run(save_on_each_node_with_a_wrong_offset, Setup("fsdp1", ranks_per_node=1)).results == [3, 0]
     for folder in ("disk-0", "disk-1"):
@@ -98,6 +100,7 @@ def save_experts_with_a_wrong_offset(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_experts_that_no_library_gathers_are_refused(lab):
     messages = lab.run(save_experts_with_a_wrong_offset, Setup("zero1", model="experts", deepspeed=AUTO_EP)).results
     assert all("AutoEP in this release" in message for message in messages)

@@ -15,6 +15,7 @@ import hfsavefix
 from hfsavefix.selftest import models, scripts, training
 from hfsavefix.selftest.setups import Setup
 
+pytestmark = pytest.mark.stacks("xla-5.27")
 V1 = Setup("xla-fsdp")
 FLAT = {"flatten_parameters": True}
 CASES = {
@@ -42,6 +43,7 @@ def save(setup, base):
 
 
 @pytest.mark.parametrize("setup", CASES.values(), ids=CASES)
+@pytest.mark.stacks("xla-4.39", cases=["tied"])
 def test_one_rank_writes_the_complete_model(lab, setup):
     run = lab.run(save, setup)
     assert run.results[0] == (setup.backend != "xla")
@@ -80,6 +82,7 @@ def train(setup, base, resume=None, own_disk=False, fixed=True, decayed=None):
 
 
 @pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT), Setup("xla")], ids=["v1", "flat", "dp"])
+@pytest.mark.stacks("xla-4.39")
 def test_a_resumed_run_equals_an_uninterrupted_one(lab, setup):
     lab.run(train, setup)
     if setup.backend == "xla-fsdp":
@@ -92,6 +95,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(lab, setup):
 
 
 @pytest.mark.skipif(not (4, 45) <= TRANSFORMERS < (5,), reason="stock resumes XLA FSDP on 4.45 to 4.57 only")
+@pytest.mark.stacks("xla-4.57")
 def test_our_checkpoints_resume_on_stock(lab):
     lab.run(train, V1)
     lab.run(train, V1, resume="run/checkpoint-1", fixed=False)
@@ -121,6 +125,7 @@ def train_with_saves(setup, base):
     training.record_logits(trainer, setup)
 
 
+@pytest.mark.stacks("xla-4.39")
 def test_saving_at_every_step_changes_no_training_result(lab):
     lab.run(train_with_saves, V1)
     lab.assert_right(V1)
@@ -184,6 +189,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("setup", GRADIENTS.values(), ids=GRADIENTS)
+@pytest.mark.stacks("xla-4.39", "xla-4.57")
 def test_gradients_are_those_of_plain_sgd(lab, setup):
     logged = lab.run(train_and_log_norms, setup).results
     difference, norms = compare_with_plain_sgd(lab, setup)
@@ -195,12 +201,14 @@ def test_gradients_are_those_of_plain_sgd(lab, setup):
 
 @pytest.mark.skipif(TRANSFORMERS >= (5, 3), reason="stock cannot train")
 @pytest.mark.parametrize("limit", [0.0, 0.1])
+@pytest.mark.stacks("xla-4.39", "xla-4.57")
 def test_stock_averages_the_gradients_of_different_shards(lab, limit):
     lab.run(train_and_log_norms, clipping(limit), fixed=False)
     assert compare_with_plain_sgd(lab, clipping(limit))[0] > 1e-3
 
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["stock", "shim"])
+@pytest.mark.stacks("xla-4.39", "xla-4.57")
 def test_gradients_of_a_scripts_own_wrapper_and_optimizer(lab, fixed):
     setup = clipping(0.1, setup=Setup("xla"))
     lab.run(train_and_log_norms, setup, fixed=fixed, wrap_by_hand=True)
@@ -209,6 +217,7 @@ def test_gradients_of_a_scripts_own_wrapper_and_optimizer(lab, fixed):
 
 
 @pytest.mark.parametrize("setup", [V1, dataclasses.replace(V1, fsdp=FLAT)], ids=["v1", "flat"])
+@pytest.mark.stacks("xla-4.39")
 def test_load_best_reaches_the_shards(lab, setup):
     lab.run(scripts.run, setup, script="load_best_and_save", fixed=True)
     lab.assert_loads_as_live(setup)

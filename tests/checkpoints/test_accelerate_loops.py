@@ -29,6 +29,7 @@ def loop(setup, base, fixed=True, resumes=False, dies=False, project="run"):
 
 
 @pytest.mark.parametrize("setup", named({"single": SINGLE, "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")}))
+@pytest.mark.stacks("4.39", cases=["single"])
 def test_a_kill_in_save_state_leaves_the_checkpoint_before(lab, setup):
     ends = [end for _, end in lab.run(loop, setup, fixed=False, project="through").results]
     if setup == SINGLE:
@@ -73,6 +74,7 @@ def name_checkpoints(setup, base):
     assert run.step == 2 and Path("mine/config.json").exists()
 
 
+@pytest.mark.stacks("4.39")
 def test_the_names_of_checkpoints(lab):
     lab.run(name_checkpoints, SINGLE)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 import transformers
-from frontends.test_push import hub  # noqa: F401
+from saving.test_push import hub  # noqa: F401
 from support import SINGLE, TRANSFORMERS, Lab, read_json, refusal, slow, warnings_in
 
 import hfsavefix
@@ -130,6 +130,7 @@ def choose(setup, base):
     assert last("run") == "run/checkpoint-3"
 
 
+@pytest.mark.stacks("4.39")
 def test_which_checkpoint_a_run_resumes_from(lab):
     lab.run(choose, SINGLE)
 
@@ -169,6 +170,7 @@ def rotate(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39", "4.57")
 def test_rotation_counts_only_whole_checkpoints_and_a_torn_one_is_replaced(lab):
     lab.run(rotate, SINGLE)
 
@@ -183,6 +185,7 @@ def on_own_disk(setup, base, resume=None):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_ranks_on_separate_disks_choose_the_same_checkpoint(lab):
     setup = Setup("ddp", ranks_per_node=1)
     _, losses = lab.run(on_own_disk, setup).results[0]

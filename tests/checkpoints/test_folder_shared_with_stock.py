@@ -23,7 +23,7 @@ from hfsavefix.formats.checkpoints import MARKER, RECORD, STATE
 from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.storage import aside
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
 
 
 class Shuffling(transformers.Trainer):

@@ -62,6 +62,7 @@ def run_to_the_end(setup, base, resume=None, output_dir="run"):
 
 
 @pytest.mark.parametrize("setup", named({"single": SINGLE, "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")}))
+@pytest.mark.stacks("4.39", cases=["single"])
 def test_a_kill_in_the_second_write_of_a_step_leaves_the_first(lab, setup):
     _, losses = lab.run(run_to_the_end, setup, output_dir="through").results[0]
     assert -signal.SIGKILL in lab.start(die_in_the_second_write, setup).codes
@@ -107,6 +108,7 @@ def restore_from_copies(setup, base):
         assert resumes_at(setup, base, output_dir="copy") == 6
 
 
+@pytest.mark.stacks("4.39")
 def test_copies_that_kept_a_marker_or_dropped_files(lab):
     log = lab.run(restore_from_copies, SINGLE).logs[0]
     assert "checkpoint-6 lacks the state of the optimizer or of the schedule" in log
@@ -139,6 +141,7 @@ def keep_the_users_files(setup, base):
     return steps_in("run")
 
 
+@pytest.mark.stacks("4.39")
 def test_what_is_not_ours_stays(lab):
     assert lab.run(keep_the_users_files, SINGLE).results[0] == [2, 8]
 
@@ -160,6 +163,7 @@ def die_on_the_way_to_a_checkpoint(setup, base):
     train(setup, base, trainer_class=NoCollective, save_total_limit=1, logging_strategy="no")
 
 
+@pytest.mark.stacks("4.39")
 def test_rotation_waits_for_a_late_rank(lab):
     assert lab.start(die_on_the_way_to_a_checkpoint, Setup("ddp")).codes == [-signal.SIGKILL] * 2
     assert steps_in(lab.folder / "run") == [2]
@@ -177,6 +181,7 @@ def diverge(setup, base):
 
 
 @pytest.mark.parametrize("setup", named({"single": SINGLE, "zero3": Setup("zero3")}))
+@pytest.mark.stacks("4.39", cases=["single"])
 def test_the_last_checkpoint_without_nan_is_spared_and_recovered(lab, setup):
     assert lab.run(diverge, setup).results[0] == [2, 8]
     assert "checkpoint-2" in hfsavefix.recover(lab.folder / "run", lab.folder / "recovered").parts
@@ -192,6 +197,7 @@ def mask_a_weight(setup, base):
     return steps_in("run"), recovered()
 
 
+@pytest.mark.stacks("4.39")
 def test_an_infinite_weight_is_no_divergence(lab):
     assert lab.run(mask_a_weight, SINGLE).results[0] == [[4], "checkpoint-4"]
 
@@ -208,6 +214,7 @@ def diverge_and_die_after_the_last_write(setup, base):
     train(setup, base, at=[(3, lambda trainer: next(trainer.model.parameters()).data.fill_(float("nan")))])
 
 
+@pytest.mark.stacks("4.39")
 def test_recover_passes_over_a_diverged_checkpoint_though_it_never_got_its_record(lab):
     assert lab.start(diverge_and_die_after_the_last_write, SINGLE).codes == [-signal.SIGKILL]
     assert (lab.folder / "run/checkpoint-4/trainer_state.json").exists()
@@ -235,6 +242,7 @@ def run_twice_in_one_folder(setup, base, older_is_ours):
 
 
 @pytest.mark.parametrize("older_is_ours", [True, False])
+@pytest.mark.stacks("4.39")
 def test_the_newer_run_is_taken(lab, older_is_ours):
     log = lab.run(run_twice_in_one_folder, SINGLE, older_is_ours=older_is_ours).logs[0]
     assert "resuming from run/checkpoint-4, step 4. Without hfsavefix, run/checkpoint-10 would be taken" in log
@@ -256,6 +264,7 @@ def move_a_run_with_a_best_checkpoint(setup, base):
     train(setup, base, True, output_dir="gone", **settings)
 
 
+@pytest.mark.stacks("4.39")
 def test_the_best_checkpoint_is_found_by_its_name(lab):
     (warning,) = warnings_in(lab.run(move_a_run_with_a_best_checkpoint, SINGLE).logs[0])[-1:]
     assert "checkpoint-2, is gone" in warning
@@ -268,6 +277,7 @@ def log_a_resume(setup, base):
 
 
 @pytest.mark.parametrize("setup", named({"fsdp1": Setup("fsdp1"), "zero2": Setup("zero2")}))
+@pytest.mark.stacks("4.39")
 def test_the_record_and_the_line_of_a_resume(lab, setup):
     run = lab.run(log_a_resume, setup)
     assert "\n".join(run.logs).count("resuming from run/checkpoint-2, step 2") == 1

@@ -44,6 +44,7 @@ def train_with_trl(setup, base):
 
 @needs("trl")
 @pytest.mark.parametrize("setup", [*SHARDED, *named({"zero3-lora": Setup("zero3", tuning="lora-head")})])
+@pytest.mark.stacks("4.39")
 def test_trl_sft_trainer(lab, setup):
     assert lab.run(train_with_trl, setup).results[0]
     lab.assert_loads_as_live(setup)
@@ -120,6 +121,7 @@ def save_quantized(setup, base, with_adapter):
     [(SINGLE, False), (Setup("ddp"), True), (Setup("zero2"), True)],
     ids=["whole", "ddp", "zero2"],
 )
+@pytest.mark.long(cases=["ddp"])
 def test_four_bit_models_are_saved_as_stock_saves_them(lab, setup, with_adapter):
     lab.run(save_quantized, setup, with_adapter=with_adapter)
     torch.testing.assert_close(tensors(lab.folder / "saved"), tensors(lab.folder / "stock"), atol=0, rtol=0)

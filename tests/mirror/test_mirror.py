@@ -41,6 +41,7 @@ def assert_ends_right(lab, setup, store, **settings):
     assert hfsavefix.check(lab.folder / "downloaded", deep=True).ok
 
 
+@pytest.mark.stacks("4.39", cases=["folder"])
 def test_the_same_script_goes_on_with_an_empty_disk_and_other_ranks(lab, store):
     settings = {**store.options, "save_total_limit": 2}
     assert lab.start(script, Setup("zero3"), events=[[3, "term", 1]], **settings).codes == [143] * 2
@@ -93,6 +94,7 @@ def test_a_disk_that_is_ahead_of_the_mirror_and_one_that_is_behind(lab, store):
 
 @pytest.mark.slow
 @IN_A_FOLDER
+@pytest.mark.stacks("4.39")
 def test_a_slow_store_skips_to_the_newest_and_still_gets_the_best(lab, store):
     settings = {**store.options, **BEST, "save_total_limit": 1}
     assert lab.start(script, SINGLE, events=[[6, "term", 0]], delay=0.4, **settings).codes == [143]

@@ -19,6 +19,7 @@ from support.model_folders import adapted, cut, edit, llama, logits, redate, rew
 
 import hfsavefix
 
+pytestmark = pytest.mark.stacks("4.57")
 EXAMPLES = int(os.environ.get("HFSAVEFIX_EXAMPLES", 15))
 KINDS = ["single", "sharded", "bin", "both", "variant", "ours", "adapter", "named adapter"]
 KINDS += ["named weights"] if TRANSFORMERS >= (4, 57) else []

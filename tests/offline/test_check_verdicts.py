@@ -13,7 +13,7 @@ from support.model_folders import adapted, codes, edit, llama, lora, rewrite, tr
 import hfsavefix
 from hfsavefix.selftest import models
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.stacks("4.57")]
 
 LOADER = """
 import json, pathlib, sys

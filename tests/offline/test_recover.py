@@ -70,6 +70,7 @@ def train_on_stock(setup, base):
 
 
 @pytest.mark.parametrize("setup", CASES)
+@pytest.mark.stacks("4.39")
 def test_a_run_folder_gives_the_live_models_values(lab, setup):
     if "resized" in setup.tuning and TRANSFORMERS < (4, 45):
         pytest.skip("with PEFT 0.10, no file of stock's checkpoint has the new rows")
@@ -106,6 +107,7 @@ def write_rank_files(setup, base):
     ],
     ids=["flattened", "buffers"],
 )
+@pytest.mark.stacks("xla-4.39", "xla-5.27")
 def test_xla_rank_files(lab, setup):
     lab.run(write_rank_files, setup)
     hfsavefix.recover(lab.folder / "run", lab.folder / "saved", base=lab.base(setup))

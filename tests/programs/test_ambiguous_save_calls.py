@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from backends.test_parallel import distributed
-from frontends.test_push import hub  # noqa: F401
+from saving.test_push import hub  # noqa: F401
 from support import (
     CHECKPOINTS,
     FULL,
@@ -35,7 +35,7 @@ from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import aside
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
 DDP, FSDP1, FSDP2, ZERO3 = Setup("ddp"), Setup("fsdp1"), Setup("fsdp2"), Setup("zero3")
 TENSOR_PARALLEL = distributed(tp_size=2)
 

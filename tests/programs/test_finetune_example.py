@@ -34,6 +34,7 @@ def run_the_example(setup, base):
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2" if TRANSFORMERS >= (5,) else "fsdp1", "zero3"])
+@pytest.mark.long(cases=["ddp", "zero3"])
 def test_the_example_saves_the_model_it_trained(launcher, tmp_path, backend):
     import huggingface_hub
 

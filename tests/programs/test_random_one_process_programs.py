@@ -71,6 +71,7 @@ def lab(warm_launcher, workspace, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds("HFSAVEFIX_PROGRAMS", FIXED_SEEDS))
+@pytest.mark.stacks("4.39")
 def test_a_drawn_life(lab, seed):
     life = draw(seed)
     print(f"seed {seed}: {life}")

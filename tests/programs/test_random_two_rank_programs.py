@@ -43,6 +43,7 @@ FIXED_SEEDS = sorted([*RIGHT_ON_STOCK, *WRONG_ON_STOCK])
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds("HFSAVEFIX_PROGRAMS", FIXED_SEEDS))
+@pytest.mark.stacks("4.39")
 def test_a_drawn_program(launcher, workspace, tmp_path, request, seed):
     lab, program = Lab(launcher, workspace, tmp_path), draw(seed)
     print(f"seed {seed}: {program}")

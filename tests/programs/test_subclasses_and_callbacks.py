@@ -88,6 +88,20 @@ def train_with_a_logging_callback(setup, base, from_all_ranks, late=0):
         {"fsdp1-full": Setup("fsdp1", fsdp=FULL), "fsdp2": Setup("fsdp2"), "zero3": Setup("zero3")},
     ),
 )
+@pytest.mark.long(cases=["fsdp1-full-diffs"])  # it sits out its timeout
+@pytest.mark.fails_with_diffs(
+    "only the shim warns that the second Trainer saved nothing",
+    match="not enough values to unpack",
+    cases=["fsdp1-diffs", "fsdp2-diffs"],
+)
+@pytest.mark.fails_with_diffs(
+    "rank 0 gathers alone and hangs, as on stock", match="exit codes", cases=["fsdp1-full-diffs"]
+)
+@pytest.mark.fails_with_diffs(
+    "the second Trainer has no DeepSpeed engine, as on stock",
+    match="no attribute 'save_checkpoint'",
+    cases=["zero3-diffs"],
+)
 def test_the_wandb_pattern(lab, setup):
     run = lab.run(train_with_a_logging_callback, setup, from_all_ranks=False)
     lab.assert_right(setup)
@@ -100,11 +114,17 @@ def test_the_wandb_pattern(lab, setup):
 
 
 @pytest.mark.parametrize("setup", named({"fsdp1": Setup("fsdp1", fsdp=FULL)}, {"one-rank": Setup("zero3", ranks=1)}))
+@pytest.mark.fails_with_diffs(
+    "the second Trainer has no DeepSpeed engine, as on stock",
+    match="no attribute 'save_checkpoint'",
+    cases=["one-rank-diffs"],
+)
 def test_a_second_trainer_on_all_ranks_saves_the_model(lab, setup):
     lab.run(train_with_a_logging_callback, setup, from_all_ranks=True)
     lab.assert_right(setup, "artifact")
 
 
+@pytest.mark.fails_with_diffs("the second Trainer saves nothing, as on stock", match="no folder")
 def test_a_second_trainer_waits_for_a_late_rank(lab):
     lab.run(train_with_a_logging_callback, Setup("fsdp2"), from_all_ranks=True, late=4)
     lab.assert_right(Setup("fsdp2"), "artifact")
@@ -131,6 +151,13 @@ def save_through_an_override(setup, base):
 
 
 @pytest.mark.parametrize("setup", EVERY_BACKEND)
+@pytest.mark.stacks("4.39", cases=["single-diffs", "ddp-diffs", "fsdp1-diffs", "zero3-diffs", "fsdp2-diffs"])
+@pytest.mark.fails_with_diffs(
+    "an overridden `_save` is not called, as on stock", match="assert 0 == 1", cases=["fsdp1-diffs", "fsdp2-diffs"]
+)
+@pytest.mark.fails_with_diffs(
+    "only DeepSpeed's checkpoint is left, as on stock", match="no weights", cases=["zero3-diffs"]
+)
 def test_an_overridden_writer_that_ignores_the_state_dict(lab, setup):
     assert lab.run(save_through_an_override, setup).results[0] == 1
     lab.assert_right(setup)
@@ -146,6 +173,7 @@ def save_as_bin(setup, base):
 
 @pytest.mark.skipif(TRANSFORMERS >= (5,), reason="v5 writes safetensors only")
 @pytest.mark.parametrize("setup", SHARDED)
+@pytest.mark.stacks("4.39", cases=["fsdp1-diffs", "zero3-diffs", "fsdp2-diffs"])
 def test_bin_output(lab, setup):
     lab.run(save_as_bin, setup)
     assert (lab.folder / "saved/pytorch_model.bin").exists()
@@ -169,6 +197,12 @@ def save_a_plain_module(setup, base):
 
 
 @pytest.mark.parametrize("setup", EVERY_BACKEND)
+@pytest.mark.fails_with_diffs(
+    "safetensors refuses tied tensors, as on stock", match="share memory", cases=["single-diffs", "ddp-diffs"]
+)
+@pytest.mark.fails_with_diffs(
+    "only DeepSpeed's checkpoint is left, as on stock", match="no tensors in", cases=["zero3-diffs"]
+)
 def test_a_plain_module_with_ties_and_an_empty_buffer(lab, setup):
     setup = dataclasses.replace(setup, model="tied")
     lab.run(save_a_plain_module, setup)
@@ -190,6 +224,8 @@ def save_an_adapter_and_count_bytes(setup, base):
 
 
 @pytest.mark.parametrize("setup", SHARDED)
+@pytest.mark.stacks("4.39")
+@pytest.mark.fails_with_diffs("it counts the shim's own transfers", match="assert 0 < 0")
 def test_an_adapter_is_saved_without_gathering_its_base_and_keeps_the_model_card(lab, setup):
     moved = lab.run(save_an_adapter_and_count_bytes, dataclasses.replace(setup, tuning="lora")).results[0]
     assert 0 < moved <= sum(tensor.nbytes for tensor in tensors(lab.folder / "saved").values())
@@ -207,6 +243,8 @@ def save_a_prompt(setup, base):
     training.record_logits(trainer, setup)
 
 
+@pytest.mark.stacks("4.39", cases=["shim"])  # with the diffs it would sit out its timeout there
+@pytest.mark.fails_with_diffs("rank 0 runs the sharded encoder alone, as on stock", match="exit codes")
 def test_an_adapter_that_is_computed_when_saved(lab):
     lab.run(save_a_prompt, Setup("zero3"))
     lab.assert_loads_as_live(Setup("zero3"))
@@ -238,6 +276,7 @@ def save_a_model_that_cannot_be_listed(setup, base):
     trainer.save_model("saved")
 
 
+@pytest.mark.fails_with_diffs("only the shim writes the manifest", match="hfsavefix.json")
 def test_a_model_that_only_upstream_can_save(lab):
     lab.run(save_a_model_that_cannot_be_listed, SINGLE)
     assert_same_tensors(lab.folder / "saved", lab.base(SINGLE))
@@ -254,6 +293,7 @@ def evaluate_around_a_lonely_save(setup, base):
     hfsavefix.save(trainer, "saved")
 
 
+@pytest.mark.fails_with_diffs("only the shim refuses a save from one rank", match="exit codes")
 def test_fsdp2_stays_in_step_after_one_rank_has_looked_at_it(lab):
     lab.run(evaluate_around_a_lonely_save, Setup("fsdp2", model="tied"))
     assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in tensors(lab.folder / "saved").values())

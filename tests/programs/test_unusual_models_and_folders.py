@@ -56,7 +56,10 @@ def compare_combinations(setup, base, examples):
     return counts
 
 
-@pytest.mark.parametrize("examples", [60, int(os.environ.get("HFSAVEFIX_EXAMPLES", 250))])
+@pytest.mark.parametrize(
+    "examples", [60, pytest.param(int(os.environ.get("HFSAVEFIX_EXAMPLES", 250)), marks=pytest.mark.long)]
+)
+@pytest.mark.stacks("4.39", cases=["60"])
 def test_random_combinations(lab, examples):
     counts = lab.run(compare_combinations, SINGLE, examples=examples, timeout=300 + examples).results[0]
     assert counts["compared"] > examples / 2, counts

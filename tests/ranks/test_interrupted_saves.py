@@ -214,6 +214,7 @@ def save_after_ctrl_c(setup, base, victims, calls):
         pytest.param(FSDP2, [1], 4, id="fsdp2-other"),
     ],
 )
+@pytest.mark.stacks("4.39", cases=["fsdp1-all"])
 def test_the_save_after_ctrl_c_works(lab, setup, victims, calls):
     run = lab.run(save_after_ctrl_c, setup, victims=victims, calls=calls)
     # Of two victims, the first may end the save before the second's moment comes.

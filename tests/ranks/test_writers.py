@@ -36,6 +36,7 @@ def save_with(setup, base, cases):
 
 
 @pytest.mark.parametrize("backend", ["fsdp1", slow("fsdp2"), slow("zero3")])
+@pytest.mark.stacks("4.39", cases=["fsdp1"])
 def test_each_file_is_written_once_and_the_writers_share_the_bytes(lab, backend):
     setup = Setup(backend, ranks=4, ranks_per_node=2, model="mixtral")
     cases = {
@@ -121,6 +122,7 @@ def test_writers_must_be_a_count(writers):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_no_call_of_the_store_allocates_without_the_gil(workspace, tmp_path):
     """Python's debug allocator aborts on that. Otherwise it corrupts the heap now and then, while threads write."""
     with contextlib.closing(Launcher(env={"PYTHONMALLOC": "debug"})) as launcher:

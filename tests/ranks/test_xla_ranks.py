@@ -15,6 +15,7 @@ from hfsavefix.ranks import session
 from hfsavefix.selftest import training
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.stacks("xla-5.27")
 FSDP = Setup("xla-fsdp")
 
 
@@ -58,6 +59,7 @@ def assert_rank_1_was_named(lab, run):
     lab.assert_loads_as_live(FSDP)
 
 
+@pytest.mark.stacks("xla-4.39")
 def test_a_missing_rank_is_named_and_the_next_save_works(lab):
     assert_rank_1_was_named(lab, lab.run(save_without_rank_1, FSDP))
 

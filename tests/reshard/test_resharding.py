@@ -35,6 +35,16 @@ def pairs():
 
 
 @pytest.mark.parametrize(("first", "second", "by_stock"), pairs())
+@pytest.mark.stacks(
+    "4.57",
+    cases=[
+        "fsdp2x4-to-fsdp1-fullx2-lora-stock",
+        "fsdp1x2-to-fsdp2x2-full",
+        "fsdp2x3-to-fsdp1x2-full-stock",
+        "fsdp2-fullx2-to-zero1x3-full-stock",
+        "fsdp2x2-to-zero1x1-lora-stock",
+    ],
+)
 def test_every_pair_of_backends(lab, first, second, by_stock):
     steps, _ = moves.moved(lab, first, second, by_stock=by_stock)
     moves.assert_as_unbroken(lab, steps, moves.plain(first))
@@ -55,6 +65,7 @@ def on(setup, ranks, **changes):
     return dataclasses.replace(setup, ranks=ranks, **changes)
 
 
+@pytest.mark.stacks("4.39")
 def test_stock_loses_the_optimizer_and_the_schedule_of_zero_in_one_process(lab):
     lab.run(moves.leg, ZERO2, until=3, fixed=False)
     before = snapshot(lab.folder / "run")
@@ -82,6 +93,7 @@ def test_the_backends_own_loader_is_used_where_it_can_be(lab, setups):
     assert "converted" not in run.logs[0]
 
 
+@pytest.mark.stacks("4.39")
 def test_a_run_that_is_moved_twice(lab):
     steps, _ = moves.moved(lab, on(ZERO3, 3), Setup("fsdp1"), SINGLE, stops=(2, 4))
     moves.assert_as_unbroken(lab, steps, moves.plain(ZERO3))
@@ -110,12 +122,14 @@ MODELS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setups", MODELS.values(), ids=MODELS)
+@pytest.mark.stacks("4.39", cases=["round robin"])
 def test_models_and_settings(lab, setups):
     steps, _ = moves.moved(lab, *setups)
     moves.assert_as_unbroken(lab, steps, moves.plain(setups[0]))
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_flat_parameters_of_fsdp1(lab):
     """They are one group, so weight decay cannot tell the norms from the rest."""
     flat, no_decay = Setup("fsdp1", ranks=3, fsdp={"use_orig_params": "false"}), {"weight_decay": 0.0}
@@ -170,6 +184,7 @@ def test_bf16_keeps_every_bit_of_the_master_copy_and_the_moments(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_bf16_goes_on_within_its_own_rounding(lab):
     """The yardstick: two unbroken runs, which differ only in how their ranks round and sum the gradients."""
     first, second = (on(setup, ranks, args={"bf16": True}) for setup, ranks in ((ZERO2, 2), (ZERO3, 3)))
@@ -238,6 +253,7 @@ BEST.update({"load_best_model_at_end": True, "metric_for_best_model": "loss", "g
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setups", [(ZERO2, Setup("fsdp1")), (Setup("fsdp1"), ZERO3), (ZERO3, SINGLE)], ids=backends)
+@pytest.mark.stacks("4.39")
 def test_the_best_checkpoint_may_be_from_before_the_move(lab, setups):
     """The highest loss, the first step's, counts as best."""
     moves.moved(lab, *setups, **BEST)

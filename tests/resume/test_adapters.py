@@ -11,7 +11,7 @@ import hfsavefix
 from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "metric_for_best_model": "score"}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "encoder_hidden_size": 5}
 

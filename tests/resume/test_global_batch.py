@@ -14,6 +14,7 @@ import hfsavefix
 from hfsavefix.selftest import resuming, scripts
 from hfsavefix.selftest.setups import Setup, version
 
+pytestmark = pytest.mark.stacks("4.39")
 DDP = Setup("ddp")
 
 
@@ -66,6 +67,7 @@ def test_a_checkpoint_that_does_not_show_its_batch_gets_a_warning(lab):
     assert ["Unless that was 12" in line for line in warnings_in(run.logs[0])] == [True]
 
 
+@pytest.mark.stacks("4.57")
 def test_the_users_batch_holds_and_is_passed_on(lab):
     lab.run(moves.leg, DDP, until=2)
     stock = moves.steps_of(lab.run(moves.leg, SINGLE, resume=True, fixed=False))
@@ -119,6 +121,7 @@ def set_the_batch_in_other_ways(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.57")
 def test_the_users_batch_may_come_from_a_trial_a_loader_or_the_checkpoint(lab):
     assert "a global batch of 6, and this run's is 4" in lab.run(set_the_batch_in_other_ways, SINGLE).results[0]
 

@@ -12,7 +12,7 @@ import hfsavefix
 from hfsavefix.selftest import models, resuming, training
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
 
 
 def with_a_tower(setup, base):

@@ -75,6 +75,8 @@ USUAL = ("fsdp1:lora", "fsdp1-local:all", "fsdp2:all", "fsdp2-full:lora", "zero3
 
 
 @pytest.mark.parametrize("name", MATRIX if os.environ.get("HFSAVEFIX_EVERY_RESUME") else USUAL)
+@pytest.mark.stacks("4.39", cases=["fsdp1:lora", "fsdp1-local:all"])
+@pytest.mark.stacks("4.57", cases=["fsdp2:all", "fsdp2-full:lora"])
 def test_a_resume_is_exact_and_the_best_step_is_loaded(lab, name):
     setup = MATRIX[name]
     if name == "fsdp1-local:all" and version("torch") < (2, 6):
@@ -87,6 +89,7 @@ def test_a_resume_is_exact_and_the_best_step_is_loaded(lab, name):
 
 
 @pytest.mark.skipif(not (4, 53) <= TRANSFORMERS < (5,), reason="the fault is accelerate 1.12's")
+@pytest.mark.stacks("4.57")
 def test_stock_mixes_two_steps_of_an_adapter_under_fsdp2(lab):
     stock = lab.run(train, Setup("fsdp2", fsdp=FULL, tuning="lora"), fixed=False).results[0]
     assert stock["end"] not in (stock["best"], stock["last"])

@@ -23,12 +23,14 @@ def save_by_hand(setup, base, options, where="run"):
     training.record_logits(trainer, setup)
 
 
+@pytest.mark.stacks("4.39")
 def test_stock_writes_placeholders(lab):
     lab.run(save_by_hand, ZERO3, options=None)
     assert {tensor.numel() for tensor in tensors(lab.folder / "run").values()} == {0}
 
 
 @pytest.mark.parametrize("setup", [ZERO3, Setup("zero3", tuning="lora")], ids=["full", "lora"])
+@pytest.mark.stacks("4.39")
 def test_placeholders_are_refused_and_the_folder_is_left_alone(lab, setup):
     shutil.copytree(lab.base(setup), lab.folder / "run")
     before = snapshot(lab.folder / "run")
@@ -39,6 +41,7 @@ def test_placeholders_are_refused_and_the_folder_is_left_alone(lab, setup):
 
 
 @pytest.mark.parametrize("where", ["run", "elsewhere"])
+@pytest.mark.stacks("4.39")
 def test_save_at_end_rescues_the_unedited_script(lab, where):
     lab.run(save_by_hand, ZERO3, options={"save_at_end": True}, where=where)
     lab.assert_right(ZERO3, where)
@@ -46,6 +49,7 @@ def test_save_at_end_rescues_the_unedited_script(lab, where):
 
 @pytest.mark.slow
 @pytest.mark.skipif((4, 40) <= TRANSFORMERS < (5,), reason="compiles for minutes, and 5.27 has the same DeepSpeed")
+@pytest.mark.long
 def test_the_reporters_config(lab):
     """bf16, both offloads and DeepSpeed's own AdamW, which is compiled at its first use."""
     offload = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
@@ -67,6 +71,7 @@ def save_other_state_dicts(setup, base):
     return empty, refusal(lambda: trainer.save_model("saved"))
 
 
+@pytest.mark.stacks("4.39")
 def test_the_config_agrees_with_a_bf16_state_dict_and_empty_tensors_are_refused(lab):
     empty, placeholder = lab.run(save_other_state_dicts, SINGLE).results[0]
     assert "no tensors" in empty and "lm_head.weight" in placeholder
@@ -82,6 +87,7 @@ def save_shards_by_hand(setup, base):
         return refusal(lambda: trainer._save("saved", state_dict=trainer.model.state_dict()))
 
 
+@pytest.mark.stacks("4.39")
 def test_one_ranks_fsdp2_shards_are_refused(lab):
     assert "one rank's shards" in lab.run(save_shards_by_hand, Setup("fsdp2")).results[0]
     assert not (lab.folder / "saved").exists()

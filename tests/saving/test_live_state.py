@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from frontends.test_push import Hub, hub  # noqa: F401
+from saving.test_push import Hub, hub  # noqa: F401
 from support import CHECKPOINTS, SINGLE, Lab, assert_same_tensors, named, tensors, trained
 
 import hfsavefix

@@ -60,6 +60,7 @@ def save_every_way(setup, base):
 
 
 @pytest.mark.parametrize("setup", EVERY_CUT)
+@pytest.mark.stacks("xla-4.39", "xla-5.27", cases=["xla"])
 def test_on_every_rank_it_saves_the_whole_model(lab, setup):
     assert all(lab.run(save_every_way, setup).results)
     lab.assert_loads_as_live(setup)
@@ -188,6 +189,7 @@ def merge_and_unload(setup, base):
 
 
 @pytest.mark.parametrize("setup", named({"zero3": Setup("zero3")}, {"fsdp1": Setup("fsdp1"), "fsdp2": Setup("fsdp2")}))
+@pytest.mark.stacks("4.39")
 def test_merge_and_unload_merges_rightly_or_raises(lab, setup):
     setup = dataclasses.replace(setup, tuning="lora")
     lab.run(merge_and_unload, setup)

@@ -35,6 +35,7 @@ def stand_ins_of_a_save(setup, base):
     [SINGLE, Setup("single", ranks=1, tuning="lora"), slow(Setup("single", ranks=1, model="mixtral"))],
     ids=["full", "lora", "renamed"],
 )
+@pytest.mark.stacks("4.39")
 def test_no_twin_probe_or_plan_runs_unless_an_option_needs_it(lab, setup):
     assert lab.run(stand_ins_of_a_save, setup).results[0] == [False, True]
     ours, stocks = snapshot(lab.folder / "saved"), snapshot(lab.folder / "stock")
@@ -56,6 +57,7 @@ def save_and_add_labels(setup, base):
 
 
 @pytest.mark.parametrize("setup", EVERY_BACKEND)
+@pytest.mark.stacks("4.39", cases=["single", "ddp", "fsdp1"])
 def test_a_config_that_is_saved_again_describes_the_saved_model(lab, setup):
     dtype = lab.run(save_and_add_labels, setup).results[0]
     config = read_json(lab.folder / "saved/config.json")
@@ -74,6 +76,7 @@ def keep_the_best_weights(setup, base):
     return before.items() <= snapshot("run").items()
 
 
+@pytest.mark.stacks("4.39")
 def test_the_scripts_own_weights_stay(lab):
     assert lab.run(keep_the_best_weights, SINGLE).results == [True]
     lab.assert_loads_as_live(SINGLE, "run")
@@ -104,6 +107,7 @@ def train_qlora(setup, base, bits, side):
     ],
     ids=["qwen3-moe", "neox", "neox-8", "neox-fsdp1"],
 )
+@pytest.mark.stacks("4.39")
 def test_lora_on_a_quantized_model_that_is_renamed_on_saving(lab, setup, bits):
     pytest.importorskip("bitsandbytes")
     for side in ("stock", "shim"):
@@ -132,6 +136,7 @@ def save_an_offloaded_model_over_its_source(setup, base):
 
 
 @pytest.mark.skipif(transformers.__version__ < "4.57", reason="older releases cannot save an offloaded model")
+@pytest.mark.stacks("4.39")
 def test_an_offloaded_model_keeps_the_files_that_it_reads(lab):
     messages = lab.run(save_an_offloaded_model_over_its_source, SINGLE).results[0]
     assert all("reads its offloaded layers from" in message for message in messages)

@@ -160,18 +160,21 @@ def save_with_a_bug(setup, base, strict=False):
     return training.record_logits(trainer, setup)
 
 
+@pytest.mark.stacks("4.39")
 def test_a_lasting_bug_warns_once_and_upstream_saves(lab):
     run = lab.run(save_with_a_bug, SINGLE, expects_bugs=True)
     assert run.logs[0].count(BUG) == 1 and "Traceback" in run.logs[0]
     lab.assert_right(SINGLE)
 
 
+@pytest.mark.stacks("4.39")
 def test_strict_raises(lab):
     assert "Planted" in lab.run(save_with_a_bug, SINGLE, strict=True).results[0]
     assert not (lab.folder / "saved").exists()
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_several_ranks_all_raise(lab):
     assert all("Planted" in message for message in lab.run(save_with_a_bug, Setup("fsdp1")).results)
 
@@ -187,6 +190,7 @@ def save_with_a_bug_in_an_optional_step(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_an_optional_step_fails_softly_on_several_ranks(lab):
     setup = Setup("fsdp1", tuning="lora")
     assert lab.run(save_with_a_bug_in_an_optional_step, setup, expects_bugs=True).logs[0].count(BUG) == 1
@@ -209,6 +213,7 @@ def raise_in_the_users_code(setup, base):
     return calls
 
 
+@pytest.mark.stacks("4.39")
 def test_the_users_errors_go_through_and_their_code_runs_once(lab):
     assert lab.run(raise_in_the_users_code, SINGLE).results[0] == ["run/checkpoint-1", "saved"]
 
@@ -228,6 +233,7 @@ def stop_by_a_signal(setup, base):
             trainer.save_model("saved")
 
 
+@pytest.mark.stacks("4.39")
 def test_what_a_signal_handler_raises_is_not_taken_for_a_bug(lab):
     lab.run(stop_by_a_signal, SINGLE)
     assert not (lab.folder / "saved").exists()

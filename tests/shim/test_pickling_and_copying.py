@@ -16,6 +16,8 @@ from support import CHECKPOINTS, SINGLE, TRANSFORMERS, trained
 import hfsavefix
 from hfsavefix.selftest import training
 
+pytestmark = pytest.mark.stacks("4.39")
+
 
 def copy_the_wrapped(setup, base):
     hfsavefix.apply()

@@ -77,6 +77,7 @@ def test_a_method_is_found_in_its_own_class():
     assert fingerprints.fingerprint(source + "\nclass Third:\n    pass\n", "Third.save") == fingerprints.ABSENT
 
 
+@pytest.mark.stacks("4.39", "4.57")
 def test_the_installed_stack_is_known():
     assert [function for fix in FIXES.keys() - {"neuron-save"} for function in pins.verdict(fix)[1]] == []
 

@@ -44,6 +44,7 @@ def train(setup, base, resume=None, fixed=True):
 
 
 @pytest.mark.parametrize("setup", WRAPPED)
+@pytest.mark.stacks("4.39", cases=["prepare", "lora", "ddp", "fsdp1-torch-compile", "fsdp1-sharded-torch-compile"])
 def test_final_save_checkpoint_and_resume(lab, setup):
     model, wrapped = lab.run(train, setup).results[0]
     lab.assert_right(setup)
@@ -73,6 +74,7 @@ def test_load_best(lab, setup):
         {"experts": dataclasses.replace(PREPARED, model="mixtral"), "_orig_mod": Setup("ddp", wrap=("compile",))},
     ),
 )
+@pytest.mark.stacks("4.39")
 def test_resume_from_a_checkpoint_that_stock_wrote_with_prefixes(lab, setup):
     lab.run(train, setup, fixed=False)
     assert all(name.startswith(("module.", "_orig_mod.")) for name in tensors(lab.folder / "run/checkpoint-1"))
@@ -80,6 +82,7 @@ def test_resume_from_a_checkpoint_that_stock_wrote_with_prefixes(lab, setup):
     lab.assert_right(setup)
 
 
+@pytest.mark.stacks("4.39")
 def test_resume_from_an_adapter_with_prefixes(lab):
     lab.run(train, LORA)
     checkpoint = lab.folder / "run/checkpoint-1"

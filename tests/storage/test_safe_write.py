@@ -75,6 +75,7 @@ def kill_while_saving(setup, base, kills):
 
 
 @pytest.mark.parametrize("kills", [10, 100])
+@pytest.mark.long(cases=["100"])
 def test_real_sigkills(lab, kills):
     seen = lab.run(kill_while_saving, SINGLE, kills=kills).results[0]
     assert all(len(values) == 1 for values in seen)

@@ -102,13 +102,9 @@ class Lab:
 class LabWithoutShim(Lab):
     """On its ranks, `hfsavefix.apply()` does nothing."""
 
-    returned = 0  # the number of scripts that every rank came back from
-
     def start(self, script, setup, /, timeout=40, **arguments):
         name = f"{script.__module__}:{script.__name__}"
-        run = super().start(without_the_shim, setup, script=name, timeout=timeout, **arguments)
-        self.returned += set(run.codes) == {0}
-        return run
+        return super().start(without_the_shim, setup, script=name, timeout=timeout, **arguments)
 
 
 def without_the_shim(setup, script, **arguments):

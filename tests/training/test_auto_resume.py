@@ -28,6 +28,7 @@ def steps_in(lab):
 
 
 @pytest.mark.parametrize("setup", named({"ddp": DDP}, {name: Setup(name) for name in ("fsdp1", "fsdp2", "zero3")}))
+@pytest.mark.stacks("4.39", cases=["ddp"])
 def test_a_signal_on_one_rank_ends_all_with_a_checkpoint_and_the_same_script_goes_on(lab, setup):
     settings = {"save_strategy": "no"}
     first = lab.start(script, setup, events=[[3, "term", 1]], **settings)
@@ -44,6 +45,7 @@ def test_a_signal_on_one_rank_ends_all_with_a_checkpoint_and_the_same_script_goe
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("xla-5.27")
 def test_a_signal_under_xla_fsdp(lab):
     """Stock cannot train there, so the unbroken run has hfsavefix too."""
     setup = Setup("xla-fsdp")
@@ -73,6 +75,7 @@ def test_a_run_that_died_in_its_first_checkpoint_starts_afresh_and_a_damaged_one
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["elsewhere", "run"])
+@pytest.mark.stacks("4.39")
 def test_a_named_checkpoint_holds_until_the_run_has_its_own(lab, where):
     lab.run(script, SINGLE, auto_resume=False)
     if where == "elsewhere":
@@ -86,6 +89,7 @@ def test_a_named_checkpoint_holds_until_the_run_has_its_own(lab, where):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.stacks("4.39")
 def test_a_run_that_early_stopping_has_ended_stays_ended(lab, limit):
     settings = {**EARLY, "patience": 2, "save_total_limit": limit}
     assert lab.run(script, SINGLE, **settings).results == [[1, 2, 3]]
@@ -96,6 +100,7 @@ def test_a_run_that_early_stopping_has_ended_stays_ended(lab, limit):
 
 @pytest.mark.slow
 @pytest.mark.skipif(TRANSFORMERS < (4, 41), reason="Trainer does not save the count")
+@pytest.mark.stacks("4.39")
 def test_early_stopping_keeps_its_count_over_a_signal(lab):
     assert lab.start(script, SINGLE, events=[[3, "term", 0]], patience=3, **EARLY).codes == [143]
     assert lab.run(script, SINGLE, patience=3, **EARLY).results == [[4]]
@@ -125,6 +130,7 @@ def test_a_signal_in_an_epochs_last_step_waits_for_its_evaluation(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_a_signal_that_also_reaches_the_loaders_workers(lab):
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     stopped = lab.start(script, SINGLE, events=[[2, "term_the_group", 0]], **workers)
@@ -202,6 +208,7 @@ def test_the_command_line_even_if_the_script_calls_apply_itself(lab):
 
 
 @pytest.mark.parametrize("options", [{"auto_resume": "yes"}, {"mirror": ""}, {"mirror": Path("s3://bucket/run")}])
+@pytest.mark.stacks("4.39")
 def test_wrong_options_are_named_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         hfsavefix.apply(**options)

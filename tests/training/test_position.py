@@ -17,7 +17,7 @@ import hfsavefix
 from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39", "4.57")]
 DDP = Setup("ddp")
 
 

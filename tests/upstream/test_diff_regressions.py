@@ -56,6 +56,7 @@ def save_through_a_writer_that_ignores_the_state_dict(setup, base):
 
 
 @SHARDED
+@pytest.mark.stacks("4.39")
 def test_a_writer_that_ignores_the_state_dict_leaves_what_stock_leaves(diff_lab, setup):
     shutil.copytree(diff_lab.base(setup), diff_lab.folder / "older")
     diff_lab.run(save_through_a_writer_that_ignores_the_state_dict, setup, timeout=60)
@@ -75,6 +76,7 @@ def free_memory_and_save(setup, base):
 
 
 @SHARDED
+@pytest.mark.stacks("4.39")
 def test_a_save_after_free_memory(diff_lab, setup):
     diff_lab.run(free_memory_and_save, setup, timeout=60)
     diff_lab.assert_right(setup)
@@ -88,6 +90,7 @@ def save_as_fastchat_does(setup, base):
             trainer._save("saved", state_dict=state_dict)
 
 
+@pytest.mark.stacks("4.39")
 def test_placeholders_that_rank_0_passes_to_the_writer_are_refused(diff_lab):
     diff_lab.run(save_as_fastchat_does, ZERO3)
     assert not list(diff_lab.folder.glob("saved/*.safetensors"))
@@ -106,6 +109,7 @@ def save_shards_into_the_folder_that_is_read_from(setup, base):
     assert torch.equal(model(**models.batch("llama")).logits, before)
 
 
+@pytest.mark.stacks("4.39")
 def test_an_offloaded_model_keeps_the_file_that_it_reads_from(diff_lab):
     diff_lab.run(save_shards_into_the_folder_that_is_read_from, SINGLE)
 
@@ -119,6 +123,7 @@ def rotate_around_marked_checkpoints(setup, base):
 
 
 @pytest.mark.skipif(TRANSFORMERS < (5,), reason="has no JIT checkpoints")
+@pytest.mark.stacks("4.39")
 def test_rotation_keeps_the_newest_checkpoint_and_the_newest_unmarked_one(diff_lab):
     diff_lab.run(rotate_around_marked_checkpoints, SINGLE)
     assert sorted(os.listdir(diff_lab.folder / "run")) == ["checkpoint-2", "checkpoint-3"]
@@ -133,6 +138,7 @@ def resume_an_older_wrapped_adapter(setup, base):
         training.build(setup, base, model=model)._load_from_checkpoint("older")
 
 
+@pytest.mark.stacks("4.39")
 def test_an_adapter_with_prefixed_keys_is_still_refused(diff_lab):
     diff_lab.run(resume_an_older_wrapped_adapter, SINGLE)
 
@@ -141,6 +147,7 @@ def save_an_added_adapter(setup, base):
     trained(setup, base).save_model("saved")
 
 
+@pytest.mark.stacks("4.39", "xla-4.39", "xla-5.27")
 def test_an_adapter_that_transformers_added_is_saved_on_xla(diff_lab):
     diff_lab.run(save_an_added_adapter, Setup("xla", tuning="lora-added"))
     assert any(tensor.any() for name, tensor in tensors(diff_lab.folder / "saved").items() if "lora_B" in name)
@@ -156,6 +163,7 @@ def load_the_first_step_as_the_best(setup, base):
 
 
 @pytest.mark.parametrize("setup", [Setup("xla-spmd", ranks=1, model="neox"), Setup("xla-fsdp")], ids=["v2", "v1"])
+@pytest.mark.stacks("4.39", "xla-4.39", "xla-5.27")
 def test_xla_fsdp_loads_the_best_model(diff_lab, setup):
     diff_lab.run(load_the_first_step_as_the_best, setup)
     assert_same_tensors(diff_lab.folder / "saved", diff_lab.folder / "run/checkpoint-1")
@@ -169,6 +177,7 @@ def train_and_save(setup, base):
 
 
 @pytest.mark.skipif(version("deepspeed") < (0, 16, 4), reason="needs AutoTP")
+@pytest.mark.stacks("4.39")
 def test_autotp_still_leaves_a_deepspeed_checkpoint(diff_lab):
     setup = Setup("zero1", deepspeed={"tensor_parallel": {"autotp_size": 2}})
     diff_lab.run(save_with_even_sizes, setup)
@@ -192,6 +201,7 @@ def count_gathered_tensors(setup, base):
     return names
 
 
+@pytest.mark.stacks("4.39")
 def test_a_zero3_checkpoint_of_an_adapter_does_not_gather_the_base(diff_lab):
     setup = Setup("zero3", tuning="lora")
     names = diff_lab.run(count_gathered_tensors, setup).results[0]
@@ -207,6 +217,7 @@ def test_a_zero3_checkpoint_of_an_adapter_does_not_gather_the_base(diff_lab):
     ],
     ids=lambda setup: setup.backend,
 )
+@pytest.mark.stacks("4.39")
 def test_a_compiled_model(diff_lab, setup):
     diff_lab.run(save_without_tracing, setup)
     diff_lab.assert_right(setup)
@@ -234,10 +245,12 @@ def load_best(trainer, path):
     trainer._load_best_model()
 
 
+@pytest.mark.stacks("4.39")
 def test_older_checkpoints_with_prefixed_keys_still_load(diff_lab):
     diff_lab.run(load_older_checkpoints, SINGLE)
 
 
+@pytest.mark.stacks("4.39", "xla-4.39", "xla-5.27")
 def test_xla_fsdp_clips_by_the_norm_of_the_whole(diff_lab):
     setup = Setup("xla-fsdp", args={"max_grad_norm": 0.1, "max_steps": 1})
     diff_lab.run(train_and_save, setup)

@@ -9,7 +9,7 @@ from support.diffs import SERIES
 
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
 
 
 def needs(upstream):

@@ -19,17 +19,28 @@ from hfsavefix.selftest import training
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 from hfsavefix.selftest.setups import Setup
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
+
+
+def on_its_stack(value, setup):
+    """Returns a parameter that also runs on the XLA or Neuron stacks, if its setup needs them."""
+    if setup.backend == "neuron":
+        return pytest.param(value, marks=pytest.mark.stacks("neuron"))
+    return pytest.param(value, marks=pytest.mark.stacks("xla-4.39", "xla-5.27") if setup.on_xla else ())
+
+
+SUBMITTED = [on_its_stack(patch, diffs.SETUPS[patches.name_of(patch)][0]) for patch in diffs.SUBMITTED]
 
 
 @pytest.mark.parametrize("series", SERIES)
+@pytest.mark.stacks("neuron")
 def test_each_patch_applies_with_only_those_that_it_needs(series):
     every = patches.patches_of(series)
     for patch in every:
         patches.checkout(series, diffs.tree("chosen", series), list(filter(diffs.with_its_needs(patch), every)))
 
 
-@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=patches.name_of)
+@pytest.mark.parametrize("patch", SUBMITTED, ids=patches.name_of)
 def test_each_text_names_its_patch_and_those_that_it_needs(patch):
     heading = diffs.text_of(patch).read_text().partition("\n---\n")[0]
     assert f"(../../{patch.relative_to(ROOT)})" in heading
@@ -39,7 +50,11 @@ def test_each_text_names_its_patch_and_those_that_it_needs(patch):
 @pytest.mark.parametrize(
     "scenario",
     # With the diffs, save_pretrained only refuses what the shim saves, and a resume elsewhere only warns.
-    [scenario for scenario in SCENARIOS if scenario.fix in FIXES - {"save-pretrained", "resume-anywhere"}],
+    [
+        on_its_stack(scenario, scenario.setup)
+        for scenario in SCENARIOS
+        if scenario.fix in FIXES - {"save-pretrained", "resume-anywhere"}
+    ],
     ids=lambda scenario: f"{scenario.setup.backend}: {scenario.name}",
 )
 def test_shim_and_diff(scenario, launcher, patched, workspace, tmp_path):
@@ -80,6 +95,7 @@ PREPARED = Setup("ddp", wrap=("prepare",), args={"remove_unused_columns": False}
 @pytest.mark.parametrize(
     ("fix", "setup"), [("ddp-unwrap", PREPARED), ("xla-fsdp", Setup("xla-fsdp"))], ids=["ddp", "xla"]
 )
+@pytest.mark.stacks("xla-4.39", "xla-5.27", cases=["xla"])
 def test_patched_checkpoints_resume(fix, setup, request, workspace, tmp_path):
     if fix not in FIXES:
         pytest.skip("no such patch for this stack")
@@ -105,7 +121,7 @@ def test_zero_to_fp32_keeps_frozen_weights(launcher, patched, workspace, tmp_pat
     assert Lab(patched, workspace, tmp_path / "diff").run(convert_with_deepspeed, setup).results[0] == []
 
 
-@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=patches.name_of)
+@pytest.mark.parametrize("patch", SUBMITTED, ids=patches.name_of)
 def test_each_patchs_own_test_fails_on_stock_and_passes_with_the_series(patch, launcher, patched, tmp_path):
     if diffs.SETUPS[patches.name_of(patch)][0].unavailable():
         pytest.skip("another stack's")
@@ -113,7 +129,7 @@ def test_each_patchs_own_test_fails_on_stock_and_passes_with_the_series(patch, l
     assert 1 in diffs.run_its_test(launcher, patch, tmp_path / "before").codes
 
 
-@pytest.mark.parametrize("patch", diffs.SUBMITTED, ids=patches.name_of)
+@pytest.mark.parametrize("patch", SUBMITTED, ids=patches.name_of)
 def test_each_reproduction_prints_what_its_text_says(patch, launcher, patched, tmp_path):
     setup = diffs.SETUPS[patches.name_of(patch)][1]
     if setup.unavailable():

@@ -9,7 +9,7 @@ from support import SINGLE, TRANSFORMERS, refusal, tensors
 import hfsavefix
 from hfsavefix.selftest import models, training
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.stacks("4.39")]
 TOKENS = torch.arange(3, 11)[None]
 
 

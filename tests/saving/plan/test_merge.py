@@ -77,6 +77,7 @@ def pefts_merge(model, folder):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.stacks("4.39", "4.57")
 def test_it_equals_pefts_merge(tmp_path, monkeypatch, case):
     monkeypatch.setattr(planning, "BATCH_BYTES", 700)
     model = adapted(case, tmp_path / "base")

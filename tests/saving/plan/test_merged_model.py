@@ -12,7 +12,7 @@ from support import TRANSFORMERS, read_json, refusal, tensors
 import hfsavefix
 from hfsavefix.selftest import models
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.stacks("4.39", "4.57")]
 TOKENS = torch.arange(3, 11)[None]
 
 

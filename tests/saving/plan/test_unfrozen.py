@@ -54,6 +54,7 @@ def train_unfrozen(setup, base):
         },
     ),
 )
+@pytest.mark.stacks("4.39", cases=["single", "fsdp1"])
 def test_weights_that_were_unfrozen_by_hand_are_in_the_adapter(lab, setup):
     is_sharded = lab.run(train_unfrozen, setup).results[0]
     assert is_sharded == (setup.backend in ("fsdp1", "fsdp2", "zero3"))
@@ -116,6 +117,7 @@ def save_with_a_filtered_state_dict(setup, base):
     training.record_logits(trainer, setup)
 
 
+@pytest.mark.stacks("4.39")
 def test_a_state_dict_that_a_script_has_filtered_already(lab):
     setup = Setup("single", ranks=1, tuning="lora")
     lab.run(save_with_a_filtered_state_dict, setup)
@@ -134,6 +136,7 @@ def save_views_on_rank_0(setup, base):
 
 
 @pytest.mark.slow
+@pytest.mark.stacks("4.39")
 def test_parameters_that_are_views_of_one_buffer(lab):
     setup = Setup("zero2", model="tied")
     lab.run(save_views_on_rank_0, setup)
