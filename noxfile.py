@@ -16,6 +16,9 @@ PYTHON = "3.11"
 TESTED = [name for name in STACKS if name != "newest"]
 BETWEEN_OTHERS = ("xla-4.57", "neuron-0.0.22")  # run only when asked for
 nox.options.sessions = ["lint", *(f"tests({name})" for name in TESTED if name not in BETWEEN_OTHERS), "package"]
+# .ci/run installs the stacks that are tagged "later" while it tests the first.
+FIRST = "5.27"
+TAGGED = [nox.param(name, id=name, tags=[] if name in (FIRST, *BETWEEN_OTHERS) else ["later"]) for name in TESTED]
 
 
 def install(session, stack):
@@ -37,7 +40,7 @@ def lint(session):
 
 
 @nox.session(python=PYTHON)
-@nox.parametrize("stack", TESTED, ids=TESTED)
+@nox.parametrize("stack", TAGGED)
 def tests(session, stack):
     """The tests that the markers `stacks` and `long` give this stack. With `-- tests`, every test."""
     install(session, stack)

@@ -9,7 +9,7 @@ from hfsavefix.selftest.launcher import NO_CLOUD
 os.environ.update(NO_CLOUD)  # transformers imports torch-xla into this process too
 pytest.register_assert_rewrite("support")
 
-from support import BUG, Lab, LabWithoutShim, LauncherWithoutBugs, diffs, markers, stores  # noqa: E402
+from support import BUG, Lab, LabWithoutShim, LauncherWithoutBugs, diffs, markers, python_path, stores  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -56,7 +56,8 @@ def mode_of(item):
 
 @pytest.fixture(scope="session")
 def launcher():
-    with contextlib.closing(LauncherWithoutBugs(preload=["pytest", "peft.tuners.lora.bnb"])) as shared:
+    env, preload = {"PYTHONPATH": python_path()}, ["pytest", "peft.tuners.lora.bnb", "warm_up"]
+    with contextlib.closing(LauncherWithoutBugs(env=env, preload=preload)) as shared:
         yield shared
 
 

@@ -324,6 +324,7 @@ def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2", "zero3"])
+@pytest.mark.long(cases=["fsdp2", "zero3"])  # test_random_histories.py and test_mirror.py kill these at random too
 def test_a_run_that_is_killed_at_random_moments_ends_with_the_right_weights(lab, monkeypatch, backend):
     if Setup(backend).unavailable() or TRANSFORMERS < (4, 45):
         pytest.skip(

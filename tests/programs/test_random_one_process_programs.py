@@ -10,18 +10,18 @@ For a long search, with a count of the verdicts:
 
 import contextlib
 import copy
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from support import TRANSFORMERS, Lab, seeds, snapshot
+from support import TRANSFORMERS, Lab, python_path, seeds, snapshot
 from support.one_process_programs import MODELS, TUNINGS, Life, draw
 from support.one_process_verdicts import LOST_FILE, Bench, judge, wrongs_in_saves, wrongs_in_training
 
 from hfsavefix.selftest.launcher import Launcher
+
+pytestmark = pytest.mark.xdist_group("warm launcher")
 
 # Changing the generator changes what these seeds mean.
 RIGHT_ON_STOCK = {
@@ -54,9 +54,8 @@ FIXED_SEEDS = sorted([*RIGHT_ON_STOCK, *WRONG_ON_STOCK])
 @pytest.fixture(scope="session")
 def warm_launcher():
     """A life takes five processes or more, so they must have nothing left to import."""
-    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     env = {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONPATH": python_path(),
         "TORCH_COMPILE_DISABLE": "1",  # bitsandbytes would compile its kernels in each process
     }
     preload = ["peft.tuners.lora.bnb", "hfsavefix.selftest.harness", "support.one_process_warm_up"]

@@ -39,6 +39,11 @@ def seeds(variable, default):
     return range(*map(int, asked.split(":"))) if asked else default
 
 
+def python_path():
+    """Returns a PYTHONPATH with which a fork server can preload modules of the tests."""
+    return os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+
+
 SHARDED = named({"fsdp1": Setup("fsdp1")}, {"zero3": Setup("zero3"), "fsdp2": Setup("fsdp2")})
 EVERY_BACKEND = [*named({"single": SINGLE}, {"ddp": Setup("ddp")}), *SHARDED]
 IN_BOTH_MODES = pytest.mark.parametrize("lab", ["shim", slow("diffs")], indirect=True)

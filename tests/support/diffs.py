@@ -118,8 +118,8 @@ def with_its_needs(patch):
 def launcher_on(kind, chosen):
     """Ranks that import each base release with the patches that `chosen` accepts."""
     roots = [patches.checkout(s, tree(kind, s), list(filter(chosen, patches.patches_of(s)))) for s in SERIES]
-    path = os.pathsep.join(map(str, [*roots, ROOT]))
-    return contextlib.closing(Launcher(env={"PYTHONPATH": path}, preload=["pytest"]))
+    path = os.pathsep.join(map(str, [*roots, ROOT, ROOT / "tests"]))
+    return contextlib.closing(Launcher(env={"PYTHONPATH": path}, preload=["pytest", "warm_up"]))
 
 
 def run_its_test(launcher, patch, folder):
