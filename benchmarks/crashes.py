@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.offline import resumability
 from hfsavefix.selftest import scenarios
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
@@ -94,8 +94,8 @@ def crash(
                 run = start(folder, kill if counts["kills"] < kills else None)
                 if -signal.SIGALRM not in run.codes:
                     break
-                judgement = catalogue.judge(Path(folder, "run"))
-                counts.update({"kills": 1, "kills that tore a checkpoint": bool(judgement and judgement.passed_over)})
+                judgement = resumability.of(Path(folder, "run"))
+                counts.update({"kills": 1, "kills that tore a checkpoint": bool(judgement and judgement.remarks)})
         if run.codes != [0] * setup.ranks:
             counts["runs that cannot resume"] += 1
             if fixed:

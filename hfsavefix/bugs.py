@@ -1,8 +1,8 @@
 """Keeps a bug of ours from costing a run.
 
-Upstream enters our code in two ways: it calls a wrapper, which runs in `guarded`, or a callback, which runs in
-`survived`. In one process, an exception that we did not mean to raise then gives one warning, and upstream's call goes
-on as on stock. With several ranks only an `optional` step may fail so, since the others wait for the rest.
+Upstream enters our code through a wrapper or a hook, and both run in `guarded`. In one process, an exception that we
+did not mean to raise then gives one warning, and upstream's call goes on as on stock. With several ranks only an
+`optional` step may fail so, since the others wait for the rest.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -28,6 +29,14 @@ class Options(NamedTuple):
     def for_checkpoints(self) -> Options:
         """A checkpoint is for resuming, so it keeps the model's own precision."""
         return Options(timeout=self.timeout, writers=self.writers)
+
+
+class ActiveFixes(NamedTuple):
+    """What `apply()` has switched on, for code that does not patch anything itself."""
+
+    on: Collection[str]  # the ids of the fixes that the installed code needs, or may need
+    chosen: Collection[str]  # the ids of all that were not skipped
+    holds: Callable[[str], bool]  # whether the installed code has one of `shim.fixes.TRAITS`
 
 
 def parse(

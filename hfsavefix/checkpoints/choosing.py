@@ -1,160 +1,148 @@
-"""Which checkpoint a run resumes from. Each node judges the files that it can see, and all take the same one."""
+"""`choose`: the one place that decides which checkpoint is taken, for a resume, `check`, `recover` or the mirror.
+
+It goes by the `Checkpoint`s that it is given and by nothing else. It logs and raises nothing: `explaining` does that.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import os
-from pathlib import Path
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from hfsavefix.checkpoints import catalogue
-from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.checkpoint import UNFINISHED, Checkpoint
 from hfsavefix.checkpoints.record import Run
-from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
-from hfsavefix.formats.checkpoints import Damage, Lack, worst
-from hfsavefix.log import logger
-from hfsavefix.ranks.session import Session
-
-TRAINERS, ACCELERATES = "checkpoint-*", "checkpoint_*"
+from hfsavefix.formats.checkpoints import Damage
 
 
-class NoCheckpointError(SaveError, ValueError, FileNotFoundError):
-    """Scripts catch the errors with which transformers says that there is nothing to resume from."""
+class Purpose(enum.Enum):
+    RESUME = enum.auto()  # `train(resume_from_checkpoint=...)`, `load_state()`, and what `check` says of those
+    LOOK_UP = enum.auto()  # `get_last_checkpoint`, whose caller may want something other than a resume
+    AUTO_RESUME = enum.auto()  # nobody is watching, so only a checkpoint without any problem will do
+    RECOVER = enum.auto()  # only the weights matter
 
 
-@dataclasses.dataclass
-class Chooser:
-    """A run's folder as all ranks see it. Every method is collective, and gives all ranks the same answer."""
-
-    folder: Path
-    pattern: str
-    session: Session
-    lists: bool = True  # this rank does, for its node
-    rank: int | None = None  # whose files it asks for; None for those of all
+@dataclass(frozen=True)
+class Request:
+    purpose: Purpose
+    named: Checkpoint | None = None  # for RESUME: the one whose path the script has passed
+    named_is_highest: bool = False  # so the script may have looked for the last one, as stock does
     has_own_loader: bool = False  # which knows best what files it needs
-    lacking: dict[Path, list[Lack]] = dataclasses.field(default_factory=dict)
-
-    def held(self) -> list[Entry]:
-        found = catalogue.entries(self.folder, self.pattern) if self.lists else []
-        offer = [{**dataclasses.asdict(each), "path": each.path.name} for each in found]
-        merged = self.session.step("listed", offer or None, _merged)
-        return [Entry(**{**e, "path": self.folder / e["path"], "run": e["run"] and Run(**e["run"])}) for e in merged]
-
-    def lacks(self, checkpoint: Path) -> list[Lack]:
-        if checkpoint not in self.lacking:
-            found_here = catalogue.entry(checkpoint)
-            is_recorded, record = found_here.run is not None, records.read(found_here.contents)
-            # A record lists the files of a whole disk. Ranks that had one of their own may now share a node.
-            looks = self.lists or not is_recorded or (record is not None and str(self.rank) in record.disks)
-            mine = catalogue.lacks(checkpoint, self.rank, self.session.size) if looks else []
-            if self.has_own_loader and not is_recorded:  # the names of the files then say nothing
-                mine = [lack for lack in mine if lack.damage != Damage.LOST]
-            found = self.session.step(f"judged {checkpoint.name}", mine or None, _union)
-            self.lacking[checkpoint] = [Lack(what, Damage(damage)) for what, damage in found]
-        return self.lacking[checkpoint]
-
-    def last(self, held: list[Entry], passes_over: Damage) -> Entry | None:
-        """Returns the last checkpoint that has no damage of this kind, or worse."""
-        for each in catalogue.last_first(held)[0]:
-            if all(lack.damage < passes_over for lack in self.lacks(each.path)):
-                return each
-        return None
-
-    def choose(self, asked: Path | None) -> Path | None:
-        """Returns the checkpoint to take for `asked`, which is None for the last. None leaves it to upstream."""
-        held = self.held()
-        # Scripts look for the newest themselves, and on separate disks their answers can differ.
-        wishes = self.session.step("asked", None if asked is None else [(asked.name, asked.is_dir())], _union)
-        if not (any(exists for _, exists in wishes) if wishes else held):
-            return None
-        if not wishes:
-            return self._last_to_resume(held)
-        names = sorted({name for name, _ in wishes}, key=lambda name: checkpoints.step_in_name(Path(name)) or 0)
-        is_numbered = all(checkpoints.step_in_name(Path(name)) is not None for name in names)
-        wanted = self.folder / names[0] if is_numbered or asked is None else asked
-        lacks = self.lacks(wanted) if is_numbered or len(names) == 1 else []
-        if worst(lacks) <= Damage.LOST:
-            return self._announced(wanted, "")
-        if not is_numbered and catalogue.UNFINISHED not in lacks:  # it may be no checkpoint, and upstream says so
-            return None
-        if is_numbered and held and _highest(held).path.name in names:  # what `get_last_checkpoint` gives on stock
-            return self._last_to_resume(held)
-        remedy = self._complete_ones(held) or "start again without resuming"
-        raise NoCheckpointError(f"{wanted} is incomplete: it {catalogue.describe(lacks)}. Instead, {remedy}.")
-
-    def _last_to_resume(self, held: list[Entry]) -> Path:
-        chosen = self.last(held, Damage.UNLOADABLE)
-        if chosen is None:
-            raise NoCheckpointError(self.why_there_is_none(held))
-        lacks = self.lacks(chosen.path)
-        if worst(lacks) == Damage.LOST and not self.has_own_loader:
-            # Not a ValueError: a script that caught this would start again, and rotate away what is left.
-            raise SaveError(
-                f"{chosen.path} is the last checkpoint, and {catalogue.describe(lacks)}. If that was deleted on "
-                f"purpose, pass resume_from_checkpoint={str(chosen.path)!r} to go on without it. Otherwise "
-                f"{self._complete_ones(held) or 'put back what it lacks'}."
-            )
-        return self._announced(chosen.path, self.passed_over(chosen, held))
-
-    def _complete_ones(self, held: list[Entry]) -> str:
-        names = some((each.path.name for each in held if worst(self.lacks(each.path)) == Damage.MINOR), 8)
-        return names and f"pass the path of a complete one in {self.folder}: {names}"
-
-    def why_there_is_none(self, held: list[Entry]) -> str:
-        return (
-            f"{self.folder} has no complete checkpoint of its latest run. {self.passed_over(None, held)}. Name one to "
-            "go on from it all the same, or start again without resuming; `hfsavefix recover` may still get the "
-            "weights out."
-        )
-
-    def passed_over(self, chosen: Entry | None, held: list[Entry]) -> str:
-        """Says what stock would take, and why we do not. Empty if it takes `chosen`. This is not collective."""
-        stocks = _highest(held)
-        if chosen == stocks:
-            return ""
-        reasons = catalogue.reasons(chosen, *catalogue.last_first(held), self.lacking)
-        reasons = {path: why for path, why in reasons.items() if chosen is None or path != chosen.path}
-        return f"Without hfsavefix, {stocks.path} would be taken. Passed over: {_listed(reasons)}"
-
-    def _announced(self, chosen: Path, passed_over: str) -> Path:
-        if self.session.rank == 0:
-            found, lacks = catalogue.entry(chosen), self.lacking.get(chosen)
-            line = f"resuming from {chosen}, step {checkpoints.step_of(found.contents) or found.step}"
-            logger.warning(f"{line}. {passed_over}") if passed_over else logger.info(line)
-            if lacks:
-                logger.warning(f"{chosen} {catalogue.describe(lacks)}, so the run may go on differently")
-            if not found.is_finite:
-                logger.warning(f"{chosen} holds NaN weights. To go on from before that, name an earlier checkpoint")
-        return chosen
+    starts_from: str = ""  # for AUTO_RESUME: the path that the script passes at every start
 
 
-def _highest(held: list[Entry]) -> Entry:
-    return max(held, key=lambda each: each.step)
+class Refusal(enum.Enum):
+    NONE_IS_COMPLETE = enum.auto()
+    LAST_HAS_LOST_FILES = enum.auto()  # were they deleted on purpose, or dropped by a copy?
+    NAMED_IS_INCOMPLETE = enum.auto()
 
 
-def _listed(passed_over: dict[Path, str]) -> str:
-    rest = f"; and {len(passed_over) - 3} more" if len(passed_over) > 3 else ""
-    return "; ".join(f"{path.name}, which {why}" for path, why in list(passed_over.items())[:3]) + rest
+@dataclass(frozen=True)
+class Choice:
+    """With neither a checkpoint nor a refusal, the call goes on as it would without hfsavefix."""
+
+    checkpoint: Checkpoint | None = None  # the one to take or, with a `refusal`, the one that is refused
+    skipped: Mapping[Checkpoint, str] = field(default_factory=dict)  # each reason completes "The checkpoint ..."
+    refusal: Refusal | None = None
+
+    @property
+    def taken(self) -> Checkpoint | None:
+        return None if self.refusal else self.checkpoint
 
 
-def _merged(offers: dict[int, list[dict]]) -> list[dict]:
-    """One entry for each name: the first node's."""
-    return list({each["path"]: each for rank in sorted(offers, reverse=True) for each in offers[rank]}.values())
+def choose(held: Sequence[Checkpoint], request: Request) -> Choice:
+    """Chooses among the checkpoints of one folder."""
+    if request.purpose is Purpose.RESUME:
+        return _to_resume(held, request)
+    if request.purpose is Purpose.LOOK_UP:
+        return _to_look_up(held)
+    if request.purpose is Purpose.AUTO_RESUME:
+        return _to_auto_resume(held, request.starts_from)
+    return _to_recover(held)
 
 
-def _union(offers: dict[int, list]) -> list:
-    return list({str(item): item for offer in offers.values() for item in offer}.values())
+def _to_resume(held: Sequence[Checkpoint], request: Request) -> Choice:
+    if named := request.named:
+        if not named.has(Damage.UNLOADABLE):
+            return Choice(named)
+        if checkpoints.step_in_name(named.path) is None and UNFINISHED not in named.problems:
+            return Choice()  # it may be no checkpoint at all, and upstream says so
+        if not request.named_is_highest:
+            return Choice(named, refusal=Refusal.NAMED_IS_INCOMPLETE)
+    if not held:
+        return Choice()
+    last, skipped = _last_without(Damage.UNLOADABLE, held)
+    if last is None:
+        return Choice(None, skipped, Refusal.NONE_IS_COMPLETE)
+    if last.has(Damage.LOST) and not request.has_own_loader:
+        return Choice(last, skipped, Refusal.LAST_HAS_LOST_FILES)
+    return Choice(last, skipped)
 
 
-def last(run: Path) -> Path | None:
-    """Answers for `get_last_checkpoint`, which one rank may call alone, and not only to resume."""
-    chooser = Chooser(run, TRAINERS, Session())
-    held = chooser.held()
-    # Given None, a script would start again. That is right only if no write has ever ended.
-    finished = (each for each in catalogue.last_first(held)[0] if each.is_finished)
-    chosen = chooser.last(held, Damage.TORN) or next(finished, None)
-    if held and (passed_over := chooser.passed_over(chosen, held)) and os.environ.get("RANK", "0") == "0":
-        outcome = f"the last checkpoint is taken to be {chosen.path}" if chosen else f"{run} has no last checkpoint"
-        logger.warning(f"{outcome}. {passed_over}")
-    return chosen.path if chosen else None
+def _to_look_up(held: Sequence[Checkpoint]) -> Choice:
+    last, skipped = _last_without(Damage.TORN, held)
+    if last is None:  # given None, a script would start again. That is right only if no write has ever ended
+        last = next((each for each in last_first(held)[0] if each.is_finished), None)
+    return Choice(last, {each: why for each, why in skipped.items() if each != last})
+
+
+def _to_auto_resume(held: Sequence[Checkpoint], starts_from: str) -> Choice:
+    last, skipped = _last_without(Damage.MINOR, held)
+    if starts_from and not (last and last.run and last.run.named == starts_from):
+        return Choice()  # no run has gone on from that path here yet
+    if last is None and not all(UNFINISHED in each.problems for each in held):
+        return Choice(None, skipped, Refusal.NONE_IS_COMPLETE)  # a new start would rotate away what is left
+    return Choice(last, skipped)
+
+
+def _to_recover(held: Sequence[Checkpoint]) -> Choice:
+    finished = [each for each in last_first(held)[0] if each.is_finished]
+    usable = [each for each in finished if each.is_finite] or finished
+    last = next(iter(usable), None)
+    return Choice(last, _reasons(last, held, {each: "holds NaN weights" for each in finished if each not in usable}))
+
+
+def _last_without(damage: Damage, held: Sequence[Checkpoint]) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
+    """Returns the last checkpoint that has no problem this bad, and why the others are skipped."""
+    damaged: dict[Checkpoint, str] = {}
+    for each in last_first(held)[0]:
+        if not each.has(damage):
+            return each, _reasons(each, held, damaged)
+        damaged[each] = each.describe_problems()
+    return None, _reasons(None, held, damaged)
+
+
+def _reasons(
+    chosen: Checkpoint | None, held: Sequence[Checkpoint], unusable: Mapping[Checkpoint, str]
+) -> dict[Checkpoint, str]:
+    """Returns why each is skipped, leaving out the earlier checkpoints of the chosen one's own run."""
+    own, others = last_first(held)
+    reasons = {}
+    for each in own:
+        if each in unusable:
+            reasons[each] = unusable[each]
+        elif chosen and each.step > chosen.step:
+            reasons[each] = "is from before the run was last resumed" if each.is_finite else "holds NaN weights"
+    return reasons | dict.fromkeys(others, "is from an earlier run")
+
+
+def last_first(held: Iterable[Checkpoint]) -> tuple[list[Checkpoint], list[Checkpoint]]:
+    """Returns the checkpoints that a resume may take, the last first, and those of runs that another has replaced.
+
+    A later start comes before the checkpoints that it found in the folder. It says nothing of one with a higher step
+    than any that it found, which stock has written since, or which was copied in. There the step decides, as on stock.
+    """
+    held = sorted(held, key=lambda each: each.step, reverse=True)
+    runs = {each.run for each in held if each.run}
+    newest, earlier = list[Checkpoint](), list[Checkpoint]()
+    for each in held:
+        (earlier if any(_was_found_by(run, each) for run in runs) else newest).append(each)
+    ids = {each.run_id for each in newest}
+    earlier.sort(key=lambda each: each.start, reverse=True)
+    fallbacks = [each for each in earlier if each.run_id in ids]
+    return newest + fallbacks, [each for each in earlier if each.run_id not in ids]
+
+
+def _was_found_by(run: Run, checkpoint: Checkpoint) -> bool:
+    highest = run.recorded_up_to if checkpoint.run else run.unrecorded_up_to
+    return checkpoint.start < run.start and checkpoint.step <= highest

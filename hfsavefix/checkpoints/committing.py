@@ -21,7 +21,7 @@ from hfsavefix import bugs
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints import replacing
 from hfsavefix.checkpoints.record import Marker, Record, Run
-from hfsavefix.checkpoints.replacing import Layout
+from hfsavefix.checkpoints.replacing import FileSet
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import checkpoints
 from hfsavefix.ranks import disks
@@ -33,9 +33,11 @@ _RANK_IN_NAME = re.compile(r"(?:rng_state_|_rng_|random_states_|__|rank_?)(\d+)"
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class Write:
+    """One checkpoint that is about to be written."""
+
     folder: Path
-    layout: Layout
+    file_set: FileSet
     leads_its_node: bool  # each node may have its own disk
     run: Callable[[], Run]  # called on rank 0, before anything is written; it caches its answer
     facts: Callable[[], Record]  # called on rank 0 afterwards: all of the record but its run and its files
@@ -44,7 +46,7 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
-    """A rank that fails in it raises its own error, as on stock. The others raise `SaveError`."""
+    """Holds a meeting in which a rank that fails raises its own error, as on stock. The others raise `SaveError`."""
     own_failure = None
     try:
         with session.meeting(call, folder):
@@ -61,29 +63,34 @@ def meeting(session: Session, call: str, folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def protected(checkpoint: Checkpoint, session: Session, may_wait: bool = False) -> Iterator[Callable[[], None]]:
+def protected(write: Write, session: Session, may_mark_late: bool = False) -> Iterator[Callable[[], None]]:
     """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays.
 
-    An override may expect to make the folder itself. With `may_wait`, a new one is therefore marked only when the
+    An override may expect to make the folder itself. With `may_mark_late`, a new one is therefore marked only when the
     yielded function is called, on all ranks. Until then it lacks the state, which shows that it is not finished.
     """
     begun: list[_Begun] = []
 
     def begin(is_new: bool) -> None:
-        with _or_as_on_stock(checkpoint.folder):
-            begun.append(_begin(checkpoint, session, is_new))
+        with _or_as_on_stock(write.folder):
+            begun.append(_begin(write, session, is_new))
 
     def is_new_everywhere(exists: Collection[int]) -> bool:
-        checkpoint.run()  # which looks at what the run's folder holds, so before this one is there
+        write.run()  # which looks at what the run's folder holds, so before this one is there
         return not exists
 
-    waits = may_wait and session.step("new", checkpoint.folder.exists() or None, is_new_everywhere)
+    waits = may_mark_late and session.step("new", write.folder.exists() or None, is_new_everywhere)
     if not waits:
         begin(is_new=False)
-    yield lambda: begin(is_new=True) if waits and not begun else None
+
+    def mark_late() -> None:
+        if waits and not begun:
+            begin(is_new=True)
+
+    yield mark_late
     for each in begun:
-        with _or_as_on_stock(checkpoint.folder):
-            _commit(checkpoint, session, each)
+        with _or_as_on_stock(write.folder):
+            _commit(write, session, each)
 
 
 @contextlib.contextmanager
@@ -93,8 +100,9 @@ def _or_as_on_stock(folder: Path) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            for name in (checkpoints.MARKER, checkpoints.RECORD) if bugs.is_survivable(error) else ():
-                (folder / name).unlink(missing_ok=True)
+            if bugs.is_survivable(error):
+                (folder / checkpoints.MARKER).unlink(missing_ok=True)
+                (folder / checkpoints.RECORD).unlink(missing_ok=True)
             raise
 
 
@@ -106,19 +114,20 @@ class _Begun(NamedTuple):
     before: Versions  # the files that were there, if it has
 
 
-def _begin(checkpoint: Checkpoint, session: Session, is_new: bool) -> _Begun:
-    folder, layout, markers = checkpoint.folder, checkpoint.layout, list[Marker]()
-    is_finite = session.step("finite", checkpoint.has_nan() or None, lambda failed: not failed)
+def _begin(write: Write, session: Session, is_new: bool) -> _Begun:
+    folder, file_set, markers = write.folder, write.file_set, list[Marker]()
+    is_finite = session.step("finite", write.has_nan() or None, lambda failed: not failed)
 
     def begin(run: Run, nonce: str) -> None:
-        markers.extend(filter(None, [replacing.begin(folder, run, layout, nonce, is_finite, is_new)]))
+        if marker := replacing.begin(folder, run, file_set, nonce, is_finite, is_new):
+            markers.append(marker)
 
     def begin_on_rank_0(leaders: Collection[int]) -> tuple[list[int], dict, str]:
-        run, nonce = checkpoint.run(), records.new_id()
+        run, nonce = write.run(), records.new_id()
         begin(run, nonce)
         return sorted(leaders), dataclasses.asdict(run), nonce
 
-    leaders, run, nonce = session.step("begun", checkpoint.leads_its_node or None, begin_on_rank_0)
+    leaders, run, nonce = session.step("begun", write.leads_its_node or None, begin_on_rank_0)
 
     def sees_marker_of(rank: int) -> bool:
         return rank == 0 and nonce in (records.read_marker(folder) or Marker()).nonces
@@ -130,8 +139,8 @@ def _begin(checkpoint: Checkpoint, session: Session, is_new: bool) -> _Begun:
     return _Begun(Run(**run), is_finite, leaders, markers, before)
 
 
-def _commit(checkpoint: Checkpoint, session: Session, begun: _Begun) -> None:
-    folder, layout, (run, is_finite, leaders, markers, before) = checkpoint.folder, checkpoint.layout, begun
+def _commit(write: Write, session: Session, begun: _Begun) -> None:
+    folder, file_set, (run, is_finite, leaders, markers, before) = write.folder, write.file_set, begun
     for marker in markers:
         replacing.note_the_end(folder, marker)
     session.wait("written")
@@ -145,7 +154,7 @@ def _commit(checkpoint: Checkpoint, session: Session, begun: _Begun) -> None:
         files = {name: size for sizes, _ in disks.values() for name, size in sizes.items()}
         spare = sorted({name for _, names in disks.values() for name in names})
         parts = {str(rank): sorted(sizes) for rank, (sizes, _) in disks.items()} if len(disks) > 1 else {}
-        facts = dataclasses.replace(checkpoint.facts(), run=run, finite=is_finite)
+        facts = dataclasses.replace(write.facts(), run=run, finite=is_finite)
         own = disks[0][0] if 0 in disks else {}
         tails = records.tails(
             folder, [*filter(checkpoints.is_written_last, own), *sorted(own, key=own.__getitem__)[-1:]]
@@ -155,18 +164,18 @@ def _commit(checkpoint: Checkpoint, session: Session, begun: _Begun) -> None:
 
     if len(leaders) > 1:
         session.wait("synced")  # a shared disk may show a file's size only then
-    told = session.step("listed", replacing.written(folder, before, layout) if markers else None, describe_on_rank_0)
+    told = session.step("listed", replacing.written(folder, before, file_set) if markers else None, describe_on_rank_0)
     for marker in markers:
         record = dataclasses.replace(made[0] if made else records.from_json(Record, told), nonces=marker.nonces)
         # An override may have written somewhere else.
-        replacing.finish(folder, record if any(map(checkpoints.is_written_last, record.files)) else None, layout)
+        replacing.finish(folder, record if any(map(checkpoints.is_written_last, record.files)) else None, file_set)
     if told:
         session.wait("recorded")
 
 
 @contextlib.contextmanager
 def marked(folder: Path) -> Iterator[None]:
-    """For a rank that cannot know whether others write too. Their checkpoint is judged by its files."""
+    """Surrounds the write of a rank that cannot know whether others write too. It leaves no record."""
     folder.mkdir(parents=True, exist_ok=True)
     if can_mark := replacing.can_delete(folder):
         records.write_marker(folder, Marker())
@@ -178,7 +187,7 @@ def marked(folder: Path) -> Iterator[None]:
 
 
 def _sync(folder: Path, ranks: range | None) -> None:
-    """All of it, or only the files that are named after these ranks: each host can flush only its own writes."""
+    """Syncs all of it, or the files that are named after these ranks: each host can flush only its own writes."""
     for path in (*folder.rglob("*"), folder, folder.parent):
         rank = _RANK_IN_NAME.search(path.name)
         is_own = ranks is None or (rank is not None and int(rank[1]) in ranks)

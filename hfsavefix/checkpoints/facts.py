@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from hfsavefix.checkpoints import catalogue
-from hfsavefix.checkpoints.catalogue import Entry
-from hfsavefix.checkpoints.record import Run
 from hfsavefix.model import names, optimizers, wrappers
 
 
-@dataclasses.dataclass
-class Start:
-    """One call of `train()`, or a loop since its `load_state`."""
-
-    resumed: Entry | None = None
-    runs: dict[Path, Run] = dataclasses.field(default_factory=dict)  # its start in each folder
-    written: list[Path] = dataclasses.field(default_factory=list)  # each checkpoint that all ranks have committed
-    # `auto_resume` sets the rest.
-    named: str = ""
-    is_over: bool = False  # the run had ended before this start
-    has_ended: Callable[[], bool] = bool  # asked for each record
-
-
-_starts = WeakIdKeyDictionary()  # by Trainer or Accelerator, which may be unhashable
-
-
-def note_start(owner: object, resumed: Path | None) -> None:
-    start = start_of(owner)
-    start.resumed, start.runs, start.written = None if resumed is None else catalogue.entry(resumed), {}, []
-
-
-def start_of(owner: object) -> Start:
-    return _starts.setdefault(owner, Start())
-
-
-def run_of(owner: object, folder: Path) -> Run:
-    """Worked out at the first checkpoint, when the folder still holds what it held at the start."""
-    start = start_of(owner)
-    if folder not in start.runs:
-        start.runs[folder] = dataclasses.replace(catalogue.next_run(folder, start.resumed), named=start.named)
-    return start.runs[folder]
-
-
-def backend_of(accelerator: Any) -> str:
+def backend_of(accelerator: Any, model: object = None) -> str:
+    """Returns the backend's name, as records have it."""
+    if getattr(model, "is_distributed_loading_by_transformers", False):  # by a `DistributedConfig`
+        return "distributed"
     kind, state = accelerator.distributed_type.value, accelerator.state
     if kind == "DEEPSPEED":
         return f"zero{state.deepspeed_plugin.zero_stage}"
@@ -60,12 +24,12 @@ def backend_of(accelerator: Any) -> str:
 
 
 def splits_batches(trainer: Any) -> bool:
-    """Whether the ranks share each batch, instead of having one each."""
+    """Returns whether the ranks share each batch, instead of having one each."""
     return bool(trainer.accelerator.split_batches)
 
 
 def replicas_of(trainer: Any) -> int:
-    """How many batches the ranks take at once. Those that share a layer or a sequence take one together."""
+    """Returns how many batches the ranks take at once. Those that share a layer or a sequence take one together."""
     args = trainer.args
     if splits_batches(trainer):
         return 1
@@ -92,7 +56,7 @@ def loaders_batch_size(trainer: Any) -> int:
 
 
 def parameter_names(model: nn.Module, optimizer: object) -> list[list[str | None]]:
-    """None for one that is not the model's."""
+    """Returns the names of the optimizer's parameters, by group. One that is not the model's has None."""
     parameters = dict(wrappers.bare(model).named_parameters())
     known = {id(each): name for name, each in names.without_wrappers(parameters, parameters.keys()).items()}
     return [[known.get(id(parameter)) for parameter in group] for group in optimizers.groups_of(optimizer)]

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import Trainer
 
 from hfsavefix import trainers
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import interruptions
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors
@@ -23,20 +23,20 @@ _EMBEDDING = "embedding.weight"
 
 
 def of(model: Any) -> dict[str, nn.Module]:
-    """By adapter, the encoders that have layers besides their embedding."""
+    """Returns, by adapter, the encoders that have layers besides their embedding."""
     encoders = getattr(model, "prompt_encoder", {}) if wrappers.is_a(model, "peft", "PeftModel") else {}
     bare = {adapter: wrappers.bare(encoder) for adapter, encoder in encoders.items()}
     return {adapter: encoder for adapter, encoder in bare.items() if len(list(encoder.children())) > 1}
 
 
 def _state_of(model: Any, adapter: str) -> Tensors:
-    """Under their names in the model."""
+    """Returns an encoder's tensors under their names in the model."""
     encoder = of(model).get(adapter)
     return {} if encoder is None else encoder.state_dict(prefix=f"prompt_encoder.{adapter}.")
 
 
 def save(trainer: Trainer, checkpoint: Path) -> None:
-    """A backend that shards writes its own files."""
+    """Adds their file to a checkpoint, unless a backend that shards has written them in its own."""
     is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
     model = wrappers.bare(trainers.model_of(trainer))
     if is_sharded or not trainer.args.should_save:
@@ -48,11 +48,11 @@ def save(trainer: Trainer, checkpoint: Path) -> None:
 
 
 def read(checkpoint: Path, model: Any, adapter: str) -> Tensors:
-    """What must be added to the adapter's tensors, for PEFT to load the encoder as it was trained."""
+    """Returns what must be added to the adapter's tensors, for PEFT to load the encoder as it was trained."""
     names = _state_of(model, adapter).keys()
     if not names:
         return {}
-    is_there = (checkpoint / FILE).is_file() and not catalogue.is_overwritten(checkpoint)
+    is_there = (checkpoint / FILE).is_file() and not interruptions.is_overwritten(checkpoint)
     stored = safetensors.torch.load_file(checkpoint / FILE) if is_there else {}
     if not names <= stored.keys():
         logger.warning(

@@ -16,7 +16,7 @@ from typing import TypeVar
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.checkpoints import MARKER, RECORD
-from hfsavefix.storage import disk, versions
+from hfsavefix.storage import disk, manifest, versions
 from hfsavefix.storage.versions import Versions
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ class Record:
     disks: dict[str, list[str]] = field(default_factory=dict)  # if there are several: by first rank, the files on each
 
     def files_of(self, rank: int | None, ranks: int = 0) -> list[list[str]]:
-        """The sets of files of which a folder must hold one, to serve this rank or else any."""
+        """Returns the sets of files of which a folder must hold one, to serve this rank or else any."""
         if not self.disks or rank is None:
             return list(self.disks.values()) or [list(self.files)]
         if ranks not in (0, self.ranks):  # any node may then need any file, but for a rank's random numbers
@@ -73,7 +73,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Marker:
-    """transformers' own, and that of release 0.2, say none of this."""
+    """What the marker file says. transformers' own, and that of release 0.2, say none of this."""
 
     run: Run = field(default_factory=Run)
     nonces: list[str] = field(default_factory=list)
@@ -83,6 +83,11 @@ class Marker:
     finite: bool = True  # a kill just after upstream's last write leaves no record to say so
 
 
+def model_in(folder: Path) -> str:
+    """Returns a checksum that tells one save in the run's own folder from another."""
+    return manifest.digest(folder / manifest.MANIFEST) if (folder / manifest.MANIFEST).is_file() else ""
+
+
 def files_in(folder: Path) -> Versions:
     """Returns the versions of a checkpoint's files and of those one level down, but for the marker and the record."""
     paths = (*folder.glob("[!_]*"), *folder.glob("[!_]*/*"))
@@ -90,7 +95,7 @@ def files_in(folder: Path) -> Versions:
 
 
 def tails(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """A checksum of the end of each that is there. The end of a torch file lists checksums of all the rest."""
+    """Returns a checksum of the end of each file. The end of a torch file lists checksums of all the rest."""
     found = {}
     for name in names:
         with contextlib.suppress(OSError), open(folder / name, "rb") as file:
@@ -115,13 +120,13 @@ def from_json(kind: type[T], values: object) -> T:
 
 
 def read(folder: Path) -> Record | None:
-    """None if it is absent, unreadable or outdated. The checkpoint is then judged by its files."""
+    """Returns None if the record is absent, unreadable or outdated. The checkpoint's files then have to tell."""
     record = _read(folder)
     return None if record is None or _is_outdated(folder, record) else record
 
 
 def is_outdated(folder: Path) -> bool:
-    """Whether a run without hfsavefix has written the checkpoint again. An edit by hand changes only one file."""
+    """Returns whether stock has written the checkpoint again. An edit by hand changes only one file."""
     record = _read(folder)
     return record is not None and _is_outdated(folder, record)
 

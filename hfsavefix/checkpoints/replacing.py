@@ -14,9 +14,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import interruptions
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.catalogue import ALL_MOVED
+from hfsavefix.checkpoints.interruptions import ALL_MOVED
 from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
@@ -30,7 +30,7 @@ _PROBE = "_probe-hfsavefix"
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class FileSet:
     """What one kind of upstream save writes, beside the state of training."""
 
     model_files: tuple[str, ...]  # patterns
@@ -47,14 +47,16 @@ class Layout:
 
 _WEIGHTS = (*folders.MODEL_ENTRIES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin", *folders.ADAPTER_ENTRIES)
 _CONFIGS = (folders.CONFIG, folders.ADAPTER_CONFIG, MANIFEST)
-TRAINERS = Layout(
+TRAINERS = FileSet(
     (*_WEIGHTS, *_CONFIGS, *(f"*/{name}" for name in (*folders.ADAPTER_ENTRIES, folders.ADAPTER_CONFIG))),
     checkpoints.STATE,
 )
 
 
-def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, is_new: bool = False) -> Marker | None:
-    """Marks the folder, and moves a finished write aside. None on a mount where the marker would stay for good.
+def begin(
+    folder: Path, run: Run, file_set: FileSet, nonce: str, is_finite: bool, is_new: bool = False
+) -> Marker | None:
+    """Marks the folder, and moves a finished write aside. Returns None if the marker could never be removed.
 
     If it `is_new`, all that it holds is of the write under way.
     """
@@ -62,27 +64,29 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, i
     if not can_delete(folder):
         return None
     if is_new:
-        marker = Marker(run, [nonce], last=layout.last, finite=is_finite)
+        marker = Marker(run, [nonce], last=file_set.last, finite=is_finite)
         records.write_marker(folder, marker)
         return marker
-    put_back(folder, layout)
+    put_back(folder, file_set)
     old, record = records.read_marker(folder), records.read(folder)
     present = records.files_in(folder).keys()
-    if old and catalogue.is_interrupted(folder):
+    if old and interruptions.is_interrupted(folder):
         # The new write replaces the torn one's weights. Others with such names may be a callback's.
-        _remove(folder, [name for name in _of_the_attempt(folder, old, layout) if not layout.is_of_the_model(name)])
+        _remove(
+            folder, [name for name in _of_the_attempt(folder, old, file_set) if not file_set.is_of_the_model(name)]
+        )
         previous = set()
     elif record:
         previous = {RECORD, *present & _listed_in(record)}
         if (_listed_in(record) - present).intersection(_WEIGHTS):  # the user may have converted the weights
-            previous |= {name for name in present if "/" not in name and layout.is_of_the_model(name)}
+            previous |= {name for name in present if "/" not in name and file_set.is_of_the_model(name)}
     else:
-        previous = _by_their_names(present, layout) if checkpoints.has_ended(folder) else set()
+        previous = _by_their_names(present, file_set) if checkpoints.has_ended(folder) else set()
         (folder / RECORD).unlink(missing_ok=True)
-    _clear_what_was_aside(folder, layout)
+    _clear_what_was_aside(folder, file_set)
     others = {name: version for name, version in records.files_in(folder).items() if name not in previous}
     nonces = dict.fromkeys([*(record.nonces if record else ()), *(old.nonces if old else ()), nonce])
-    marker = Marker(run, list(nonces)[-100:], sorted(filter(layout.has, others)), layout.last, finite=is_finite)
+    marker = Marker(run, list(nonces)[-100:], sorted(filter(file_set.has, others)), file_set.last, finite=is_finite)
 
     is_kept = previous and disk.can_rename(folder)
     if is_kept:
@@ -90,67 +94,67 @@ def begin(folder: Path, run: Run, layout: Layout, nonce: str, is_finite: bool, i
     records.write_marker(folder, marker)
     if is_kept:
         _move(sorted(previous), folder, folder / PREVIOUS)
-        disk.write_synced(folder / PREVIOUS / ALL_MOVED, json.dumps(others).encode() if layout.has_hooks else b"")
+        disk.write_synced(folder / PREVIOUS / ALL_MOVED, json.dumps(others).encode() if file_set.has_hooks else b"")
         disk.sync(folder / PREVIOUS)
     else:
-        _remove(folder, previous & {RECORD, layout.last, *_listed_in(record)})
+        _remove(folder, previous & {RECORD, file_set.last, *_listed_in(record)})
     return marker
 
 
 def note_the_end(folder: Path, marker: Marker) -> None:
-    """So that our own write, which is not yet synced, is told from one that stock has made since."""
+    """Notes how upstream's last file ends, which tells our write from one that stock has made since."""
     records.write_marker(folder, dataclasses.replace(marker, tails=records.tails(folder, [marker.last])))
 
 
-def put_back(folder: Path, layout: Layout) -> None:
-    """If a write over a finished one was interrupted. A kill in here leaves the rest to the next call."""
+def put_back(folder: Path, file_set: FileSet) -> None:
+    """Undoes an interrupted write over a finished one. A kill in here leaves the rest to the next call."""
     marker, previous = records.read_marker(folder), folder / PREVIOUS
-    if marker is None or not catalogue.can_be_put_back(folder) or not catalogue.is_interrupted(folder):
+    if marker is None or not interruptions.can_be_put_back(folder) or not interruptions.is_interrupted(folder):
         return
     if (previous / ALL_MOVED).exists():
-        _remove(folder, _of_the_attempt(folder, marker, layout))
+        _remove(folder, _of_the_attempt(folder, marker, file_set))
         (previous / ALL_MOVED).unlink()
-    _move([*records.files_in(previous), *[RECORD] * (previous / RECORD).exists()], previous, folder)
+    _move([*records.files_in(previous), RECORD], previous, folder)
     disk.sync(folder)
     (folder / MARKER).unlink()
     shutil.rmtree(previous, ignore_errors=True)
 
 
-def written(folder: Path, before: Versions, layout: Layout) -> tuple[dict[str, int], list[str]]:
-    """What upstream has written since: the sizes of the files that a resume needs, and the names of the others."""
+def written(folder: Path, before: Versions, file_set: FileSet) -> tuple[dict[str, int], list[str]]:
+    """Returns the sizes of the new files that a resume needs, and the names of upstream's other new files."""
     changed = versions.changed(before, records.files_in(folder))
-    sizes = {name: version.size for name, version in changed.items() if layout.has(name)}
+    sizes = {name: version.size for name, version in changed.items() if file_set.has(name)}
     has_own_weights = any(map(checkpoints.holds_backends_weights, sizes))  # which the backend's loader reads
-    spare = [n for n in sizes if layout.is_of_the_model(n) and (has_own_weights or Path(n).name in _CONFIGS)]
+    spare = [n for n in sizes if file_set.is_of_the_model(n) and (has_own_weights or Path(n).name in _CONFIGS)]
     return {name: size for name, size in sizes.items() if name not in spare}, spare
 
 
-def finish(folder: Path, record: Record | None, layout: Layout) -> None:
+def finish(folder: Path, record: Record | None, file_set: FileSet) -> None:
     if record:
         records.write(folder, record)
     (folder / MARKER).unlink(missing_ok=True)
     disk.sync(folder)
-    _clear_what_was_aside(folder, layout)
+    _clear_what_was_aside(folder, file_set)
 
 
 def _listed_in(record: Record | None) -> set[str]:
     return {*record.files, *record.spare_files} if record else set()
 
 
-def _clear_what_was_aside(folder: Path, layout: Layout) -> None:
+def _clear_what_was_aside(folder: Path, file_set: FileSet) -> None:
     """A file that the new write has not replaced stays, as on stock, unless it would be loaded with another's."""
     previous = folder / PREVIOUS
     old, new = records.read(previous), records.read(folder)
     # A backend reads every shard that it finds, and they may be for other ranks.
-    shards = {name for name in _listed_in(old) if "/" in name and not layout.is_of_the_model(name)}
+    shards = {name for name in _listed_in(old) if "/" in name and not file_set.is_of_the_model(name)}
     formats = set(map(folders.format_of, folders.present(folder, folders.MODEL_ENTRIES)))
     if previous.is_dir() and (folder / folders.CONFIG).exists():  # `save_pretrained` deletes those of its format
         shards |= {shard.name for shard in folders.shards_in(previous) if folders.format_of(shard) in formats}
     earlier = records.files_in(previous).keys() - shards - {ALL_MOVED}
     left = sorted(name for name in earlier if not (folder / name).exists() and not checkpoints.is_only_ours(name))
     is_of_this_step = bool(old and new and old.run == new.run and old.step == new.step)
-    suspects = [name for name in left if layout.is_of_the_model(name) or not is_of_this_step]
-    misleading = [name for name in suspects if layout.shadows and _would_be_loaded(name, folder, left)]
+    suspects = [name for name in left if file_set.is_of_the_model(name) or not is_of_this_step]
+    misleading = [name for name in suspects if file_set.shadows and _would_be_loaded(name, folder, left)]
     _move([name for name in left if name not in misleading], previous, folder)
     with contextlib.suppress(FileNotFoundError):  # a node that did not see our marker is doing the same
         aside.move((previous / name for name in misleading), previous, aside.free_folder_in(folder))
@@ -170,14 +174,18 @@ def _would_be_loaded(name: str, folder: Path, left: Collection[str]) -> bool:
     return checkpoints.is_training_state(name.partition("/")[0])
 
 
-def _of_the_attempt(folder: Path, marker: Marker, layout: Layout) -> set[str]:
+def _of_the_attempt(folder: Path, marker: Marker, file_set: FileSet) -> set[str]:
     present = records.files_in(folder).keys()
-    return set(filter(layout.has, present)) - set(marker.kept) if marker.nonces else _by_their_names(present, layout)
+    return (
+        set(filter(file_set.has, present)) - set(marker.kept) if marker.nonces else _by_their_names(present, file_set)
+    )
 
 
-def _by_their_names(present: Collection[str], layout: Layout) -> set[str]:
-    """Without a list of ours. An override may call its own files much as upstream does."""
-    return {name for name in present if layout.is_of_the_model(name) or checkpoints.is_upstreams_state(name, present)}
+def _by_their_names(present: Collection[str], file_set: FileSet) -> set[str]:
+    """Picks upstream's files where no list of ours has them. An override may use much the same names."""
+    return {
+        name for name in present if file_set.is_of_the_model(name) or checkpoints.is_upstreams_state(name, present)
+    }
 
 
 def _move(names: list[str], source: Path, target: Path) -> None:

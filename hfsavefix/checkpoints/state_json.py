@@ -12,7 +12,7 @@ from transformers import TrainerState
 
 
 def with_plain_values(state: TrainerState) -> TrainerState:
-    """A copy that holds Python's numbers and lists instead. Callbacks go on seeing what was logged."""
+    """Returns a copy that holds Python's numbers and lists instead. Callbacks go on seeing what was logged."""
     clone = copy.copy(state)
     for field in dataclasses.fields(state):
         setattr(clone, field.name, _plain(getattr(state, field.name)))

@@ -1,4 +1,4 @@
-"""The files of Trainer's and accelerate's checkpoints, and what one without a record lacks."""
+"""The files of Trainer's and accelerate's checkpoints, and the problems that those files show."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import enum
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,30 +38,30 @@ _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 
 
 class Damage(enum.IntEnum):
-    """How much a missing file matters."""
+    """How much a problem matters."""
 
-    MINOR = 0  # upstream goes on without it, as without an RNG state
+    MINOR = 0  # upstream goes on in spite of it, as without an RNG state
     LOST = 1  # a finished checkpoint has lost weights or state, perhaps on purpose
     UNLOADABLE = 2  # there is no record, and upstream cannot resume from it. A kill on stock leaves that
     TORN = 3  # our marker, or a file's own format, shows that a write did not end
 
 
-class Lack(NamedTuple):
-    what: str  # completes "it lacks ..."
+class Problem(NamedTuple):
+    text: str  # completes "The checkpoint ..."
     damage: Damage
 
 
-def worst(lacks: Collection[Lack]) -> Damage:
-    return max((lack.damage for lack in lacks), default=Damage.MINOR)
-
-
-def missing(names: Collection[str]) -> Iterator[Lack]:
-    """Yields what a finished checkpoint lacks without these files."""
+def missing(names: Collection[str]) -> Iterator[Problem]:
+    """Yields the problems of a finished checkpoint that is missing these files."""
     optional = set(filter(_OPTIONAL.fullmatch, names))
     if needed := set(names) - optional:
-        yield Lack(some(needed), Damage.LOST)
+        yield Problem(f"is missing {some(needed)}", Damage.LOST)
     if optional:
-        yield Lack(some(optional), Damage.MINOR)
+        yield Problem(f"is missing {some(optional)}", Damage.MINOR)
+
+
+def truncated(names: Iterable[object]) -> Problem:
+    return Problem(f"has a truncated {some(names)}", Damage.TORN)
 
 
 class Arguments(NamedTuple):
@@ -77,7 +77,7 @@ class Arguments(NamedTuple):
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Not by `trainer_state.json` alone, which `save_state()` also puts in a run folder and beside a final model."""
+    """`trainer_state.json` alone does not show one: `save_state()` also puts it beside a final model."""
     return path.is_dir() and (
         step_in_name(path) is not None
         or any((path / name).exists() for name in (MARKER, RECORD, _SCHEDULER, "rng_state.pth", _ACCELERATES_LAST))
@@ -90,7 +90,7 @@ def step_in_name(path: Path) -> int | None:
 
 
 def step_of(path: Path) -> int | None:
-    """The step that a checkpoint records, or failing that the one in its name."""
+    """Returns the step that a checkpoint records, or failing that the one in its name."""
     with contextlib.suppress(SaveError, OSError):
         step = folders.read_json(path / STATE).get("global_step")
         if isinstance(step, int):
@@ -99,18 +99,18 @@ def step_of(path: Path) -> int | None:
 
 
 def newest_first(run: Path, pattern: str = "checkpoint[-_]*") -> list[Path]:
-    """By the numbers in their names alone."""
+    """Lists the checkpoints' folders, in the order of the numbers in their names."""
     found = [path for path in run.glob(pattern) if step_in_name(path) is not None and path.is_dir()]
     return sorted(found, key=lambda path: step_in_name(path) or 0, reverse=True)
 
 
 def run_folder(path: Path) -> Path:
-    """Where the checkpoints are, if `path` is an accelerate project's folder."""
+    """Returns the folder of the checkpoints, which is a subfolder if `path` is an accelerate project's folder."""
     return path / OF_A_PROJECT if not newest_first(path) and newest_first(path / OF_A_PROJECT) else path
 
 
 def is_training_state(name: str) -> bool:
-    """Whether upstream may write this entry of a checkpoint, after the model's own files."""
+    """Returns whether upstream may write this entry of a checkpoint, after the model's own files."""
     return any(each.fullmatch(name) for each in (_OPTIMIZER, _OTHER_STATE, _ACCELERATES_STATE, _BACKENDS_WEIGHTS))
 
 
@@ -119,7 +119,7 @@ def is_only_ours(name: str) -> bool:
 
 
 def is_upstreams_state(name: str, beside: Collection[str]) -> bool:
-    """As `is_training_state`, without the names that upstream would not have used beside those files."""
+    """Returns whether it is training state, under a name that upstream would have used beside those files."""
     if re.fullmatch(r"optimizer(_\d+)?\.bin", name):
         return any(each.startswith(("pytorch_model_fsdp", "random_states_")) for each in beside)
     if _ACCELERATES_STATE.fullmatch(name):
@@ -137,7 +137,7 @@ def is_written_last(name: str) -> bool:
 
 
 def has_ended(checkpoint: Path) -> bool:
-    """Whether rank 0 got to the end of its part."""
+    """Returns whether rank 0 got to the end of its part."""
     return any(map(is_written_last, os.listdir(checkpoint)))
 
 
@@ -147,30 +147,30 @@ def has_optimizer_state(checkpoint: Path) -> bool:
     return any(map(_OPTIMIZER.fullmatch, names)) and (_SCHEDULER in names or "latest" in names)
 
 
-def lacks_by_its_files(checkpoint: Path, rank: int | None) -> list[Lack]:
-    """Given a `rank`, only that rank's RNG state is asked for."""
+def problems_in_files(checkpoint: Path, rank: int | None) -> list[Problem]:
+    """Examines a checkpoint that has no record. Given a `rank`, only that rank's RNG state is asked for."""
     names = set(os.listdir(checkpoint))
     is_accelerates = checkpoint.name.startswith("checkpoint_") or _ACCELERATES_LAST in names
     if STATE in names or not is_accelerates:
-        return list(_lacks(checkpoint, names, rank))
+        return list(_problems_of_trainers(checkpoint, names, rank))
     files = _files_in(checkpoint)
-    lacks = list(_cut_short(checkpoint, [path for path in files if path.parent == checkpoint]))
+    problems = list(_truncated_among(checkpoint, [path for path in files if path.parent == checkpoint]))
     if not any(name.startswith("random_states_") for name in names):
         has_weights = any(map(_may_be_weights, (path.relative_to(checkpoint) for path in files)))
-        lacks.append(Lack(_ACCELERATES_LAST, Damage.MINOR if has_weights else Damage.UNLOADABLE))
-    return lacks
+        problems.append(Problem(f"is missing {_ACCELERATES_LAST}", Damage.MINOR if has_weights else Damage.UNLOADABLE))
+    return problems
 
 
 def _files_in(checkpoint: Path) -> list[Path]:
     return [path for pattern in ("*", "*/*") for path in checkpoint.glob(pattern) if path.is_file()]
 
 
-def _lacks(checkpoint: Path, names: set[str], rank: int | None) -> Iterator[Lack]:
+def _problems_of_trainers(checkpoint: Path, names: set[str], rank: int | None) -> Iterator[Problem]:
     if STATE not in names:
-        yield Lack(STATE, Damage.UNLOADABLE)
-    elif is_cut_short(checkpoint / STATE):
-        yield Lack(f"the end of {STATE}", Damage.TORN)
-    yield from _cut_short(checkpoint, _files_in(checkpoint))
+        yield Problem(f"is missing {STATE}", Damage.UNLOADABLE)
+    elif is_truncated(checkpoint / STATE):
+        yield truncated([STATE])
+    yield from _truncated_among(checkpoint, _files_in(checkpoint))
     job = saved_arguments(checkpoint)
     absent = {*absent_weights(checkpoint), *_absent_state(checkpoint, names, job)}
     if any(name.startswith("rng_state_") for name in names):
@@ -181,14 +181,14 @@ def _lacks(checkpoint: Path, names: set[str], rank: int | None) -> Iterator[Lack
     yield from missing(absent)
 
 
-def _cut_short(checkpoint: Path, files: list[Path]) -> Iterator[Lack]:
+def _truncated_among(checkpoint: Path, files: list[Path]) -> Iterator[Problem]:
     names = (path.relative_to(checkpoint) for path in files)
     upstreams = [name for name in names if is_training_state(name.parts[0]) or folders.is_weight_file(name)]
-    if cut := [name for name in upstreams if name.suffix != ".json" and is_cut_short(checkpoint / name)]:
-        yield Lack(f"the end of {some(cut)}", Damage.TORN)
+    if cut := [name for name in upstreams if name.suffix != ".json" and is_truncated(checkpoint / name)]:
+        yield truncated(cut)
 
 
-def is_cut_short(path: Path, recorded_size: int = 0) -> bool:
+def is_truncated(path: Path, recorded_size: int = 0) -> bool:
     """People edit these files, so a size counts only where the format cannot show its own end."""
     size = path.stat().st_size
     if size == recorded_size > 0:  # an override may write any format under upstream's names
@@ -254,7 +254,7 @@ def _absent_state(checkpoint: Path, names: set[str], job: Arguments) -> Iterator
 
 
 def saved_arguments(checkpoint: Path) -> Arguments:
-    """Reads them without importing their class. Where they do not give the ranks, the ranks' own files do."""
+    """Reads the arguments without importing their class. If they do not give the ranks, the ranks' files do."""
     try:
         saved = torch_zip.read(checkpoint / _ARGUMENTS, any_class=True)
     except (SaveError, OSError):

@@ -7,7 +7,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.checkpoint import Checkpoint
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.formats.checkpoints import MARKER, RECORD
 from hfsavefix.mirror.store import Store, partial_name
@@ -58,9 +58,9 @@ class Copy:
         assert self.record
         return self.record.run.start, self.record.step, len(self.record.nonces), len(self.folder)
 
-    def entry(self, local_folder: Path) -> Entry:
+    def checkpoint(self, local_folder: Path) -> Checkpoint:
         assert self.record
-        return Entry(local_folder / self.name, self.record.step, self.record.run, True, self.record.finite)
+        return Checkpoint(local_folder / self.name, self.record.step, self.record.run, True, self.record.finite)
 
 
 def is_mirrored(name: str) -> bool:

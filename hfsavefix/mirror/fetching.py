@@ -10,7 +10,7 @@ import dataclasses
 import shutil
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue, replacing
+from hfsavefix.checkpoints import interruptions, replacing
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats.checkpoints import STATE
 from hfsavefix.mirror.copies import Copy
@@ -40,7 +40,7 @@ def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session
     assert copy.record
     sharing, nonce, files = disks.sharing_with(session.rank), copy.record.nonces[-1], copy.files
     is_first = session.rank in disks.firsts
-    own = records.read(folder) if sharing and not catalogue.is_interrupted(folder) else None
+    own = records.read(folder) if sharing and not interruptions.is_interrupted(folder) else None
     nonces = own.nonces if own and own.nonces[-1:] == [nonce] else []
     names = [name for name in sorted(files) if sharing and not (nonces and _has(folder / name, files[name]))]
     session.wait(f"listed {copy.name}")

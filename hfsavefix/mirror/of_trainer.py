@@ -10,19 +10,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from transformers import Trainer
 
-from hfsavefix import hooks, trainers
-from hfsavefix.checkpoints import catalogue, committing, facts, of_trainer
+from hfsavefix import trainers
+from hfsavefix.checkpoints import committing, for_trainer
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.catalogue import Entry
+from hfsavefix.checkpoints.checkpoint import Checkpoint, read
+from hfsavefix.checkpoints.choosing import Purpose, Request, choose
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
+from hfsavefix.formats.checkpoints import Problem
 from hfsavefix.log import logger, warn_once
 from hfsavefix.mirror import copies, fetching, shares
 from hfsavefix.mirror.copies import Copy
@@ -30,17 +33,17 @@ from hfsavefix.mirror.mirror import Mirror
 from hfsavefix.mirror.rotation import Rotation
 from hfsavefix.mirror.uploads import CheckpointUpload, Commit, Target, Upload
 from hfsavefix.ranks.session import Session
-
-Vote = Callable[[bool], int]  # collective: how many ranks have passed True
+from hfsavefix.ranks.voting import ranks_that
 
 
 class MirroredRun:
-    def __init__(self, trainer: Trainer, mirror: Mirror, vote: Vote, timeout: float | None) -> None:
-        self.trainer, self.mirror, self.vote, self.timeout = trainer, mirror, vote, timeout
+    def __init__(self, trainer: Trainer, mirror: Mirror, timeout: float | None) -> None:
+        self.trainer, self.mirror, self.timeout = trainer, mirror, timeout
+        self.vote = functools.partial(ranks_that, trainer=trainer)
         self.folder, self.prefix = Path(trainer.args.output_dir or "").absolute(), ""
         self.leads = trainer.args.local_process_index == 0
         self.pending: Path | None = None  # the newest checkpoint, until its upload begins
-        self.noted = 0
+        self.has_written = False  # a checkpoint, since the last step
         self.uploads: list[Upload] = []  # this rank's latest
         # Names of checkpoints. All ranks keep these alike.
         self.taken: set[str] = set()  # the mirror may have some write of them
@@ -62,7 +65,7 @@ class MirroredRun:
             held = self._held(session)
             latest, is_mirrored = self._latest(held, session)
             wanted = [named.name] if named and named.absolute().parent == self.folder else []
-            self._fetch(wanted + [latest] * is_mirrored, held, session)
+            self._fetch([*wanted, latest] if is_mirrored else wanted, held, session)
             if is_automatic and not (latest or named):
                 self._set_remnants_aside()
         self.taken, self.mirrored = set(held), set(held)
@@ -93,27 +96,26 @@ class MirroredRun:
 
     def _latest(self, held: dict[str, Copy], session: Session) -> tuple[str, bool]:
         """The name of the run's latest complete checkpoint, if it has one, and whether the mirror has that."""
-        chooser = of_trainer.chooser_for(self.trainer, self.folder, session)
-        local, mirrored = [e for e in chooser.held() if e.run], [copy.entry(self.folder) for copy in held.values()]
+        listed = for_trainer.listing_of(self.trainer, self.folder, session)
+        local, mirrored = [e for e in listed.held if e.run], [copy.checkpoint(self.folder) for copy in held.values()]
         if local and mirrored and {each.run_id for each in local}.isdisjoint(each.run_id for each in mirrored):
             raise SaveError(
                 f"{self.folder} and the mirror {self.mirror} hold checkpoints of different runs. Give each run a "
                 "mirror of its own, or move the other run's checkpoints away."
             )
-        own, _ = catalogue.last_first([*mirrored, *local])
 
-        def is_usable(each: Entry) -> bool:
-            if each in mirrored or not chooser.lacks(each.path):
-                return True
-            return len(self.disks) > 1 and shares.of(each.path, self.is_first_on_its_disk, session) is not None
+        def problems_on_all_disks(each: Checkpoint) -> Sequence[Problem]:
+            is_spread = each.problems and len(self.disks) > 1
+            return () if is_spread and shares.of(each.path, self.is_first_on_its_disk, session) else each.problems
 
-        found = next(filter(is_usable, own), None)
+        on_all_disks = [dataclasses.replace(e, examine=functools.partial(problems_on_all_disks, e)) for e in local]
+        found = choose([*mirrored, *on_all_disks], Request(Purpose.AUTO_RESUME)).taken
         if found is None or found not in mirrored:
             return found.path.name if found else "", False
         # The disks may have a second write of it, which knows that the run has ended.
         nonce = held[found.path.name].record.nonces[-1]  # type: ignore[union-attr]
         is_rewritten = session.tell("rewritten", nonce in (records.read(found.path) or Record()).nonces[:-1], 0)
-        return found.path.name, not is_rewritten or bool(chooser.lacks(found.path))
+        return found.path.name, not is_rewritten or bool(listed.at(found.path).problems)
 
     def _fetch(self, names: list[str], held: dict[str, Copy], session: Session) -> None:
         """Each with the best checkpoint that it names."""
@@ -124,21 +126,22 @@ class MirroredRun:
                     is_new = fetching.fetch(self.mirror.store, copy, self.folder / copy.name, self.disks, session)
                 if is_new and session.rank == 0:
                     logger.info(f"fetched {copy.name} from {self.mirror}")
-                best = catalogue.best_of(self.folder / copy.name) if session.rank == 0 else None
+                best = read(self.folder / copy.name).best() if session.rank == 0 else None
                 names.append(session.tell(f"best of {copy.name}", best, 0) or "")
         for name in (name for name in held if name not in left and self.leads):
             with contextlib.suppress(OSError):  # Trainer rotates by file times
                 os.utime(self.folder / name)
 
+    def note_checkpoint(self, folder: Path) -> None:
+        self.mirrored.discard(folder.name)
+        self.pending, self.has_written = folder, True
+
     def between_steps(self, log_evaluate_and_save: Callable[[], object], ends_an_epoch: bool) -> None:
         was_asked = self.trainer.control.should_save and not self.trainer.control.should_evaluate
         log_evaluate_and_save()
-        written = facts.start_of(self.trainer).written
-        if len(written) > self.noted:
-            self.mirrored -= {folder.name for folder in written[self.noted :]}
-            self.pending, self.noted = written[-1], len(written)
-        elif was_asked and self.trainer.args.process_index == 0:
+        if was_asked and not self.has_written and self.trainer.args.process_index == 0:
             warn_once("this Trainer writes its checkpoints in its own way, so they are not mirrored")
+        self.has_written = False
         if self.pending is None:
             return
         if self.trainer.control.should_training_stop:  # Trainer may end by deleting it
@@ -163,7 +166,7 @@ class MirroredRun:
             self.mirrored -= self.getting
         self.uploads, self.getting = [], set()
         with self._meeting() as session:
-            best = session.tell("best", catalogue.best_of(newest) if session.rank == 0 else None, 0)
+            best = session.tell("best", read(newest).best() if session.rank == 0 else None, 0)
             if best and best not in (*self.mirrored, newest.name):
                 self._upload(self.folder / best, None, session)
             self._upload(newest, Rotation(self.prefix, self.trainer.args.save_total_limit, best), session)
@@ -198,18 +201,16 @@ class MirroredRun:
         if failure and session.rank == 0:
             logger.warning(f"the mirror {self.mirror} lacks the last checkpoint ({failure}). {self.folder} has it")
 
-
-@contextlib.contextmanager
-def mirrored(run: MirroredRun, exit_of_all_ranks: type[BaseException]) -> Iterator[None]:
-    """Surrounds `train()`, once the run has begun."""
-    try:
-        with hooks.between_steps(run.trainer, run.between_steps):
+    @contextlib.contextmanager
+    def flushed(self, exit_of_all_ranks: type[BaseException]) -> Iterator[None]:
+        """Surrounds `train()`, and waits for the last checkpoint however that ends."""
+        try:
             yield
-    except exit_of_all_ranks:
-        run.flush()
-        raise
-    except Exception:
-        if len(run.disks) == 1:  # else rank 0 might wait for a node that has died
-            run.mirror.wait()
-        raise
-    run.flush()
+        except exit_of_all_ranks:
+            self.flush()
+            raise
+        except Exception:
+            if len(self.disks) == 1:  # else rank 0 might wait for a node that has died
+                self.mirror.wait()
+            raise
+        self.flush()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import interruptions
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
@@ -26,14 +26,14 @@ def of(checkpoint: Path, is_first_on_its_disk: bool, session: Session) -> Shares
 
 
 def _on_this_disk(checkpoint: Path) -> tuple[dict[str, Any], list[str]] | None:
-    record = None if catalogue.is_interrupted(checkpoint) else records.read(checkpoint)
+    record = None if interruptions.is_interrupted(checkpoint) else records.read(checkpoint)
     if record is None:
         return None
     names = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
     whole = [
         name
         for name in sorted(filter(copies.is_mirrored, names))
-        if name not in record.files or not checkpoints.is_cut_short(checkpoint / name, record.files[name])
+        if name not in record.files or not checkpoints.is_truncated(checkpoint / name, record.files[name])
     ]
     return folders.read_json(checkpoint / checkpoints.RECORD), whole
 

@@ -6,7 +6,6 @@ import contextlib
 import os
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
@@ -19,6 +18,7 @@ from hfsavefix.offline import (
     check_weights,
     discovery,
     records,
+    resumability,
     rivals,
     side_files,
 )
@@ -182,11 +182,11 @@ def _check_manifest(folder: Path, deep: bool, report: Report) -> None:
 
 
 def _check_resuming(folder: Path, report: Report) -> None:
-    judgement = catalogue.judge(folder)
+    judgement = resumability.of(folder)
     if judgement is None:
         return
     report.resumable = judgement.resumable
-    lines = [f"{place.name} {why}." for place, why in judgement.passed_over.items()]
+    lines = [f"{place.name} {why}." for place, why in judgement.remarks.items()]
     verdict = (
         f"can resume from step {judgement.step}, in {judgement.checkpoint}"
         if judgement.resumable

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import checkpoint
+from hfsavefix.checkpoints.choosing import Purpose, Request, choose, last_first
+from hfsavefix.checkpoints.record import model_in
 from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
@@ -42,8 +44,9 @@ def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_f
 def best_checkpoint(path: Path) -> Path:
     """The one that the run in `path`, or the checkpoint at `path`, records as its best."""
     is_checkpoint = checkpoints.is_checkpoint(path)
-    held = [catalogue.entry(path)] if is_checkpoint else catalogue.of_the_latest_run(catalogue.entries(path))[0]
-    name = next(filter(None, (catalogue.best_of(each.path) for each in held if each.is_finished)), None)
+    held = [checkpoint.read(path)] if is_checkpoint else last_first(checkpoint.read_all(path))[0]
+    finite_first = sorted(held, key=lambda each: not each.is_finite)
+    name = next(filter(None, (each.best() for each in finite_first if each.is_finished)), None)
     if name is None:
         raise SaveError(f"{path} records no best checkpoint; a run needs metric_for_best_model. Leave out --best.")
     best = (path.parent if is_checkpoint else path) / name
@@ -59,16 +62,16 @@ class _Search:
         self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
         run = checkpoints.run_folder(path)
         numbered = {child: number for child in run.iterdir() if (number := discovery.number_of(child))}
-        own, others = catalogue.of_the_latest_run(catalogue.entries(run))
-        finished = [each for each in own if each.is_finished]
-        usable = [each for each in finished if each.is_finite] or finished
-        self.latest, self.has_diverged = next(iter(usable), None), usable != finished
-        highest = self.latest.step if self.latest else -1
-        skipped = {each.path: "is from before the run was last resumed" for each in usable if each.step > highest}
-        skipped |= {each.path: "holds NaN or infinite weights" for each in finished if each not in usable}
-        skipped |= {each.path: "is from an earlier run" for each in others}
-        higher = [each.path for each in (*finished, *others) if each.step > highest]
-        self.remarks += [f"{place} {skipped[place]}." for place in higher]
+        held = checkpoint.read_all(run)
+        choice = choose(held, Request(Purpose.RECOVER))
+        self.latest = choice.checkpoint
+        self.has_diverged = bool(self.latest and self.latest.is_finite) and any(
+            each.is_finished and not each.is_finite for each in last_first(held)[0]
+        )
+        # An unfinished one is looked into later, which says more.
+        skipped = {each.path: why for each, why in choice.skipped.items() if each.is_finished}
+        higher = [each.path for each in held if self.latest is None or each.step > self.latest.step]
+        self.remarks += [f"{place} {skipped[place]}." for place in higher if place in skipped]
         numbered = {place: number for place, number in numbered.items() if place not in skipped}
         numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
         highest_first = sorted(numbered, key=lambda place: (numbered[place], place), reverse=True)
@@ -108,7 +111,7 @@ class _Search:
         run = self.latest and self.latest.run
         if not run or own.stage or not records.describes(self.path, own.weight_files, deep=False):
             return None
-        if run.earlier_model == catalogue.model_in(self.path):
+        if run.earlier_model == model_in(self.path):
             return "was saved before the run last started"
         may_be_spoilt = self.thorough and self.has_diverged
         if may_be_spoilt and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):

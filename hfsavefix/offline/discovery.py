@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hfsavefix import backends
 from hfsavefix.backends import checkpoint_files
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import checkpoint, interruptions
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import checkpoints, foreign
 from hfsavefix.formats import folder as folders
@@ -125,12 +125,12 @@ def in_file(path: Path) -> Found:
 def in_folder(folder: Path, base: Path | None, skip_own_files: bool = False) -> Iterator[Found | str]:
     """Each set of weights in one save's folder, best first, or else why it cannot be used."""
     home = folder.parent if _SHARD_FOLDER.fullmatch(folder.name) else folder
-    if catalogue.is_interrupted(home):
-        checkpoint = catalogue.entry(home)
-        if not checkpoint.is_finished:
+    if interruptions.is_interrupted(home):
+        found_there = checkpoint.read(home)
+        if not found_there.is_finished:
             yield f"{home} is marked as incomplete by {checkpoints.MARKER}."
             return
-        home, folder = checkpoint.contents, checkpoint.contents / folder.relative_to(home)
+        home, folder = found_there.contents, found_there.contents / folder.relative_to(home)
     sources, unread = list(sources_in(folder)), None
     has_any = False
     for source in sources:

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 
 def ranks_that(agree: bool, trainer: Trainer) -> int:
-    """Collective. How many ranks have passed True."""
+    """Collective. Returns how many ranks have passed True."""
     if trainer.args.world_size == 1:
         return int(agree)
     vote = torch.tensor(float(agree), device=trainer.accelerator.device)

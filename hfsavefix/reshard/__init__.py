@@ -1,1 +1,1 @@
-"""`resume-anywhere`: resumes a checkpoint that the run's own backend cannot load."""
+"""`resume-anywhere`: loads a checkpoint by name, where the run's own backend cannot. Imported only then."""

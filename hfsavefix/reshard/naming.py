@@ -25,7 +25,7 @@ Groups = Sequence[Sequence[Any]]
 def by_weight(
     saved: SavedState, record: Record | None, trainer: Trainer, live: Inventory, stepped: list[Stepped]
 ) -> SavedState:
-    """With a live `Weight` in place of each name or position. Raises unless the same ones are trained."""
+    """Returns it with a live `Weight` in place of each name or position. Raises unless the same ones are trained."""
     keys = [key for group in saved.groups for key in group["params"]]
     names = keys
     if not all(isinstance(key, str) for key in keys):
@@ -42,7 +42,7 @@ def by_weight(
     new = [name for weight, name in live.first_names.items() if weight in unsaved]
     new = [name for name in new if live.stand_ins[name].requires_grad]
     if lost or new:
-        sides = [f"only it trains {some(lost)}"] * bool(lost) + [f"only this run trains {some(new)}"] * bool(new)
+        sides = [f"only {who} trains {some(each)}" for who, each in (("it", lost), ("this run", new)) if each]
         raise SaveError(f"it has other parameters: {'; '.join(sides)}")
     slots = {weight_of[key]: each for key, each in saved.slots.items() if each and key in weight_of}
     members = [[weight_of[key] for key in group["params"] if key in weight_of] for group in saved.groups]

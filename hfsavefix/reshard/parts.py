@@ -60,7 +60,7 @@ def of_weight(name: str, weight: Weight) -> Part:
         return Part(0, held.detach())
     if weight.cut and weight.cut.shape == (weight.spec.numel,) and weight.stride is None:  # FSDP1 and ZeRO-3
         return Part(next((chunk.offsets[0] for chunk in weight.cut.held_by(dist.get_rank())), 0), weight.local[0])
-    raise SaveError(f"this run cuts or offloads {name} in a way that hfsavefix cannot fill from another layout")
+    raise SaveError(f"this run shards or offloads {name} in a way that hfsavefix cannot fill from another layout")
 
 
 def _keeps_rows_whole(placement: Any) -> bool:
@@ -69,13 +69,13 @@ def _keeps_rows_whole(placement: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _first_row(rows: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> int:
-    """torch says which rows this rank has, by cutting their numbers."""
+    """Asks torch which rows this rank has, by sharding their numbers."""
     numbers = torch.arange(math.prod(rows), device=mesh.device_type)
     return int(shards.own_part(numbers, mesh, placements)[:1].sum())
 
 
 def of_optimizer(optimizer: Any, live: Inventory, parts: dict[Weight, Part]) -> list[Stepped]:
-    """For an optimizer that steps the model's own memory."""
+    """Finds each part in the tensors of an optimizer that steps the model's own memory."""
     stepped = {
         id(tensor): Stepped(tensor, index)
         for index, group in enumerate(optimizer.param_groups)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from hfsavefix.backends import checkpoint_files, dtensor, zero_files
-from hfsavefix.checkpoints import forms
-from hfsavefix.checkpoints.forms import Form
+from hfsavefix.checkpoints import sharding
+from hfsavefix.checkpoints.sharding import Format
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
 from hfsavefix.model import tensors
@@ -32,12 +32,12 @@ class SavedState:
     loss_scale: LossScale | None
 
 
-def read(checkpoint: Path, form: Form) -> SavedState | None:
-    """None if it has been saved, or stripped, without them."""
+def read(checkpoint: Path, form: Format) -> SavedState | None:
+    """Returns None if the checkpoint was saved without them, or they were deleted."""
     scheduler, loss_scale = _small_file(checkpoint / "scheduler.pt"), None
     optimizer: dict[str, Any] | None
     with checkpoint_files.understood(checkpoint, "a checkpoint"):
-        if form in forms.ZERO:
+        if form in sharding.ZERO:
             optimizer, engine, scaler = zero_files.read_optimizer(zero_files.folder_in(checkpoint))
             scheduler = scheduler or engine["lr_scheduler"] or {}
             if hasattr(scaler, "last_overflow_iter"):  # else it is a constant
@@ -56,11 +56,11 @@ def _small_file(path: Path) -> dict[str, Any] | None:
     return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
 
 
-def _optimizer(checkpoint: Path, form: Form) -> dict[str, Any] | None:
-    if form is Form.FSDP_SHARDED:
+def _optimizer(checkpoint: Path, form: Format) -> dict[str, Any] | None:
+    if form is Format.FSDP_SHARDED:
         shards = checkpoint / "optimizer_0"
         return dtensor.read_nested(shards)["optimizer"] if shards.is_dir() else None
-    file = checkpoint / ("optimizer.bin" if form is Form.FSDP_FULL else "optimizer.pt")
+    file = checkpoint / ("optimizer.bin" if form is Format.FSDP_FULL else "optimizer.pt")
     return torch_zip.read(file) if file.is_file() else None
 
 
@@ -71,5 +71,5 @@ def _entries(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def number(value: Any) -> Any:
-    """A step count, say. Optimizers keep theirs as tensors or as numbers."""
+    """Returns a scalar such as the step count, which optimizers keep as a tensor or as a number."""
     return value.read().item() if isinstance(value, Weight) else value

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from hfsavefix.backends import dtensor, whole, zero_files
-from hfsavefix.checkpoints import catalogue, forms, prompt_encoders, saved_names
-from hfsavefix.checkpoints.forms import Form
+from hfsavefix.checkpoints import interruptions, prompt_encoders, saved_names, sharding
+from hfsavefix.checkpoints.sharding import Format
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
@@ -20,8 +20,8 @@ from hfsavefix.saving.plan import layout
 Weights = dict[str, Weight]
 
 
-def read(checkpoint: Path, form: Form, live: Inventory) -> dict[Weight, Weight]:
-    """For each live weight, its best copy: ZeRO's has full precision, and FSDP's may be the only one."""
+def read(checkpoint: Path, form: Format, live: Inventory) -> dict[Weight, Weight]:
+    """Returns the best copy of each live weight: ZeRO's has full precision, and FSDP's may be the only one."""
     found: dict[Weight, Weight] = {}
     for source in _best_first(checkpoint, form, live):
         for name in source.keys() & live.weights.keys():
@@ -32,14 +32,14 @@ def read(checkpoint: Path, form: Form, live: Inventory) -> dict[Weight, Weight]:
     return found
 
 
-def extra_state(checkpoint: Path, form: Form, live: Inventory, names: Collection[str]) -> Weights:
-    """What modules have returned from `get_extra_state`, where that is a tensor."""
+def extra_state(checkpoint: Path, form: Format, live: Inventory, names: Collection[str]) -> Weights:
+    """Reads what modules have returned from `get_extra_state`, where that is a tensor."""
     sources = list(_best_first(checkpoint, form, live)) if names else []
     return {name: source[name] for source in reversed(sources) for name in source.keys() & set(names)}
 
 
-def _best_first(checkpoint: Path, form: Form, live: Inventory) -> Iterator[Weights]:
-    if form in forms.ZERO:
+def _best_first(checkpoint: Path, form: Format, live: Inventory) -> Iterator[Weights]:
+    if form in sharding.ZERO:
         yield tensor_names.without_wrappers(
             zero_files.read_checkpoint(zero_files.folder_in(checkpoint)), live.weights.keys()
         )
@@ -48,7 +48,7 @@ def _best_first(checkpoint: Path, form: Form, live: Inventory) -> Iterator[Weigh
         for adapter, stored in saved_names.adapters_in(checkpoint, live.twin).items():
             yield _of_an_adapter({name: tensors.in_file(each) for name, each in stored.items()}, adapter, live)
             yield _of_prompts(checkpoint, stored, adapter, live)
-    if form in forms.FSDP and any(checkpoint.glob(form.value)):
+    if form in sharding.FSDP and any(checkpoint.glob(form.value)):
         own = _of_fsdp(checkpoint, form)
         is_peft = wrappers.is_a(live.twin, "peft", "PeftModel")
         yield _of_an_adapter(own, live.twin.active_adapter, live) if is_peft else {}  # type: ignore[union-attr, arg-type]
@@ -57,8 +57,8 @@ def _best_first(checkpoint: Path, form: Form, live: Inventory) -> Iterator[Weigh
         yield _of_the_model(whole.read_checkpoint(entry), live)
 
 
-def _of_fsdp(checkpoint: Path, form: Form) -> Weights:
-    if form is Form.FSDP_SHARDED:
+def _of_fsdp(checkpoint: Path, form: Format) -> Weights:
+    if form is Format.FSDP_SHARDED:
         return dtensor.read_checkpoint(checkpoint / "pytorch_model_fsdp_0")
     content = torch_zip.read(checkpoint / form.value)
     return {name: tensors.in_file(value) for name, value in content.items() if isinstance(value, Stored)}
@@ -74,7 +74,7 @@ def _of_prompts(checkpoint: Path, stored: Mapping[str, Stored], adapter: str, li
     """PEFT saves a prompt encoder's output. That is its weight only if it has no other layer."""
     if adapter in prompt_encoders.of(live.twin):
         file = checkpoint / prompt_encoders.FILE
-        return whole.read_checkpoint(file) if file.is_file() and not catalogue.is_overwritten(checkpoint) else {}
+        return whole.read_checkpoint(file) if file.is_file() and not interruptions.is_overwritten(checkpoint) else {}
     prompts = stored.get("prompt_embeddings")
     return {f"prompt_encoder.{adapter}.embedding.weight": tensors.in_file(prompts)} if prompts else {}
 

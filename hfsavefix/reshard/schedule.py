@@ -40,7 +40,7 @@ class Groups:
         return {key: values[key][0] for key in keys - differing}
 
     def load(self, scheduler: Any) -> None:
-        """The scheduler too. DeepSpeed's and torch's share nothing, so between those it is stepped as often."""
+        """Loads the settings and the scheduler. Between DeepSpeed's and torch's, that is stepped as often instead."""
         state, own = self.saved.scheduler, scheduler.state_dict()
         is_other_kind = ("last_batch_iteration" in state) != ("last_batch_iteration" in own)
         for group, settings in zip(self.live, self.settings):

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from hfsavefix import hooks
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.tensors import FLOATS
-from hfsavefix.model import wrappers
+from hfsavefix.model import attributes, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Weight
 from hfsavefix.reshard import parts
@@ -38,7 +37,7 @@ class Slots:
             raise SaveError(f"it has the state of another optimizer: {saved_class}, and this run uses {own_class}")
         for slot, value in (item for example in self.examples.values() for item in example.items()):
             if not (_is_per_element(value) or _is_number(value)):
-                raise SaveError(f"{own_class} keeps {slot} quantized or factored, which cannot be cut in another way")
+                raise SaveError(f"{own_class} keeps {slot} quantized or factored, which cannot be resharded")
         theirs = {slot for each in saved.slots.values() for slot in each}
         own = {slot for example in self.examples.values() for slot in example}
         if theirs != own and (theirs or (step and not saved_class)):
@@ -55,7 +54,7 @@ class Slots:
                         raise SaveError(f"its {slot} of {name} is absent, of another shape, or laid out by shard")
 
     def load(self, saved: SavedState) -> None:
-        """All are made before any is read. Buffers that were freed between them would stay in the heap."""
+        """Makes all slots before it reads any. Buffers that were freed between them would stay in the heap."""
         self.optimizer.state.clear()
         for each in self.stepped:
             known = {weight: saved.slots[weight] for weight in each.runs if weight in saved.slots}
@@ -78,7 +77,7 @@ def _example(optimizer: Any, like: Stepped) -> Example:
     state: dict[torch.Tensor, Example] = collections.defaultdict(dict)
     apart = {"state": state, "param_groups": [{**optimizer.param_groups[like.group], "params": [probe]}]}
     try:
-        with hooks.replacing(optimizer, **apart, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
+        with attributes.replaced(optimizer, **apart, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}):
             type(optimizer).step(optimizer)  # a scheduler counts the calls of the instance's method
     except Exception as error:
         raise SaveError(f"{type(optimizer).__name__} does not show what state it keeps ({describe(error)})") from error

@@ -1,1 +1,1 @@
-"""Loading a checkpoint into a live model and optimizer, where upstream would skip a part of it."""
+"""A resume: the plan that the ranks agree on, and the loads of weights and optimizer that carry it out."""

@@ -29,7 +29,7 @@ def is_fsdp2(plugin: Plugin) -> bool:
 
 
 def place_of(plugin: Plugin, checkpoint: Path, index: int) -> Path:
-    """accelerate's file or folder for this optimizer. A caller may name the folder itself."""
+    """Returns accelerate's file or folder for this optimizer. A caller may name the folder itself."""
     name = f"optimizer_{index}"
     if plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
         return checkpoint / (f"{name}.bin" if index else "optimizer.bin")
@@ -72,13 +72,13 @@ def _reader(folder: Path) -> dcp.FileSystemReader | None:
 
 
 def _names_in_shards(reader: dcp.FileSystemReader) -> set[str]:
-    """The parameters that have state."""
+    """Returns the parameters that have state."""
     paths = reader.read_metadata().planner_data.values()
     return {path[2] for path in paths if len(path) > 2 and path[1] == "state"}
 
 
 def _names_in_file(path: Path) -> list[str]:
-    """Collective. The parameters that have state. Only rank 0 need see the file."""
+    """Collective. Returns the parameters that have state. Only rank 0 need see the file."""
     names: list[str] = []
     if torch.distributed.get_rank() == 0:
         with contextlib.suppress(SaveError, OSError):  # accelerate reads it, or says why not
@@ -103,7 +103,7 @@ def _load_fsdp1(optimizer: Optimizer, model: nn.Module, reader: dcp.FileSystemRe
 
 
 def _room_for_state(model: nn.Module, reader: dcp.FileSystemReader) -> dict[str, Any]:
-    """A place for each entry that the checkpoint has, cut as its parameter is."""
+    """Makes a place for each entry that the checkpoint has, sharded as its parameter is."""
     metadata, room = reader.read_metadata(), dict[str, Any]()
     shards = {name.removeprefix("_orig_mod."): tensor for name, tensor in model.state_dict().items()}
     for key, entry in metadata.state_dict_metadata.items():

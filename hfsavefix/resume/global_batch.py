@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import Trainer, TrainerState
+from transformers import Trainer
 
-from hfsavefix import hooks
 from hfsavefix.checkpoints import facts
 from hfsavefix.checkpoints import record as records
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
-from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
 from hfsavefix.model import overrides
 
 
-class Saved(NamedTuple):
+class SavedBatch(NamedTuple):
     """What a checkpoint shows of its batch. Each number is 0 if it is unknown."""
 
     by_arguments: int = 0  # the rows of one step, over all ranks
@@ -28,60 +24,54 @@ class Saved(NamedTuple):
     per_pass: int = 0  # the rows of one forward pass, over all ranks
 
 
-def of_checkpoint(checkpoint: Path, trainer: Trainer) -> Saved:
-    """Shows nothing if the state has been corrected by hand: the position in the data is then the user's."""
-    state, record = folders.read_json(checkpoint / checkpoints.STATE), records.read(checkpoint)
+def of_checkpoint(checkpoint: Path, state: dict[str, Any], trainer: Trainer) -> SavedBatch:
+    """Reads the batch. It is unknown if the state has been corrected by hand: the position is then the user's."""
+    record = records.read(checkpoint)
     step, batch = state.get("global_step"), state.get("train_batch_size")
     if record and record.global_batch:
         is_corrected = step != record.step or batch not in (None, record.states_batch_size or record.batch_size)
         return (
-            Saved() if is_corrected else Saved(record.global_batch, record.loaders_global_batch, record.accumulation)
+            SavedBatch()
+            if is_corrected
+            else SavedBatch(record.global_batch, record.loaders_global_batch, record.accumulation)
         )
     args = checkpoints.saved_arguments(checkpoint)
     batch = batch or args.batch_size
     # The batch also differs if stock has resumed the run, and it may have used either.
     is_corrected = args.batch_size not in (0, batch) and not args.finds_batch_size
     if is_corrected or checkpoints.step_in_name(checkpoint) not in (None, step):
-        return Saved()
+        return SavedBatch()
     if args.splits_batches:
         replicas = 1
     elif args.ranks == trainer.args.world_size and not facts.splits_batches(trainer):
         replicas = facts.replicas_of(trainer)
     else:
         replicas = 0 if args.shares_batches else args.ranks
-    return Saved(batch * replicas * args.accumulation, 0, args.accumulation, batch * replicas)
+    return SavedBatch(batch * replicas * args.accumulation, 0, args.accumulation, batch * replicas)
 
 
-@contextlib.contextmanager
-def kept(trainer: Trainer, checkpoint: Path, saved: Saved) -> Iterator[None]:
-    """Surrounds `train()`, which raises before its first step if it would repeat or skip rows."""
-    check = _Check(trainer, checkpoint, saved)
-    with hooks.wrapping(trainer, get_train_dataloader=check.loader), hooks.calling_first(trainer, check):
-        yield
-
-
-class _Check(hooks.Callback):
+class BatchCheck:
     """Compares the batches once the loader exists, since a trial or an override may set its batch."""
 
-    def __init__(self, trainer: Trainer, checkpoint: Path, saved: Saved) -> None:
+    def __init__(self, trainer: Trainer, checkpoint: Path, saved: SavedBatch) -> None:
         self.trainer, self.checkpoint, self.saved = trainer, checkpoint, saved
         self.has_own_loader = not overrides.are_trainers(trainer, "get_train_dataloader")
         self.has_set_the_batch = False
 
-    def loader(self, get_train_dataloader: Callable[[], object]) -> object:
+    def before_the_loader(self) -> None:
         """Up to 4.57 Trainer takes the checkpoint's batch for each rank, even on other ranks (transformers#43708)."""
         trainer, args = self.trainer, self.trainer.args
         wanted = self.saved.by_arguments or self.saved.per_pass * args.gradient_accumulation_steps
         if facts.global_batch(trainer, args.train_batch_size) == wanted and not args.auto_find_batch_size:
             self.has_set_the_batch = trainer._train_batch_size != args.train_batch_size
             trainer._train_batch_size = args.train_batch_size
-        return get_train_dataloader()
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: object, **_: object) -> None:
-        trainer = self.trainer
+    def require_the_same(self, run_has_ended: bool) -> None:
+        """Raises before the first step if the run would repeat or skip rows."""
+        trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
         if self.has_set_the_batch:  # or the old one would pass on to this run's checkpoints
             state.train_batch_size = trainer._train_batch_size
-        if args.ignore_data_skip or not 0 < state.global_step < state.max_steps or facts.start_of(trainer).is_over:
+        if args.ignore_data_skip or not 0 < state.global_step < state.max_steps or run_has_ended:
             return
         before, now, is_certain = self._batches()
         if before == now:

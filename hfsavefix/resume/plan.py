@@ -1,111 +1,164 @@
-"""One `train()` that resumes. At each of Trainer's loads, it says whether upstream's is still needed."""
+"""`ResumePlan`: where a `train()` starts. The ranks agree on it in one meeting, before anything is loaded.
+
+1. (each node) List the checkpoints on its disk. (all ranks) Examine those that `choose` asks about.
+2. (rank 0, then each node) Put back what an interrupted second write of the chosen one has moved aside.
+3. (rank 0) Read how it is sharded, and its batch. Each node may see another part of it.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
+import transformers.trainer
 from transformers import Trainer
 
-from hfsavefix import bugs, trainers
-from hfsavefix.checkpoints import committing, facts, forms
+from hfsavefix import trainers
+from hfsavefix.checkpoints import checkpoint, committing, for_trainer, replacing, sharding
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.forms import Form, Shape
+from hfsavefix.checkpoints.checkpoint import UNFINISHED
+from hfsavefix.checkpoints.choosing import Purpose, Request
+from hfsavefix.checkpoints.listing import TRAINERS, Listing
+from hfsavefix.checkpoints.sharding import Format, Sharding
 from hfsavefix.formats import checkpoints
-from hfsavefix.model import overrides
+from hfsavefix.formats import folder as folders
+from hfsavefix.log import logger
+from hfsavefix.options import ActiveFixes, Options
 from hfsavefix.ranks.session import Session
-from hfsavefix.reshard.moving import Move
 from hfsavefix.resume import global_batch, row_order
-
-_CALL = "train() with resume_from_checkpoint"
-_MAKES_BOTH = "create_optimizer_and_scheduler"  # an override of it may never call `create_optimizer`
-_OF_THE_OPTIMIZER = ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
-_under_way = WeakIdKeyDictionary()  # by Trainer, which may be unhashable
+from hfsavefix.resume.global_batch import SavedBatch
 
 
-class Resume:
-    def __init__(self, trainer: Trainer, checkpoint: Path, shape: Shape, session: Session) -> None:
-        self.trainer, self.checkpoint, self.shape, self.session = trainer, checkpoint, shape, session
-        self.move: Move | None = None  # between the two loads
-        self.is_converted = False
-
-    def load_weights(self) -> bool:
-        """Collective, if it returns True."""
-        trainer = self.trainer
-        if forms.is_for_upstream(trainer, self.checkpoint, self.shape):
-            return False
-        # Without a backend, Trainer makes the optimizer only later. It is needed to refuse before anything is loaded.
-        if trainer.optimizer is None and overrides.are_trainers(trainer, _MAKES_BOTH):
-            with bugs.theirs():
-                trainer.create_optimizer()
-        self.move = self._checked(with_state=trainer.optimizer is not None)
-        self.move.load_weights()
-        return True
-
-    def load_state(self) -> bool:
-        """Collective, if it returns True."""
-        if self.move is None and self.shape.form is not Form.WEIGHTS_ONLY:
-            self.load_weights()  # an override may have loaded them in its own way
-        move, self.move = self.move, None
-        if move is None and not self._has_another_order():
-            return False
-        if move is None or move.target.form is Form.PLAIN:  # accelerate has since prepared the optimizer
-            move = self._checked(with_state=True)
-        move.load_state()
-        self.is_converted = True
-        return True
-
-    def _checked(self, with_state: bool) -> Move:
-        with committing.meeting(self.session, _CALL, self.checkpoint.parent):
-            return Move(self.trainer, self.checkpoint, self.shape, self.session, with_state)
-
-    def _has_another_order(self) -> bool:
-        """torch loads `optimizer.pt` by position, and the groups may have changed with the release or the script."""
-        record = records.read(self.checkpoint) if self.shape.form is Form.PLAIN and not trainers.on_xla() else None
-        if record is None or forms.of_run(self.trainer).form is not Form.PLAIN:
-            return False
-        if not overrides.are_trainers(self.trainer, *_OF_THE_OPTIMIZER):
-            return False
-        now = facts.parameter_names(trainers.model_of(self.trainer), self.trainer.optimizer)
-        own, theirs = ([name for group in groups for name in group] for groups in (now, record.parameters))
-        return now != record.parameters and None not in own and set(own) == set(theirs)
-
-    def load_best(self, best: Path) -> bool:
-        """Collective, if it returns True. The best checkpoint may be from before the move."""
-        shape = forms.of_checkpoint(best, forms.of_run(self.trainer).form)
-        if not best.is_dir() or forms.is_for_upstream(self.trainer, best, shape):
-            return False
-        Move(self.trainer, best, shape, Session(), with_state=False).load_weights()
-        return True
+@dataclasses.dataclass(frozen=True)
+class ResumePlan:
+    argument: object = None  # what upstream's `train` gets as `resume_from_checkpoint`
+    checkpoint: Path | None = None  # None if the run starts afresh, or if upstream is about to refuse the argument
+    state: dict[str, Any] | None = None  # its trainer_state.json
+    # With `resume-anywhere`:
+    sharding: Sharding | None = None
+    batch: SavedBatch = dataclasses.field(default_factory=SavedBatch)
+    rows_were_seeded: bool = False
+    # With `auto_resume`:
+    named: str = ""  # the path that the script passes at every start
+    is_automatic: bool = False  # the checkpoint is the run's own last one
+    run_has_ended: bool = False  # at another step than Trainer would see, so no step is to be trained
 
 
-def of(trainer: Trainer | None, checkpoint: Any = None) -> Resume | None:
-    """None outside a `train()` that resumes, or if that resumes from another checkpoint than this."""
-    resume = _under_way.get(trainer) if trainer else None
-    return resume if resume and (checkpoint is None or Path(checkpoint) == resume.checkpoint) else None
+def path_in(argument: object) -> Path | None:
+    """Returns the path that a script has passed as `resume_from_checkpoint`, if it has passed one."""
+    return Path(argument) if argument and isinstance(argument, (str, os.PathLike)) else None
 
 
-@contextlib.contextmanager
-def begun(trainer: Trainer, checkpoint: Path, timeout: float | None) -> Iterator[None]:
-    """Collective. Surrounds `train()`. Rank 0 looks at the checkpoint, since each node may see another part of it."""
+def names_the_last(trainer: Trainer, argument: object) -> bool:
+    """Returns whether the script has looked up the last checkpoint, on a disk that may be behind the mirror."""
+    named, folder = path_in(argument), _output_dir(trainer)
+    if named is None or named.resolve().parent != folder.resolve():
+        return False
+    held = checkpoint.read_all(folder, TRAINERS)
+    finished = [each for each in held if each.is_finished]
+    return named.name in [each.path.name for each in (*held[:1], *finished[:1])]
 
-    def look(_: object) -> tuple[Shape, global_batch.Saved, bool] | None:
-        if not (checkpoint / checkpoints.STATE).is_file():  # upstream says so
+
+def agree(trainer: Trainer, argument: object, is_the_last: bool, options: Options, fixes: ActiveFixes) -> ResumePlan:
+    """Collective, unless the run starts afresh. `is_the_last` is what `names_the_last` has said before any fetch."""
+    if not (options.auto_resume or argument is True or path_in(argument)):
+        return ResumePlan(argument)
+    session, plan = trainers.session_of(trainer, options.timeout), ResumePlan(argument)
+    call = f"train() with {'auto_resume' if options.auto_resume else 'resume_from_checkpoint'}"
+    with committing.meeting(session, call, _output_dir(trainer)):
+        if options.auto_resume:
+            plan = _with_the_runs_own(trainer, argument, is_the_last, session)
+        if plan.argument and not plan.checkpoint and "safe-checkpoint" in fixes.on:
+            plan = _with_the_one_asked_for(plan, trainer, session)
+        plan = _with_its_state(plan, trainer)
+        if "resume-anywhere" in fixes.on:
+            plan = _with_its_sharding(plan, trainer, session)
+        if plan.is_automatic:
+            has_ended = session.step("ended", None, lambda _: _has_ended(plan, trainer))
+            return dataclasses.replace(plan, run_has_ended=has_ended)
+        return plan
+
+
+def _output_dir(trainer: Trainer) -> Path:
+    return Path(trainer.args.output_dir or "")
+
+
+def _with_the_runs_own(trainer: Trainer, argument: object, is_the_last: bool, session: Session) -> ResumePlan:
+    """Takes the run's last complete checkpoint. Without one, the run starts afresh or from the path that is named."""
+    named = os.fspath(argument) if isinstance(argument, (str, os.PathLike)) else ""
+    named, is_the_last = session.tell("named", (named, is_the_last), 0)  # each node may have looked by itself
+    listed = for_trainer.listing_of(trainer, _output_dir(trainer), session, "own ")
+    if is_the_last and UNFINISHED in listed.at(Path(named)).problems:
+        named = ""
+    if own := listed.take(Request(Purpose.AUTO_RESUME, starts_from="" if is_the_last else named)):
+        _put_back(own.path, listed)
+        return ResumePlan(str(own.path), own.path, named=named, is_automatic=True)
+    if session.rank == 0 and not named:
+        logger.info(f"{listed.folder} has no checkpoint, so the run starts afresh")
+    return ResumePlan(named or None, named=named)
+
+
+def _with_the_one_asked_for(plan: ResumePlan, trainer: Trainer, session: Session) -> ResumePlan:
+    asked = path_in(plan.argument)
+    listed = for_trainer.listing_of(trainer, _output_dir(trainer) if asked is None else asked.parent, session)
+    taken = listed.take_to_resume(asked)
+    if taken is None:
+        return plan
+    _put_back(taken.path, listed)
+    argument = plan.argument if taken.path == asked else str(taken.path)
+    return dataclasses.replace(plan, argument=argument, checkpoint=taken.path)
+
+
+def _put_back(chosen: Path, listed: Listing) -> None:
+    session = listed.session
+    for turn, is_mine in (("rank 0", session.rank == 0), ("each node", listed.lists)):  # two may share a disk
+        if is_mine:
+            replacing.put_back(chosen, replacing.TRAINERS)
+        session.wait(f"put back by {turn}")
+    if session.rank == 0 and not listed.has_own_loader and not checkpoints.has_optimizer_state(chosen):
+        logger.warning(f"{chosen} is missing the state of the optimizer or of the schedule, so neither is restored")
+
+
+def _with_its_state(plan: ResumePlan, trainer: Trainer) -> ResumePlan:
+    """Reads it from the checkpoint that we have chosen or, if we have not, from the one that upstream will take."""
+    folder = plan.checkpoint or path_in(plan.argument)
+    if folder is None and plan.argument is True and os.path.isdir(trainer.args.output_dir or ""):
+        folder = path_in(transformers.trainer.get_last_checkpoint(trainer.args.output_dir))
+    if folder is None or not (folder / checkpoints.STATE).is_file():
+        return plan
+    return dataclasses.replace(plan, checkpoint=folder, state=folders.read_json(folder / checkpoints.STATE))
+
+
+def _with_its_sharding(plan: ResumePlan, trainer: Trainer, session: Session) -> ResumePlan:
+    def look(_: object) -> tuple[Sharding, SavedBatch, bool] | None:
+        if plan.checkpoint is None or plan.state is None:
             return None
-        shape = forms.of_checkpoint(checkpoint, forms.of_run(trainer).form)
-        return shape, global_batch.of_checkpoint(checkpoint, trainer), row_order.was_seeded(checkpoint)
+        return (
+            sharding.of_checkpoint(plan.checkpoint, sharding.of_run(trainer).format),
+            global_batch.of_checkpoint(plan.checkpoint, plan.state, trainer),
+            row_order.was_seeded(plan.checkpoint),
+        )
 
-    session = trainers.session_of(trainer, timeout)
-    with committing.meeting(session, _CALL, Path(trainer.args.output_dir or "")):
-        seen = session.step("looked", None, look)
-    with contextlib.ExitStack() as entered:
-        if seen:
-            (form, ranks, backend), batch, was_seeded = seen
-            entered.enter_context(global_batch.kept(trainer, checkpoint, global_batch.Saved(*batch)))
-            entered.enter_context(row_order.kept(trainer, was_seeded))
-            _under_way[trainer] = Resume(trainer, checkpoint, Shape(Form(form), ranks, backend), session)
-            entered.callback(_under_way.pop, trainer, None)
-        yield
+    seen = session.step("looked", None, look)
+    if seen is None:
+        return plan
+    (found, ranks, backend), batch, was_seeded = seen
+    saved = Sharding(Format(found), ranks, backend)
+    return dataclasses.replace(plan, sharding=saved, batch=SavedBatch(*batch), rows_were_seeded=was_seeded)
+
+
+def _has_ended(plan: ResumePlan, trainer: Trainer) -> bool:
+    """Returns whether the run has stopped early or for good. More steps revive only one that ran out of steps."""
+    assert plan.checkpoint is not None and plan.state is not None
+    record, state, args = records.read(plan.checkpoint), plan.state, trainer.args
+    if record is None or not record.ended_at or record.step == state["max_steps"]:
+        return False
+    is_longer = (
+        args.max_steps > record.ended_at if args.max_steps > 0 else args.num_train_epochs > state["num_train_epochs"]
+    )
+    if record.ended_at >= state["max_steps"] and is_longer:
+        return False
+    logger.info(f"this run has ended at step {record.ended_at}: no step is trained. To go on, drop auto_resume")
+    return True

@@ -5,17 +5,12 @@ A run that is moved between the two keeps the way that it had, or the rest of it
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import compare_versions
 from torch.utils.data import RandomSampler
-from transformers import Trainer
 
-from hfsavefix import hooks
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
 from hfsavefix.model import wrappers
@@ -27,19 +22,13 @@ def was_seeded(checkpoint: Path) -> bool:
     return checkpoints.saved_arguments(checkpoint).ranks == 1
 
 
-def kept(trainer: Trainer, is_seeded: bool) -> contextlib.AbstractContextManager[None]:
-    """Surrounds `train()`."""
+def keep(loader: Any, is_seeded: bool) -> None:
+    """Gives Trainer's new loader the sampler that the checkpoint's run had."""
     if compare_versions("accelerate", ">=", "0.29.0"):
-        return contextlib.nullcontext()
-    return hooks.wrapping(trainer, get_train_dataloader=partial(_loader, is_seeded=is_seeded))
-
-
-def _loader(get_train_dataloader: Callable[[], Any], is_seeded: bool) -> Any:
-    loader = get_train_dataloader()
+        return
     outer = getattr(loader, "batch_sampler", None)
     seeded = getattr(outer, "sampler", None)  # on several ranks, accelerate has put it where nothing draws from it
     if outer is not None and wrappers.is_a(seeded, "accelerate", "SeedableRandomSampler"):
         inner: Any = getattr(outer, "batch_sampler", outer)
         if is_seeded or inner is outer:
             inner.sampler = seeded if is_seeded else RandomSampler(outer.sampler.data_source)
-    return loader

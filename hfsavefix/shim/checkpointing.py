@@ -1,4 +1,4 @@
-"""`safe-checkpoint`: the wrappers around writing, rotating and choosing checkpoints."""
+"""The wrappers around writing, rotating and finding Trainer's checkpoints."""
 
 from __future__ import annotations
 
@@ -7,47 +7,78 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 
 from hfsavefix import context, trainers
-from hfsavefix.checkpoints import choosing, of_trainer, rotation
-from hfsavefix.context import Folder, Kind
-from hfsavefix.shim import registry
-
-
-def train(
-    wrapped: Callable, trainer: Trainer, resume_from_checkpoint: object = None, *args: object, **kwargs: object
-) -> object:
-    if not trainers.has_stock_checkpoints(trainer):
-        return wrapped(trainer, resume_from_checkpoint, *args, **kwargs)
-    trainers.session_of(trainer, None).sign_in()
-    with of_trainer.resuming(trainer, resume_from_checkpoint, registry.options.timeout) as chosen:
-        return wrapped(trainer, chosen, *args, **kwargs)
-
-
-def get_last_checkpoint(wrapped: Callable, folder: Folder) -> str | None:
-    if wrapped(folder) is None:
-        return None
-    chosen = choosing.last(Path(folder))
-    return None if chosen is None else os.path.join(folder, chosen.name)
+from hfsavefix.checkpoints import listing, prompt_encoders, rotation, state_json
+from hfsavefix.checkpoints.for_trainer import TrainerCheckpoint
+from hfsavefix.context import Context, Folder, Kind
+from hfsavefix.resume import optimizer_state
+from hfsavefix.shim import hooks, registry
+from hfsavefix.shim.table import During
+from hfsavefix.training import run as runs
 
 
 def save_checkpoint(
     wrapped: Callable, trainer: Trainer, model: object, trial: object, *args: object, **kwargs: object
 ) -> object:
-    if not trainers.has_stock_checkpoints(trainer) or context.current().postponed is not None:
-        return wrapped(trainer, model, trial, *args, **kwargs)
-    with of_trainer.protected(trainer, trial, registry.options.timeout):
-        return wrapped(trainer, model, trial, *args, **kwargs)
+    is_protected = registry.is_on("safe-checkpoint") and trainers.has_stock_checkpoints(trainer)
+    folder, postponed = trainers.checkpoint_folder(trainer, trial), context.current().postponed
+
+    def write() -> object:
+        result = wrapped(trainer, model, trial, *args, **kwargs)
+        if is_protected:
+            prompt_encoders.save(trainer, folder)
+        return result
+
+    if not is_protected or postponed is not None:  # then it is inside another checkpoint, which is protected
+        with context.entered(Context(Kind.CHECKPOINT, trainer, folder, postponed)):
+            return write()
+    run = runs.of(trainer)
+    has_ended = run.auto_resume.has_ended if run and run.auto_resume else None
+    checkpoint = TrainerCheckpoint(trainer, trial, registry.options.timeout, has_ended)
+    with checkpoint.protected(), hooks.installed(During.CHECKPOINT, checkpoint):
+        result = write()
+    if run and checkpoint.has_a_record:
+        run.note_checkpoint(folder)
+    return result
 
 
-def postpone(wrapped: Callable, *args: object, **kwargs: object) -> None:
-    """transformers 5's rotation, which waits for the commit."""
-    postponed, call = context.current().postponed, partial(wrapped, *args, **kwargs)
-    call() if postponed is None else postponed.append(call)
+def save_tuning_checkpoint(wrapped: Callable, trainer: Trainer, checkpoint_dir: str) -> object:
+    """Only tells the wrappers inside it that Ray Tune's save is a checkpoint."""
+    folder = Path(checkpoint_dir, trainers.checkpoint_name(trainer)).absolute()
+    with context.entered(Context(Kind.CHECKPOINT, trainer, folder)):
+        return wrapped(trainer, checkpoint_dir)
 
 
-def sort(wrapped: Callable, *args: object, **kwargs: object) -> list[str]:
-    """The function, or before transformers 5 the method, from which rotation takes its list."""
+def save_optimizer(wrapped: Callable, trainer: Trainer, output_dir: str) -> None:
+    """Also saves the position in the data: every rank comes here just before it saves its RNG state."""
+    optimizer_state.save(partial(wrapped, trainer, output_dir), trainer, Path(output_dir), registry.active_fixes())
+    if (run := runs.of(trainer)) and run.position:
+        run.position.save(Path(output_dir))
+
+
+def save_trainer_state(wrapped: Callable, state: TrainerState, *args: object, **kwargs: object) -> object:
+    return wrapped(state_json.with_plain_values(state), *args, **kwargs)
+
+
+def rotate_checkpoints(wrapped: Callable, *args: object, **kwargs: object) -> None:
+    """Makes transformers 5's rotation wait for the commit."""
+    postponed = context.current().postponed
+    if postponed is None:
+        wrapped(*args, **kwargs)
+    else:
+        postponed.append(partial(wrapped, *args, **kwargs))
+
+
+def sort_checkpoints(wrapped: Callable, *args: object, **kwargs: object) -> list[str]:
+    """Edits the list from which rotation deletes. It is a method before transformers 5, and a function since."""
     now, ordered = context.current(), wrapped(*args, **kwargs)
     return rotation.offered(ordered, now.folder) if now.kind is Kind.CHECKPOINT and now.folder else ordered
+
+
+def get_last_checkpoint(wrapped: Callable, folder: Folder) -> str | None:
+    if wrapped(folder) is None:
+        return None
+    last = listing.look_up_the_last(Path(folder))
+    return None if last is None else os.path.join(folder, last.name)

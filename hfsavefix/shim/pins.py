@@ -21,15 +21,15 @@ def _table() -> dict[str, Any]:
 
 
 def verdict(fix: str) -> tuple[str, list[str]]:
-    """Whether the installed code has this fault, and which of its functions are not in the table."""
+    """Returns whether the installed code has this fault, and which of its functions are not in the table."""
     known = _table()["known"].get(fix, {})
     functions = [function for function in fixes.pinned(fix) if locate(function.partition(".")[0])]
     unknown = [function for function in functions if installed(function) not in known.get(function, ())]
     if unknown:
         return UNKNOWN, unknown
-    # Each package that has a share in the fault must match one of its mended states.
-    mended = _table()["fixed"].get(fix, {}).values()
-    is_fixed = mended and all(any(_is_installed(state) for state in states) for states in mended)
+    # Each package that has a share in the fault must match one of its fixed states.
+    fixed = _table()["fixed"].get(fix, {}).values()
+    is_fixed = fixed and all(any(_is_installed(state) for state in states) for states in fixed)
     return (FIXED if is_fixed else FAULTY), []
 
 
@@ -38,6 +38,6 @@ def _is_installed(fingerprints: dict[str, str]) -> bool:
 
 
 def holds(trait: str) -> bool:
-    """Whether the installed code has one of `fixes.TRAITS`. Unknown code is taken to be like the newest release."""
+    """Returns whether the installed code has one of `fixes.TRAITS`. Unknown code counts as the newest release."""
     answers = _table()["traits"][trait]
     return answers.get(installed(fixes.TRAITS[trait][0]), answers[NEWEST])

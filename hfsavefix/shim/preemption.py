@@ -33,3 +33,9 @@ def save_side_files(wrapped: Callable, owner: object, *args: object, **kwargs: o
     """Wraps the `save_pretrained` of tokenizers, processors and configs."""
     with around_a_save(args[0] if args else kwargs.get("save_directory")):
         return wrapped(owner, *args, **kwargs)
+
+
+def start_a_worker(wrapped: Callable, *_: object) -> None:
+    """Wraps a builtin, whose module older releases of wrapt pass on as `self`."""
+    wrapped()
+    signals.shield_a_worker()

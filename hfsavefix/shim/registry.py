@@ -1,7 +1,8 @@
-"""Installs, chains and removes the wrappers, and knows which fixes are on."""
+"""Installs and removes the wrappers that `table.WRAPS` lists, and knows which fixes are on."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -15,10 +16,11 @@ from hfsavefix import bugs
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats.fingerprints import FAULTY, FIXED, UNKNOWN, locate
 from hfsavefix.log import logger
-from hfsavefix.options import Options
+from hfsavefix.options import ActiveFixes, Options
 from hfsavefix.shim import pins
-from hfsavefix.shim.fixes import FIXES, WRAPS, Wrap
+from hfsavefix.shim.fixes import FIXES
 from hfsavefix.shim.proxies import FunctionProxy
+from hfsavefix.shim.table import WRAPS, Wrap
 
 APPLIED = "applied"
 PENDING = "pending import"
@@ -26,7 +28,7 @@ NOT_NEEDED = "not needed"
 NOT_INSTALLED = "not installed"
 UNKNOWN_CODE = "unknown code"
 NOT_APPLIED = "not applied"
-Place = tuple[str, str]  # a module, and an attribute in it
+Binding = tuple[str, str]  # a module, and an attribute in it
 
 
 class Status(NamedTuple):
@@ -37,19 +39,24 @@ class Status(NamedTuple):
 options = Options()
 _chosen: dict[str, str] = {}  # the verdict on the installed code, for each fix that apply() did not skip
 _is_applied = False
-_chains = {place: [wrap for wrap in WRAPS if place in wrap.places] for each in WRAPS for place in each.places}
+_wraps = {place: wrap for wrap in WRAPS for place in wrap.places}
+until_revert = contextlib.ExitStack()  # the hooks that stay after a signal has stopped training
 _hooked: set[str] = set()
-_proxies: dict[Place, tuple[Any, Any]] = {}  # the owner of the attribute, and what we put there
-_failures: dict[Place, str] = {}
+_proxies: dict[Binding, tuple[Any, Any]] = {}  # the owner of the attribute, and what we put there
+_failures: dict[Binding, str] = {}
 
 
 def verdict(fix: str) -> str | None:
-    """One of the verdicts in `fingerprints`, or None if the fix is switched off."""
+    """Returns one of the verdicts in `fingerprints`, or None if the fix is switched off."""
     return _chosen.get(fix)
 
 
 def is_on(fix: str) -> bool:
     return _chosen.get(fix) in (FAULTY, UNKNOWN)
+
+
+def active_fixes() -> ActiveFixes:
+    return ActiveFixes(frozenset(filter(is_on, _chosen)), frozenset(_chosen), pins.holds)
 
 
 def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
@@ -71,7 +78,7 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
     options, _is_applied, bugs.strict = new_options, True, strict
     _chosen.clear()
     _chosen.update(chosen)
-    for module in dict.fromkeys(module for module, _ in _chains):
+    for module in dict.fromkeys(module for module, _ in _wraps):
         if module not in _hooked:
             _hooked.add(module)
             wrapt.register_post_import_hook(partial(_install, module), module)
@@ -83,6 +90,7 @@ def revert() -> None:
     global options, _is_applied
     options, _is_applied, bugs.strict = Options(), False, False
     _chosen.clear()
+    until_revert.close()
     for place, (owner, proxy) in list(_proxies.items()):
         name = place[1].rpartition(".")[2]
         if vars(owner).get(name) is proxy:  # under another library's wrapper it stays, switched off
@@ -91,8 +99,8 @@ def revert() -> None:
 
 
 def _install(name: str, module: ModuleType) -> None:
-    for place in _chains:
-        if place[0] == name and place not in _proxies and _running(place):
+    for place in _wraps:
+        if place[0] == name and place not in _proxies and _runs(_wraps[place]):
             try:
                 _wrap(module, place)
             except Exception as error:  # this runs inside the user's import
@@ -100,33 +108,29 @@ def _install(name: str, module: ModuleType) -> None:
                 logger.warning(_failures[place])
 
 
-def _wrap(module: ModuleType, place: Place) -> None:
+def _wrap(module: ModuleType, place: Binding) -> None:
     class_name, _, name = place[1].rpartition(".")
     owner = vars(module).get(class_name) if class_name else module
     found = vars(owner).get(name) if owner else None
     if found is None:  # not in this release; the pins tell whether that is expected
         return
     if not any(found is proxy for _, proxy in _proxies.values()):  # else it was imported by name, already wrapped
-        call = partial(_call, place, getattr(owner, name))
-        found = FunctionProxy(":".join(place), found, call, lambda: bool(_running(place)))
+        call = partial(_call, _wraps[place], getattr(owner, name))
+        found = FunctionProxy(":".join(place), found, call, partial(_runs, _wraps[place]))
         setattr(owner, name, found)
     _proxies[place] = (owner, found)
 
 
-def _running(place: Place) -> list[Wrap]:
-    def runs(wrap: Wrap) -> bool:
-        is_asked_for = any(getattr(options, name) for name in wrap.options)
-        return is_asked_for or any(is_on(fix) or (wrap.even_if_fixed and fix in _chosen) for fix in wrap.fixes)
-
-    return list(filter(runs, _chains[place]))
+def _runs(wrap: Wrap) -> bool:
+    if any(getattr(options, name) for name in wrap.options):
+        return True
+    return any(fix in _chosen if wrap.even_if_fixed else is_on(fix) for fix in wrap.fixes)
 
 
-def _call(place: Place, original: Callable, _: Callable, instance: object, args: tuple, kwargs: dict) -> Any:
-    """Run the chain. Each wrapper gets the next as a plain function, which takes a method's `self` first."""
-    chain: Callable = original
-    for wrap in reversed(_running(place)):
-        chain = partial(bugs.guarded, partial(_run, wrap), chain)
-    return chain(*([] if instance is None else [instance]), *args, **kwargs)
+def _call(wrap: Wrap, original: Callable, _: Callable, instance: object, args: tuple, kwargs: dict) -> Any:
+    """Calls the wrapper. It gets the original as a plain function, which takes a method's `self` first."""
+    arguments = args if instance is None else (instance, *args)
+    return bugs.guarded(partial(_run, wrap), original, *arguments, **kwargs)
 
 
 def _run(wrap: Wrap, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ class _Given:
 _given = WeakIdKeyDictionary()  # by Trainer, which may be unhashable
 
 
-def _is_only_replicated_or_compiled(model: Any) -> bool:
+def is_only_replicated_or_compiled(model: Any) -> bool:
     if not isinstance(model, nn.Module):
         return False
     *outer, _ = wrappers.layers(model)
@@ -29,17 +29,14 @@ def _is_only_replicated_or_compiled(model: Any) -> bool:
     return bool(outer) and all(any(wrappers.is_a(layer, "torch", kind) for kind in kinds) for layer in outer)
 
 
-def init(wrapped: Callable, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+def init_with_the_bare_model(wrapped: Callable, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """Trainer reads label names, loss arguments and columns off the model, so it gets the bare one from the start."""
-    if not _is_only_replicated_or_compiled(model):
-        return wrapped(trainer, model, *args, **kwargs)
     wrapped(trainer, wrappers.bare(model), *args, **kwargs)
     trainer.model_wrapped = model
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_xla_enabled", False):
         trainer.model = model  # these backends wrap `trainer.model` themselves, and their checkpoints match it
     else:
         _given[trainer] = _Given(model)
-    return None
 
 
 def wrap_model(wrapped: Callable, trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`hfsavefix.json`: what a save wrote. Advisory, since other tools may rewrite the folder. See docs/file-formats.md."""
+"""`hfsavefix.json`: what a save wrote. Other tools may have changed the folder since. See docs/file-formats.md."""
 
 from __future__ import annotations
 

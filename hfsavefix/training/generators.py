@@ -18,10 +18,10 @@ from hfsavefix.formats import torch_zip
 from hfsavefix.model import wrappers
 from hfsavefix.ranks.voting import ranks_that
 
-State = dict[str, Any]  # plain, so that JSON can hold it
+GeneratorStates = dict[str, Any]  # plain, so that JSON can hold it
 
 
-def state() -> State:
+def state() -> GeneratorStates:
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -30,7 +30,7 @@ def state() -> State:
     }
 
 
-def restore(saved: State) -> None:
+def restore(saved: GeneratorStates) -> None:
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(saved["numpy"]))
@@ -38,7 +38,7 @@ def restore(saved: State) -> None:
 
 
 def are_used_by(loader: Any) -> bool:
-    """Whether the loader's order may depend on them. It does not with Trainer's usual samplers."""
+    """Returns whether the loader's order may depend on them. It does not with Trainer's usual samplers."""
     while getattr(loader, "batch_sampler", None) is not None:
         loader = loader.batch_sampler
     sampler = getattr(loader, "sampler", None)
@@ -47,11 +47,11 @@ def are_used_by(loader: Any) -> bool:
 
 
 def seed_unless_saved(trainer: Trainer, checkpoint: Path) -> None:
-    """Collective. A rank that has no RNG file would draw again what it drew at step 0."""
+    """Collective. Seeds a rank that has no RNG file, which would draw again what it drew at step 0."""
     args = trainer.args
     own = f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
-    is_lacking = not (checkpoint / own).is_file()
-    if is_lacking:
+    is_missing = not (checkpoint / own).is_file()
+    if is_missing:
         set_seed(zlib.crc32(f"{args.seed} {trainer.state.global_step} {args.process_index}".encode()))
         # One process and rank 0 of several name their file differently. Samplers draw from this generator.
         for file in (checkpoint / "rng_state.pth", checkpoint / "rng_state_0.pth") if args.process_index == 0 else ():
@@ -59,5 +59,5 @@ def seed_unless_saved(trainer: Trainer, checkpoint: Path) -> None:
                 torch.set_rng_state(torch_zip.read(file)["cpu"].read())
     # Each rank draws the whole order of rows, and takes its share. So they must draw the same.
     must_agree = args.world_size > 1 and are_used_by(trainer.callback_handler.train_dataloader)
-    if must_agree and ranks_that(is_lacking, trainer):
+    if must_agree and ranks_that(is_missing, trainer):
         restore(broadcast_object_list([state()])[0])

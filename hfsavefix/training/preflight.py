@@ -10,52 +10,39 @@ from pathlib import Path
 
 from transformers import Trainer
 
-from hfsavefix import bugs, hooks, trainers
-from hfsavefix.backends import claiming, xla
+from hfsavefix import bugs, trainers
+from hfsavefix.backends import claiming
 from hfsavefix.errors import describe, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
+from hfsavefix.ranks.session import Session
 from hfsavefix.saving import side_files
 from hfsavefix.saving.plan import planning
 from hfsavefix.storage import disk
 
 
-@contextlib.contextmanager
-def checks(trainer: Trainer, options: Options, enabled: bool) -> Iterator[None]:
-    """Surrounds `train()`."""
-    roll_call = _RollCall(trainer)
+def warn_of_problems(trainer: Trainer, options: Options) -> None:
     with bugs.optional("check before training that the final save will work"):
-        if enabled:
-            roll_call.start()
-            for problem in _problems(trainer, options):
-                logger.warning(f"before training: {problem}")
-    try:
-        yield
-    finally:
-        hooks.remove(trainer, roll_call)
+        for problem in _problems(trainer, options):
+            logger.warning(f"before training: {problem}")
 
 
-class _RollCall(hooks.Callback):
-    """Once a step has ended, every rank is inside `train()`. One that has not signed in has no hfsavefix."""
+class RollCall:
+    """Warns of ranks without hfsavefix. Once a step has ended, every other rank has signed in."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self.steps_left = 2 if trainers.on_xla() else 1  # XLA's host runs a step ahead of its device
 
-    def start(self) -> None:
-        self.session = trainers.session_of(self.trainer, None)
-        self.session.sign_in()
-        if self.session.size > 1:
-            self.trainer.callback_handler.callbacks.append(self)
-
-    def on_step_end(self, *_: object, **__: object) -> None:
+    def count_a_step(self) -> None:
         self.steps_left -= 1
         if self.steps_left:
             return
-        hooks.remove(self.trainer, self)
         if trainers.on_xla():
+            from hfsavefix.backends import xla
+
             xla.wait_for_device()
         with contextlib.suppress(RuntimeError):  # the rank that serves the store has gone, which training will report
             inactive = self.session.inactive_ranks()
@@ -100,7 +87,7 @@ def _problems(trainer: Trainer, options: Options) -> Iterator[str]:
 
 
 def _checkpoints_to_come(trainer: Trainer, folder: Path) -> int:
-    """How many more the folder will hold at once, as far as the arguments tell."""
+    """Returns how many more the folder will hold at once, as far as the arguments tell."""
     args = trainer.args
     strategy, planned = getattr(args.save_strategy, "value", args.save_strategy), None
     if strategy == "no":
@@ -113,13 +100,14 @@ def _checkpoints_to_come(trainer: Trainer, folder: Path) -> int:
     if limit <= 0:
         return planned or 1
     # The new one is written before the oldest is deleted, and the best is kept beside the last.
-    most = max(limit, 1 + args.load_best_model_at_end) + 1 - len(checkpoints.newest_first(folder))
+    most = max(limit, 2 if args.load_best_model_at_end else 1) + 1 - len(checkpoints.newest_first(folder))
     return max(min(most, planned or most), 1)
 
 
 def _optimizer_bytes(trainer: Trainer) -> int:
-    """In a checkpoint, for each trained element. Adam has two moments, and DeepSpeed a float32 copy of the weights."""
+    """Returns what a checkpoint needs for each trained element: Adam's two moments, and DeepSpeed's float32 copy."""
     name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
     if trainer.args.save_only_model:
         return 0
-    return (0 if name in ("sgd", "adafactor") else 2 if "8bit" in name else 8) + 4 * trainer.is_deepspeed_enabled
+    moments = 0 if name in ("sgd", "adafactor") else 2 if "8bit" in name else 8
+    return moments + (4 if trainer.is_deepspeed_enabled else 0)

@@ -1,4 +1,8 @@
-"""SIGTERM and SIGUSR1 under `auto_resume`. A handler only takes a note, and the ranks agree between two steps."""
+"""SIGTERM and SIGUSR1, under `auto_resume` and under transformers' `enable_jit_checkpoint`.
+
+A handler only takes a note. Between two steps the ranks find out in `agreed` whether any has one, so all of them
+checkpoint the same step.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,16 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainerControl, TrainerState
 
+from hfsavefix import context, trainers
+from hfsavefix.context import Context, Kind
 from hfsavefix.log import logger
+from hfsavefix.model import wrappers
 from hfsavefix.ranks.voting import ranks_that
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -29,12 +36,21 @@ def exit_for(number: int) -> Terminated:
 
 
 def require_running() -> None:
-    """A `finally`, or a bare `except`, must not save a half-trained model as the final one."""
+    """Raises again after a stop. A `finally`, or a bare `except`, must not save a half-trained model as final."""
     if _exits:
         raise _exits[-1]
 
 
-class Signals:
+def agreed(received: int | None, trainer: Trainer) -> int | None:
+    """Collective. Returns the signal that some rank has received, if any has."""
+    if not ranks_that(received is not None, trainer):
+        return None
+    return signal.SIGTERM if ranks_that(received == signal.SIGTERM, trainer) else signal.SIGUSR1
+
+
+class Handlers:
+    """Those of `auto_resume`. They pass each signal on to the handler that was there."""
+
     def __init__(self) -> None:
         self.received: int | None = None
         self._theirs: dict[int, Any] = {}
@@ -42,20 +58,26 @@ class Signals:
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
-        """After `Terminated` they stay so, or a second signal would cut the mirror's copy short."""
+        """Installs them. After `Terminated` they stay, or a second signal would cut the mirror's copy short."""
         if threading.current_thread() is not threading.main_thread():
             logger.warning("train() does not run in the main thread, so a signal will not write a checkpoint")
         self.take_over()
         try:
             yield
         finally:
-            for number in () if _exits else self._theirs:
-                if signal.getsignal(number) == self._note:
-                    signal.signal(number, self._theirs[number] or signal.SIG_DFL)
+            if not _exits:
+                self.remove()
+
+    def remove(self) -> None:
+        for number, theirs in self._theirs.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, theirs or signal.SIG_DFL)
 
     def take_over(self) -> None:
-        """Also from a handler that a callback has installed since."""
-        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        """Puts them in front of any handler that a callback has installed since."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in SIGNALS:
             if signal.getsignal(number) != self._note:
                 self._theirs[number] = signal.signal(number, self._note)
 
@@ -76,19 +98,50 @@ class Signals:
 
     @property
     def has_told_the_script(self) -> bool:
-        """Whether it has a handler, through which a signal may be why it stops."""
+        """Returns whether the script has a handler, through which a signal may be why it stops."""
         return any(map(callable, self._theirs.values()))
 
-    def agreed(self, trainer: Trainer) -> int | None:
-        """Collective. The signal that some rank has had, if any has."""
-        received = self.received
-        if not ranks_that(received is not None, trainer):
+
+class JitCheckpoint:
+    """transformers' callback has its own handler, and would checkpoint in the middle of a step, each rank by itself.
+
+    These are the hooks on its events. They let it act only at the end of a step.
+    """
+
+    def __init__(self, trainer: Trainer, callback: Any) -> None:
+        self.trainer, self.callback = trainer, callback
+        self._stopped_at: int | None = None
+
+    def within_a_step(self, event: Callable, *args: object, **kwargs: object) -> None:
+        """Does nothing, so the request stays open."""
+
+    def at_step_end(self, event: Callable, *args: object, **kwargs: object) -> object:
+        manager, trainer = self.callback.jit_manager, self.trainer
+        if not agreed(signal.SIGTERM if manager.is_checkpoint_requested else None, trainer):
             return None
-        return signal.SIGTERM if ranks_that(received == signal.SIGTERM, trainer) else signal.SIGUSR1
+        manager.is_checkpoint_requested, self._stopped_at = True, trainer.state.global_step
+        with context.entered(Context(Kind.CHECKPOINT, trainer, trainers.checkpoint_folder(trainer, None))):
+            return event(*args, **kwargs)
+
+    def at_epoch_end(
+        self, event: Callable, args: object, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> object:
+        if self._stopped_at == state.global_step:
+            control.should_save = False  # stopping ends the epoch, whose save would tear the checkpoint just written
+            return None
+        # A step has ended here too. Several ranks have not agreed, and go on to the next.
+        return event(args, state, control, **kwargs) if self.trainer.args.world_size == 1 else None
+
+
+def jit_checkpoint_of(trainer: Trainer) -> JitCheckpoint | None:
+    for callback in trainer.callback_handler.callbacks:
+        if wrappers.is_a(callback, "transformers", "JITCheckpointCallback") and callback.jit_manager:
+            return JitCheckpoint(trainer, callback)
+    return None
 
 
 def shield_a_worker() -> None:
-    """In a DataLoader's worker. torchrun and Slurm signal these too, and the death of one would fail the step."""
+    """Makes a DataLoader's worker ignore torchrun's and Slurm's signals, since its death would fail the step."""
     if not hasattr(signal, "sigwaitinfo"):  # macOS
         return
     parent = os.getppid()

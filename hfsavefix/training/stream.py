@@ -10,11 +10,9 @@ from typing import Any
 
 from transformers import TrainerState, TrainingArguments
 
-from hfsavefix import hooks
-
 
 def place_of(saved: dict[str, Any], args: TrainingArguments) -> tuple[int, int]:
-    """The number of finished passes, and of batches taken from the next.
+    """Returns the number of finished passes, and of batches taken from the next.
 
     Without a length, Trainer's `epoch` is the former, plus the latter as a share of the whole run's batches.
     """
@@ -24,21 +22,21 @@ def place_of(saved: dict[str, Any], args: TrainingArguments) -> tuple[int, int]:
     return passes, round((epoch - passes) * saved.get("max_steps", 0) * args.gradient_accumulation_steps)
 
 
-class Stream(hooks.Callback):
+class Stream:
     """Counts on from a place in the stream. Trainer counts from pass 0, so its `epoch` is corrected at each step."""
 
     def __init__(self, passes: int, batches: int) -> None:
         self.passes, self.batches = passes, batches
 
     def rest(self, loader: Any, on_arrival: Callable[[], object], on_next_pass: Callable[[], object]) -> Iterator:
-        """The remaining batches of this pass or, if it has none, the next pass: Trainer may stop at an empty one."""
+        """Yields the rest of this pass or, if it has none, the next pass: Trainer may stop at an empty one."""
         batches = self._start(loader)
         for _ in itertools.islice(batches, self.batches):
             pass
         on_arrival()
         first = list(itertools.islice(batches, 1))
         if not first:
-            self.on_epoch_end()
+            self.count_a_pass()
             on_next_pass()
             batches = self._start(loader)
         yield from itertools.chain(first, batches)
@@ -48,12 +46,12 @@ class Stream(hooks.Callback):
             loader.set_epoch(self.passes)
         return iter(loader)
 
-    def on_substep_end(self, *_: object, **__: object) -> None:
+    def count_a_batch(self) -> None:
         self.batches += 1
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        self.batches += 1
+    def count_a_step(self, args: TrainingArguments, state: TrainerState) -> None:
+        self.count_a_batch()
         state.epoch = self.passes + self.batches / (state.max_steps * args.gradient_accumulation_steps)
 
-    def on_epoch_end(self, *_: object, **__: object) -> None:
+    def count_a_pass(self) -> None:
         self.passes, self.batches = self.passes + 1, 0

@@ -17,9 +17,9 @@ from support.histories import digest_of
 from support.loops import Loop
 
 import hfsavefix
-from hfsavefix.checkpoints import catalogue
 from hfsavefix.checkpoints import record as records
 from hfsavefix.formats.checkpoints import MARKER, RECORD, STATE
+from hfsavefix.offline import resumability
 from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.storage import aside
 
@@ -150,7 +150,7 @@ def load_other_checkpoints(setup, base):
 
 
 def test_load_state_takes_a_renamed_checkpoint_and_needs_no_file_that_stock_does_not(lab):
-    assert "lacks random_states_0.pkl" in warnings_in(lab.run(load_other_checkpoints, SINGLE).logs[0])[0]
+    assert "is missing random_states_0.pkl" in warnings_in(lab.run(load_other_checkpoints, SINGLE).logs[0])[0]
 
 
 def run(setup, base, fixed, resume=None, before_saving=None, **settings):
@@ -209,7 +209,7 @@ def strip_the_last(setup, base):
 
 def test_true_raises_without_the_optimizer_but_its_path_and_a_lost_rng_state_resume_as_on_stock(lab):
     log = lab.run(strip_the_last, SINGLE).logs[0]
-    assert log.count("checkpoint-4 lacks rng_state.pth, so the run may go on differently") == 2
+    assert log.count("checkpoint-4 is missing rng_state.pth, so the run may go on differently") == 2
 
 
 def copy_a_checkpoint_in(setup, base):
@@ -217,7 +217,7 @@ def copy_a_checkpoint_in(setup, base):
     run(setup, base, True, max_steps=2)
     run(setup, base, True, True, max_steps=4)  # so the earlier try has the higher `start`
     shutil.copytree("other/checkpoint-6", "run/checkpoint-6")
-    assert resumes_as_on_stock(setup, base, seed=1, max_steps=7) == 6 == catalogue.judge(Path("run")).step
+    assert resumes_as_on_stock(setup, base, seed=1, max_steps=7) == 6 == resumability.of(Path("run")).step
 
     run(setup, base, False, True, seed=1, max_steps=8)
     assert steps_in("run") == [2, 4, 6, 8] and resumes_as_on_stock(setup, base, seed=1, max_steps=9) == 8
@@ -291,7 +291,7 @@ def read_older_records(setup, base):
     (last / RECORD).write_text(json.dumps({**read_json(last / RECORD), "format_version": 2}))
     assert "has format version 2" in refusal(lambda: run(setup, base, True, True))
     assert "has format version 2" in refusal(lambda: transformers.trainer_utils.get_last_checkpoint("run"))
-    assert "has format version 2" in catalogue.judge(Path("run")).passed_over[Path("run")]
+    assert "has format version 2" in resumability.of(Path("run")).remarks[Path("run")]
 
     (last / RECORD).unlink()
     (last / STATE).unlink()

@@ -13,8 +13,8 @@ from frontends.test_push import hub  # noqa: F401
 from support import SINGLE, TRANSFORMERS, Lab, read_json, refusal, slow, warnings_in
 
 import hfsavefix
-from hfsavefix.checkpoints import catalogue
 from hfsavefix.formats.checkpoints import MARKER, STATE
+from hfsavefix.offline import resumability
 from hfsavefix.selftest import resuming, scripts, training
 from hfsavefix.selftest.setups import Setup
 
@@ -74,15 +74,15 @@ def test_a_run_killed_during_a_checkpoint_resumes_from_the_one_before(lab, setup
         assert stock.results[0][0] == 4 and stock.results[0][1] != losses
     else:
         assert "FileNotFoundError" in stock.logs[0]
-        assert catalogue.judge(lab.folder / "stock").step == 2  # stock's files show it, without a marker
+        assert resumability.of(lab.folder / "stock").step == 2  # stock's files show it, without a marker
 
     assert lab.start(run, setup, fixed=True, dies=dies).codes == [-signal.SIGKILL] * 2
     assert steps_in(lab.folder / "run") == [2, 4] and (lab.folder / "run/checkpoint-4" / MARKER).exists()
     resumed = lab.run(run, setup, fixed=True, resume=True)
     assert resumed.results == [[2, losses]] * 2
     (warning,) = warnings_in("\n".join(resumed.logs))
-    assert "checkpoint-4, which lacks the end" in warning and "resuming from run/checkpoint-2, step 2" in warning
-    assert steps_in(lab.folder / "run") == [6] and catalogue.judge(lab.folder / "run").passed_over == {}
+    assert "checkpoint-4, which was not finished" in warning and "resuming from run/checkpoint-2, step 2" in warning
+    assert steps_in(lab.folder / "run") == [6] and resumability.of(lab.folder / "run").remarks == {}
 
 
 def fresh(*damage):
@@ -124,7 +124,7 @@ def choose(setup, base):
     fresh((3, "rng_state.pth"), (3, "optimizer.pt"), (3, "scheduler.pt"))
     assert resume(True) == 3
     fresh(*((step, "optimizer.pt") for step in (1, 2, 3)))
-    assert "put back what it lacks" in refusal(lambda: resume(True))
+    assert "put back what is missing" in refusal(lambda: resume(True))
     assert resume("run/checkpoint-3") == 3
     fresh(*((step, STATE) for step in (1, 2, 3)))  # as a loop of the script's own would leave them
     assert last("run") == "run/checkpoint-3"
@@ -186,9 +186,9 @@ def on_own_disk(setup, base, resume=None):
 def test_ranks_on_separate_disks_choose_the_same_checkpoint(lab):
     setup = Setup("ddp", ranks_per_node=1)
     _, losses = lab.run(on_own_disk, setup).results[0]
-    assert [catalogue.judge(lab.folder / f"node{node}/run").step for node in (0, 1)] == [3, 3]
+    assert [resumability.of(lab.folder / f"node{node}/run").step for node in (0, 1)] == [3, 3]
     (lab.folder / "node1/run/checkpoint-3/optimizer.pt").unlink()
-    assert all("lacks optimizer.pt" in log for log in lab.start(on_own_disk, setup, resume=True).logs)
+    assert all("is missing optimizer.pt" in log for log in lab.start(on_own_disk, setup, resume=True).logs)
     for resume, step, damage in (
         ("last", 2, ["1/run/checkpoint-3"]),
         (True, 1, ["1/run/checkpoint-3", "0/run/checkpoint-2"]),
@@ -212,8 +212,8 @@ def on_rank_0_alone(setup, base):
 @pytest.mark.slow
 def test_rank_0_may_have_hfsavefix_or_write_a_checkpoint_alone(lab):
     lab.run(on_rank_0_alone, DDP)
-    judgement = catalogue.judge(lab.folder / "run")
-    assert judgement.step == 3 and list(judgement.passed_over.values()) == ["lacks rng_state_1.pth"]
+    judgement = resumability.of(lab.folder / "run")
+    assert judgement.step == 3 and list(judgement.remarks.values()) == ["is missing rng_state_1.pth"]
 
 
 def fail_on_rank_1(setup, base):
@@ -231,7 +231,7 @@ def fail_on_rank_1(setup, base):
 @pytest.mark.slow
 def test_a_failure_on_one_rank_raises_on_all_and_costs_no_checkpoint(lab):
     lab.run(fail_on_rank_1, DDP)
-    assert steps_in(lab.folder / "run") == [2, 4] and catalogue.judge(lab.folder / "run").step == 2
+    assert steps_in(lab.folder / "run") == [2, 4] and resumability.of(lab.folder / "run").step == 2
 
 
 def terminated(setup, base, fixed, signalled_at, resume=None, **settings):
@@ -267,7 +267,7 @@ def test_ranks_agree_on_one_step_after_sigterm(lab):
     assert len(read_json(lab.folder / "run/checkpoint-2" / STATE)["log_history"]) == 1
     later = lab.run(terminated, setup, fixed=True, signalled_at=[3, 4], resume=True)
     assert [(step, since[-2:]) for step, since in later.results] == [(4, losses[2:4])] * 2
-    assert steps_in(lab.folder / "run") == [2, 4] and catalogue.judge(lab.folder / "run").passed_over == {}
+    assert steps_in(lab.folder / "run") == [2, 4] and resumability.of(lab.folder / "run").remarks == {}
 
 
 def push(setup, base):
@@ -303,8 +303,8 @@ def cut_short(path):
 def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
     lab.run(on_stock, setup)
     checkpoint = lab.folder / "run/checkpoint-2"
-    assert catalogue.judge(checkpoint) == catalogue.judge(lab.folder / "run") == (True, checkpoint, 2, {})
-    assert catalogue.judge(lab.base(setup)) is None
+    assert resumability.of(checkpoint) == resumability.of(lab.folder / "run") == (True, checkpoint, 2, {})
+    assert resumability.of(lab.base(setup)) is None
     needless = ("config.json", "generation_config.json", "training_args.bin")
     for path in [
         path for path in checkpoint.rglob("*") if path.is_file() and path.name not in needless and path.suffix != ".py"
@@ -312,9 +312,9 @@ def test_each_file_that_a_stock_checkpoint_lacks_is_noticed(lab, setup):
         content = path.read_bytes()
         for damage in (Path.unlink,) if path.name in ("latest", ".metadata") else (Path.unlink, cut_short):
             damage(path)
-            judgement, is_gone = catalogue.judge(checkpoint), damage is Path.unlink
+            judgement, is_gone = resumability.of(checkpoint), damage is Path.unlink
             is_unused = path.name == "scheduler.pt" and setup.backend == "zero3" and is_gone
-            assert bool(judgement.passed_over) != is_unused, (path, damage)
+            assert bool(judgement.remarks) != is_unused, (path, damage)
             assert judgement.resumable == (is_unused or (is_gone and "rng" in path.name)), (path, damage)
             path.write_bytes(content)
 

@@ -92,7 +92,7 @@ def restore_from_copies(setup, base):
 
     for lost in (["optimizer.pt", "scheduler.pt"], ["model.safetensors"], ["trainer_state.json"]):
         without(*(f"checkpoint-6/{name}" for name in lost))
-        assert f"lacks {', '.join(lost)}." in refusal(lambda: resumes_at(setup, base, output_dir="copy"))
+        assert f"is missing {', '.join(lost)}." in refusal(lambda: resumes_at(setup, base, output_dir="copy"))
         assert transformers.trainer_utils.get_last_checkpoint("copy") == "copy/checkpoint-6"
     assert resumes_at(setup, base, "copy/checkpoint-6", **without("checkpoint-6/scheduler.pt")) == 6
 
@@ -109,7 +109,7 @@ def restore_from_copies(setup, base):
 
 def test_copies_that_kept_a_marker_or_dropped_files(lab):
     log = lab.run(restore_from_copies, SINGLE).logs[0]
-    assert "checkpoint-6 lacks the state of the optimizer or of the schedule" in log
+    assert "checkpoint-6 is missing the state of the optimizer or of the schedule" in log
 
 
 def keep_the_users_files(setup, base):

@@ -31,7 +31,7 @@ def test_a_drawn_history(lab, name, seed):
     if refusal := results[0].get("refusal"):
         print(refusal)
         # Kills alone never cost the last checkpoint.
-        assert (history.has_dropped and "lacks" in refusal) or (name == "loop" and "already exists" in refusal)
+        assert (history.has_dropped and "is missing" in refusal) or (name == "loop" and "already exists" in refusal)
     is_exact = [each.get("weights") for each in results] == [each["weights"] for each in history.unbroken(history.run)]
     assert refusal or is_exact or history.was_warned()
     print(f"verdict: {name}: {'refused' if refusal else 'exact' if is_exact else 'warned'}")

@@ -38,7 +38,7 @@ def test_a_kill_in_save_state_leaves_the_checkpoint_before(lab, setup):
 
     assert -signal.SIGKILL in lab.start(loop, setup, dies=True).codes
     report = hfsavefix.check(lab.folder / "run")
-    assert report.resumable and "checkpoint_2" in report.resume and "checkpoint_4 lacks the end" in report.resume
+    assert report.resumable and "checkpoint_2" in report.resume and "checkpoint_4 was not finished" in report.resume
     assert "checkpoint_2" in hfsavefix.recover(lab.folder / "run", lab.folder / "recovered", lab.base(setup)).parts
     assert hfsavefix.check(lab.folder / "recovered").ok
     assert lab.run(loop, setup, resumes=True).results == [[2, end] for end in ends]

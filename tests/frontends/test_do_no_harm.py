@@ -30,7 +30,7 @@ from support import (
 )
 
 import hfsavefix
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.offline import resumability
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup
 from hfsavefix.storage import aside
@@ -65,7 +65,7 @@ def checkpoint_on_a_slow_disk(setup, base):
 
 def test_a_rank_that_has_arrived_may_take_longer_than_the_timeout(lab):
     lab.run(checkpoint_on_a_slow_disk, DDP)
-    assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
+    assert resumability.of(lab.folder / "run")[2:] == (2, {})
 
 
 def train_a_model_on_each_rank(setup, base):
@@ -85,7 +85,7 @@ def train_a_model_on_each_rank(setup, base):
 def test_trainers_that_are_not_distributed_ignore_the_process_group(lab):
     assert not any(map(warnings_in, lab.run(train_a_model_on_each_rank, DDP).logs))
     for rank, step in enumerate((1, 3)):
-        assert catalogue.judge(lab.folder / f"run{rank}")[2:] == (step, {})
+        assert resumability.of(lab.folder / f"run{rank}")[2:] == (step, {})
         assert_same_tensors(lab.folder / f"saved{rank}", lab.folder / f"run{rank}/checkpoint-{step}")
 
 
@@ -325,7 +325,7 @@ def save_without_a_store(setup, base):
 def test_a_process_group_without_a_store(lab, setup):
     lab.run(save_without_a_store, setup)
     lab.assert_right(setup)
-    assert catalogue.judge(lab.folder / "run")[2:] == (2, {})
+    assert resumability.of(lab.folder / "run")[2:] == (2, {})
 
 
 def save_an_offloaded_model(setup, base):
@@ -525,7 +525,7 @@ def copy_each_checkpoint(setup, base):
 
 def test_an_overridden_push_gets_a_finished_checkpoint(lab):
     lab.run(copy_each_checkpoint, SINGLE)
-    assert catalogue.judge(lab.folder / "copies")[2:] == (2, {})
+    assert resumability.of(lab.folder / "copies")[2:] == (2, {})
 
 
 def save_unsharded_over_older_files(setup, base):

@@ -11,7 +11,7 @@ import transformers
 from support import read_json
 from support.model_folders import codes, copy_of, edit, shelf  # noqa: F401
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import checkpoint
 from hfsavefix.formats import checkpoints, limits
 
 CAPPED = """
@@ -93,7 +93,7 @@ def test_a_long_trainer_state_is_never_refused(tmp_path, monkeypatch, indent):
     text = json.dumps({"log_history": log, "global_step": 7}, indent=indent)
     path.write_text(text + "\n")
     assert path.stat().st_size > limits.MAX_FILE_BYTES
-    assert checkpoints.step_of(path.parent) == 7 and "trainer_state" not in str(catalogue.lacks(path.parent))
+    assert checkpoints.step_of(path.parent) == 7 and "trainer_state" not in str(checkpoint.problems_of(path.parent))
     for damaged in (text[:-1], text[: text.rindex("]")].rstrip(), text.replace("2500", "\0")):
         path.write_text(damaged)
-        assert "trainer_state.json" in str(catalogue.lacks(path.parent))
+        assert "trainer_state.json" in str(checkpoint.problems_of(path.parent))

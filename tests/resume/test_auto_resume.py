@@ -68,7 +68,7 @@ def test_a_run_that_died_in_its_first_checkpoint_starts_afresh_and_a_damaged_one
     (lab.folder / "run/checkpoint-2/checkpoint-is-incomplete.txt").touch()
     assert lab.start(script, SINGLE, resume=True, events=[[3, "kill", 0]]).codes == [-signal.SIGKILL]
     (lab.folder / "run/checkpoint-2/trainer_state.json").unlink()
-    assert "checkpoint-2, which lacks trainer_state.json" in lab.start(script, SINGLE).logs[0]
+    assert "checkpoint-2, which is missing trainer_state.json" in lab.start(script, SINGLE).logs[0]
 
 
 @pytest.mark.slow

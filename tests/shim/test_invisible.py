@@ -70,7 +70,7 @@ class Copies(transformers.Trainer):
 
     def copy_itself(self):
         pickled = without_weak_references(self)
-        Copies.seen.append(any(f"hfsavefix.{part}".encode() in pickled for part in ("hooks", "shim", "training")))
+        Copies.seen.append(any(f"hfsavefix.{part}".encode() in pickled for part in ("shim", "training")))
         for clone in (copy.deepcopy(self), pickle.loads(pickled)):
             assert clone.get_train_dataloader.__self__ is clone and clone.state.global_step == self.state.global_step
 

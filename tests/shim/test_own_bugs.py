@@ -30,10 +30,10 @@ SAMPLE = 8
 GUARDS = (
     "bugs.py:",
     "shim/registry.py:_call",
-    "shim/registry.py:_running",
+    "shim/registry.py:_runs",
     "shim/registry.py:_wrap",
     "shim/registry.py:is_on",
-    "hooks.py:_WrappedMethod.__call__",
+    "shim/hooks.py:_HookedMethod.__call__",
     "background.py:Worker._work",
 )
 RUN = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 2}

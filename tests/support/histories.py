@@ -109,7 +109,7 @@ def _loop(setup, base, folder, start, killer):
         except ValueError as error:
             assert "no complete checkpoint" in str(error)
         except (FileNotFoundError, RuntimeError) as error:  # accelerate's own, for a file that a copy has dropped
-            raise hfsavefix.SaveError(f"it lacks a file: {error}") from error
+            raise hfsavefix.SaveError(f"it is missing a file: {error}") from error
 
     def at_step(step):
         killer.at_step(step)

@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from hfsavefix import bugs, context
-from hfsavefix.checkpoints import catalogue, choosing, committing, facts, replacing, rotation
+from hfsavefix.checkpoints import (
+    checkpoint,
+    committing,
+    facts,
+    interruptions,
+    lineage,
+    listing,
+    replacing,
+    rotation,
+)
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.context import Folder, Kind
 from hfsavefix.errors import SaveError
@@ -31,7 +40,7 @@ class NameTakenError(SaveError, ValueError):
 
 
 def _is_ours(accelerator: Any, folder: Path) -> bool:
-    """Not what a script adds to a Trainer's checkpoint."""
+    """Returns whether a loop is saving or loading, and not a script that adds to a Trainer's checkpoint."""
     is_a_loop = context.current().kind is Kind.SCRIPT and not (folder / checkpoints.STATE).exists()
     return is_a_loop and accelerator.distributed_type.value not in _OTHER_WAYS
 
@@ -53,32 +62,32 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
     session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if accelerator.num_processes > 1 else Session()
     plain = copy.copy(project)
     plain.automatic_checkpoint_naming = False  # upstream would delete the older checkpoints first
-    layout = _layout_of(accelerator)
-    checkpoint = committing.Checkpoint(
+    file_set = _file_set_of(accelerator)
+    write = committing.Write(
         folder,
-        layout,
+        file_set,
         accelerator.is_local_main_process,
-        functools.partial(facts.run_of, accelerator, folder.parent),
+        functools.partial(lineage.run_of, accelerator, folder.parent),
         functools.partial(_facts, accelerator),
         functools.partial(facts.has_nan, accelerator._models),
     )
     with committing.meeting(session, "save_state()", folder):
         if is_numbered:
             _require_a_free_name(folder, project.total_limit, session)
-        with committing.protected(checkpoint, session), copy_of(accelerator, project_configuration=plain) as clone:
+        with committing.protected(write, session), copy_of(accelerator, project_configuration=plain) as clone:
             result = upstream(clone, str(name) if is_numbered else given)
         project.iteration = plain.iteration
-        if is_numbered and accelerator.is_main_process:
+        if is_numbered and accelerator.is_main_process and project.total_limit is not None:
             with bugs.survived():
                 _rotate(folder, project.total_limit)
     return result
 
 
-def _layout_of(accelerator: Any) -> replacing.Layout:
+def _file_set_of(accelerator: Any) -> replacing.FileSet:
     count = len(accelerator._custom_objects)
     last = f"custom_checkpoint_{count - 1}.pkl" if count else "random_states_0.pkl"
     has_hooks = bool(accelerator._save_model_state_pre_hook)
-    return replacing.Layout(() if _is_sharded(accelerator) else _WEIGHTS, last, has_hooks, shadows=False)
+    return replacing.FileSet(() if _is_sharded(accelerator) else _WEIGHTS, last, has_hooks, shadows=False)
 
 
 def _facts(accelerator: Any) -> Record:
@@ -93,16 +102,16 @@ def _facts(accelerator: Any) -> Record:
 
 
 def _oldest_first(run: Path) -> list[str]:
-    return [str(path) for path in reversed(checkpoints.newest_first(run, choosing.ACCELERATES))]
+    return [str(path) for path in reversed(checkpoints.newest_first(run, listing.ACCELERATES))]
 
 
 def _require_a_free_name(folder: Path, limit: int | None, session: Session) -> None:
-    """It is, as on stock, if rotation would have deleted its holder. A torn checkpoint holds no name."""
+    """Raises as stock does if a finished checkpoint has this name, unless rotation would have deleted it."""
 
     def is_taken(_: object) -> bool:
         held = _oldest_first(folder.parent)
         kept = held if limit is None else held[max(len(held) + 1 - limit, 0) :]
-        return str(folder) in kept and checkpoints.worst(catalogue.lacks(folder)) <= checkpoints.Damage.LOST
+        return str(folder) in kept and not checkpoint.read(folder).has(checkpoints.Damage.UNLOADABLE)
 
     if session.step("named", None, is_taken):
         raise NameTakenError(
@@ -111,16 +120,16 @@ def _require_a_free_name(folder: Path, limit: int | None, session: Session) -> N
         )
 
 
-def _rotate(written: Path, limit: int | None) -> None:
+def _rotate(written: Path, limit: int) -> None:
     held = rotation.offered(_oldest_first(written.parent), written)
     others = [name for name in held if name != str(written)]
-    for name in others[: max(len(others) + 1 - limit, 0)] if limit is not None else ():
+    for name in others[: max(len(others) + 1 - limit, 0)]:
         logger.info(f"deleting {name}, as total_limit is {limit}")
         shutil.rmtree(name, ignore_errors=True)
 
 
 def to_load(accelerator: Any, given: Folder | None, timeout: float | None) -> Folder | None:
-    """What `load_state` gets in place of its `input_dir`."""
+    """Returns what `load_state` gets in place of its `input_dir`."""
     project = accelerator.project_configuration
     run = Path(project.project_dir or "", checkpoints.OF_A_PROJECT)
     chosen = None if given is None else Path(given).expanduser()
@@ -132,17 +141,18 @@ def to_load(accelerator: Any, given: Folder | None, timeout: float | None) -> Fo
         meets = _is_sharded(accelerator) and accelerator.num_processes > 1
         session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if meets else Session(accelerator.process_index)
         # accelerate loads only what the script has prepared, and raises if any of that is missing.
-        chooser = choosing.Chooser(
-            run, choosing.ACCELERATES, session, rank=accelerator.process_index, has_own_loader=True
+        listed = listing.Listing(
+            run, listing.ACCELERATES, session, rank=accelerator.process_index, has_own_loader=True
         )
         with committing.meeting(session, "load_state()", run):
-            chosen = chooser.choose(None)
+            taken = listed.take_to_resume(None)
+        chosen = taken.path if taken else None
     if chosen is None:
         return None
     if accelerator.num_processes == 1:  # several need not meet, so they read the earlier write where it lies
-        replacing.put_back(chosen, _layout_of(accelerator))
-    found = catalogue.entry(chosen)
-    if catalogue.is_interrupted(chosen) and not found.is_finished:
+        replacing.put_back(chosen, _file_set_of(accelerator))
+    found = checkpoint.read(chosen)
+    if interruptions.is_interrupted(chosen) and not found.is_finished:
         raise SaveError(f"{chosen} is incomplete: its save did not end. Load an earlier checkpoint.")
-    facts.note_start(accelerator, chosen)
+    lineage.note_start(accelerator, chosen)
     return given if given is not None and found.contents == chosen else str(found.contents)

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into a run of another shape.
+"""Loads a checkpoint into a run that is sharded differently.
 
 1. (all ranks) Read the headers, match them with the run by name, and refuse what cannot be carried. All meet.
 2. (all ranks) Read this rank's part of each weight, one at a time.
@@ -17,9 +17,9 @@ from transformers import Trainer
 
 from hfsavefix import trainers
 from hfsavefix.backends import claiming, fsdp1, shards
-from hfsavefix.checkpoints import forms
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.forms import Form, Shape
+from hfsavefix.checkpoints import sharding
+from hfsavefix.checkpoints.sharding import Format, Sharding
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
@@ -31,22 +31,27 @@ from hfsavefix.reshard.slots import Slots
 from hfsavefix.saving import proving
 
 
-class Move:
-    """Making one is collective, and changes nothing."""
+class Resharder:
+    """Carries one checkpoint into the live run. Making one is collective, and changes nothing."""
 
-    def __init__(self, trainer: Trainer, checkpoint: Path, shape: Shape, session: Session, with_state: bool) -> None:
-        self.trainer, self.checkpoint, self.shape, self.target = trainer, checkpoint, shape, forms.of_run(trainer)
+    def __init__(
+        self, trainer: Trainer, checkpoint: Path, source: Sharding, session: Session, with_state: bool
+    ) -> None:
+        self.trainer, self.checkpoint, self.source, self.target = trainer, checkpoint, source, sharding.of_run(trainer)
         self.step = checkpoints.step_of(checkpoint) or 0
         self.engine: Any = trainer.deepspeed
         with self._refusing():
-            if shape.form not in forms.READABLE or self.target.form not in (*forms.READABLE, Form.FSDP_LOCAL):
+            if source.format not in sharding.READABLE or self.target.format not in (
+                *sharding.READABLE,
+                Format.FSDP_LOCAL,
+            ):
                 raise SaveError("hfsavefix converts only between one process, DDP, FSDP and ZeRO-1, 2 and 3")
             if trainers.on_xla():
                 raise SaveError("hfsavefix cannot convert it on XLA")
             self._find_the_parts(session)
             self._match_the_weights()
             self._match_the_extra_state()
-            self.state = saved_state.read(checkpoint, shape.form) if with_state else None
+            self.state = saved_state.read(checkpoint, source.format) if with_state else None
             if self.state:
                 self._match_the_state(self.state)
 
@@ -58,7 +63,7 @@ class Move:
             raise
         except SaveError as error:
             raise SaveError(
-                f"{self.checkpoint} was written by {self.shape}, and cannot go on with {self.target}: "
+                f"{self.checkpoint} was written by {self.source}, and cannot go on with {self.target}: "
                 f"{str(error).rstrip('.')}. Nothing was loaded. Resume it as it was written, or take its weights with "
                 "`hfsavefix recover` and start a new run."
             ) from error
@@ -69,11 +74,11 @@ class Move:
         fsdp1.free_gathered(model)
         self.claim = claiming.claim(model)
         if self.claim.unclaimed:
-            raise SaveError(f"this run's model is cut by {self.claim.unclaimed.way}")
+            raise SaveError(f"this run's model is sharded by {self.claim.unclaimed.way}")
         self.live = self.claim.inventory(model)
         if doubt := proving.doubt_about(self.claim.weights.values(), session):
             raise SaveError(f"this run's weights cannot be filled, since {doubt}")
-        self.saved = saved_weights.read(self.checkpoint, self.shape.form, self.live)
+        self.saved = saved_weights.read(self.checkpoint, self.source.format, self.live)
         wanted = [(w, name) for w, name in self.live.first_names.items() if w in self.saved or self._is_trained(name)]
         self.parts = {weight: parts.of_weight(name, weight) for weight, name in wanted}
         self.masters = []
@@ -88,7 +93,7 @@ class Move:
         if wrong := [names[w] for w, saved in self.saved.items() if saved.spec.shape != w.spec.shape]:
             raise SaveError(f"it has other parameters: the shape of {some(wrong)} is not this model's")
         if trained := [name for weight, name in names.items() if weight not in self.saved and self._is_trained(name)]:
-            raise SaveError(f"it has other parameters: it lacks {some(trained)}")
+            raise SaveError(f"it has other parameters: it is missing {some(trained)}")
 
     def _match_the_extra_state(self) -> None:
         modules = wrappers.bare(trainers.model_of(self.trainer)).named_modules()
@@ -98,7 +103,7 @@ class Move:
             if type(module).set_extra_state is not torch.nn.Module.set_extra_state
         }
         own = tensor_names.without_wrappers(own, own.keys())
-        saved = saved_weights.extra_state(self.checkpoint, self.shape.form, self.live, own)
+        saved = saved_weights.extra_state(self.checkpoint, self.source.format, self.live, own)
         if (lacking := own.keys() - saved.keys()) and not wrappers.has_adapter(self.live.twin):  # PEFT saves none
             raise SaveError(f"{some(lacking)} is not in it, or is not a tensor")
         self.extra_state = [(own[name], value) for name, value in saved.items()]
@@ -129,7 +134,7 @@ class Move:
             module.set_extra_state(value.read())
         missing = [name for weight, name in self.live.first_names.items() if weight not in self.saved]
         if missing and not wrappers.has_adapter(self.live.twin) and self.trainer.args.process_index == 0:
-            logger.warning(f"{self.checkpoint} lacks {some(missing)}, which keep their present values")
+            logger.warning(f"{self.checkpoint} is missing {some(missing)}, which keep their present values")
 
     @torch.no_grad()
     def load_state(self) -> None:
@@ -148,4 +153,4 @@ class Move:
             self.engine.global_steps = self.step
             self.engine.global_samples = self.step * self.engine.train_batch_size()
         if trainer.args.process_index == 0:
-            logger.info(f"converted {carried} of {self.checkpoint} from {self.shape} to {self.target}")
+            logger.info(f"converted {carried} of {self.checkpoint} from {self.source} to {self.target}")

@@ -1,23 +1,27 @@
-"""The optimizer of a model that transformers' `DistributedConfig` has cut. Upstream refuses to checkpoint it."""
+"""The optimizer of a model that transformers' `DistributedConfig` has sharded. Upstream refuses to checkpoint it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 from transformers import Trainer, TrainingArguments
 
+from hfsavefix import trainers
 from hfsavefix.backends import shards
 from hfsavefix.errors import SaveError
-from hfsavefix.model import optimizers
+from hfsavefix.model import attributes, optimizers
 from hfsavefix.resume import optimizer_slots
 
 _OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
 
 
-def can_be_checkpointed() -> bool:
+def is_needed(model: object) -> bool:
+    """Returns whether this model's checkpoints are ours to write and to read."""
+    if not trainers.is_cut_by_transformers(model):
+        return False
     try:
         from transformers.distributed import checkpoint
     except ImportError:
@@ -25,14 +29,11 @@ def can_be_checkpointed() -> bool:
     return hasattr(checkpoint, "save_optimizer_distributed")
 
 
-@contextlib.contextmanager
-def accepted(args: TrainingArguments) -> Iterator[None]:
+def accepted(model: object, args: object) -> contextlib.AbstractContextManager[None]:
     """Surrounds `Trainer.__init__`, which raises for such a model unless `save_only_model` is set."""
-    asked, args.save_only_model = args.save_only_model, True
-    try:
-        yield
-    finally:
-        args.save_only_model = asked
+    if isinstance(args, TrainingArguments) and is_needed(model) and not (args.fsdp or args.deepspeed):
+        return attributes.replaced(args, save_only_model=True)
+    return contextlib.nullcontext()
 
 
 def save(trainer: Trainer, folder: Path) -> None:
@@ -46,10 +47,10 @@ def save(trainer: Trainer, folder: Path) -> None:
         torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER)
 
 
-def load(trainer: Trainer, folder: Path) -> bool:
-    """Returns False if the checkpoint has no such optimizer, as with `save_only_model`."""
-    if not (folder / _OPTIMIZER).is_dir():
-        return False
+def load(upstream: Callable[[], object], trainer: Trainer, folder: Path) -> None:
+    if not (folder / _OPTIMIZER).is_dir():  # as with `save_only_model`
+        upstream()
+        return
     from transformers.distributed.checkpoint import load_optimizer_distributed
 
     assert trainer.lr_scheduler is not None
@@ -57,7 +58,6 @@ def load(trainer: Trainer, folder: Path) -> bool:
     with _as_save_error(folder), optimizer_slots.only_for(_names_with_state(folder / _OPTIMIZER), model, optimizer):
         load_optimizer_distributed(model, optimizer, str(folder / _OPTIMIZER))
     trainer.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
-    return True
 
 
 def _names_with_state(shards: Path) -> set[str]:

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into a live model where upstream's `load_state_dict(strict=False)` would skip tensors."""
+"""Loads a checkpoint's ordinary weight files where upstream's `load_state_dict(strict=False)` would skip tensors."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from hfsavefix.checkpoints import prompt_encoders, saved_names
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import Spec, Stored
-from hfsavefix.log import logger
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import names as tensor_names
 from hfsavefix.model import overrides, wrappers
 from hfsavefix.model.inventory import Inventory
-from hfsavefix.model.tensors import Tensors, Weight
+from hfsavefix.model.tensors import Tensors
+from hfsavefix.resume import filling
 from hfsavefix.saving.plan import layout
 from hfsavefix.saving.plan.layout import Step
 
@@ -49,11 +49,11 @@ def _has_load_hooks(model: torch.nn.Module) -> bool:
 
 
 @torch.no_grad()
-def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is_custom: bool) -> bool:
+def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is_custom: bool) -> bool:
     """Returns False if upstream can load this checkpoint itself, or has more to load.
 
-    `prefixes`: mend wrapper names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
-    of names and folders, and cut tensors as `DistributedConfig` has cut the model's. `is_custom`: the script has
+    `prefixes`: remove wrappers' names, in the checkpoint or in the model. `renames`: undo `save_pretrained`'s layout
+    of names and folders, and shard tensors as `DistributedConfig` has the model's. `is_custom`: the script has
     its own way, so a file in which we find nothing is left to it.
     """
     bare = wrappers.bare(model)
@@ -98,28 +98,13 @@ def restore(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool,
     if not found or not (is_wrapped or (renames and is_beyond_upstream)):
         return False
 
-    loaded = set()
-    for step in found:
-        for name, tensor in _inputs_of(step, state, clean, entry).items():
-            store(source.weights[name], tensor)
-            loaded.add(source.weights[name])
-    if missing := [name for step in steps for name in step.inputs if source.weights[name] not in loaded]:
-        logger.warning(f"{entry} lacks {some(missing)}, which keep their present values")
+    tensors = (_inputs_of(step, state, clean, entry) for step in found)
+    filling.fill(bare, source, tensors, [name for step in steps for name in step.inputs], entry)
     return True
 
 
-@torch.no_grad()
-def store(weight: Weight, value: torch.Tensor) -> None:
-    """Every rank has the whole `value`, and keeps its own part."""
-    held: Any = weight.tensor
-    if weight.store is None and wrappers.is_a(held, "torch", "DTensor"):
-        held.to_local().copy_(shards.own_part(value, held.device_mesh, held.placements))
-    else:
-        (weight.store or held.copy_)(value)
-
-
 def require_weights(trainer: transformers.Trainer, best: Path) -> None:
-    """Upstream only warns. Ranks that do not write may have another disk."""
+    """Raises if the best checkpoint has no weights, where upstream only warns. Other ranks may have another disk."""
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainers.on_sagemaker()
     if is_sharded or not trainer.args.should_save or has_its_own_way(trainer):
         return
@@ -133,7 +118,7 @@ def require_weights(trainer: transformers.Trainer, best: Path) -> None:
 def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Stored], entry: Path) -> Tensors:
     wrong = [name for name, spec in step.outputs.items() if stored[name].spec.shape != spec.shape]
     if wrong:
-        raise SaveError(f"{entry}: the shape of {some(wrong)} is not the model's. Is it another model's checkpoint?")
+        raise filling.other_shapes(entry, wrong)
     return step.undo({name: stored[name].read() for name in step.outputs}, state)
 
 
@@ -174,6 +159,6 @@ def _restore_adapters(
 
 
 def _is_foreign(stored: Collection[str], source: Inventory) -> bool:
-    """Whether no stored tensor belongs to a module of this model. Its name lacks only the adapter's."""
+    """Returns whether no stored tensor belongs to a module of this model. A name omits only the adapter's."""
     modules = {name.rsplit(".", depth)[0] for name in source.weights for depth in (1, 2)}
     return "prompt_embeddings" not in stored and not any(name.rpartition(".")[0] in modules for name in stored)

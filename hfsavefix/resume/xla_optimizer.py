@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,21 @@ from typing import Any
 import torch
 
 from hfsavefix.errors import SaveError
-from hfsavefix.model import wrappers
 
 
-def is_v1(trainer: Any) -> bool:
-    return wrappers.is_a(trainer.model, "torch_xla", "XlaFullyShardedDataParallel")
+def _has_these_files(trainer: Any) -> bool:
+    """Returns whether transformers writes and reads them by itself."""
+    return hasattr(trainer, "is_fsdp_xla_v1_enabled")
 
 
-def is_in(checkpoint: str) -> bool:
-    return any(Path(checkpoint).glob("rank*-of-*-optimizer.pt"))
-
-
-def _shard_file(trainer: Any, folder: str) -> Path:
+def _shard_file(trainer: Any, folder: Path) -> Path:
     return Path(folder, f"rank{trainer.args.process_index}-of-{trainer.args.world_size}-optimizer.pt")
 
 
-def save(trainer: Any, output_dir: str) -> None:
+def save(upstream: Callable[[], object], trainer: Any, output_dir: Path) -> None:
+    if _has_these_files(trainer):
+        upstream()
+        return
     import torch_xla.core.xla_model as xm
 
     state = trainer.optimizer.state_dict()
@@ -36,7 +36,18 @@ def save(trainer: Any, output_dir: str) -> None:
     xm.rendezvous("saved_optimizer_states")  # the older checkpoint may be rotated out next
 
 
-def load(trainer: Any, checkpoint: str) -> None:
+def load(upstream: Callable[[], object], trainer: Any, checkpoint: Path) -> None:
+    if not any(checkpoint.glob("rank*-of-*-optimizer.pt")):
+        upstream()
+        return
+    with _matched_by_name(trainer):
+        if _has_these_files(trainer):
+            upstream()
+        else:
+            _load(trainer, checkpoint)
+
+
+def _load(trainer: Any, checkpoint: Path) -> None:
     path = _shard_file(trainer, checkpoint)
     if not path.is_file():
         raise SaveError(f"{path} is missing. Resume on as many ranks as wrote the checkpoint, with each rank's file.")
@@ -44,7 +55,7 @@ def load(trainer: Any, checkpoint: str) -> None:
     trainer.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
 
 
-def matched_by_name(trainer: Any) -> AbstractContextManager[object]:
+def _matched_by_name(trainer: Any) -> AbstractContextManager[object]:
     """Later releases exempt more parameters from weight decay, and torch matches optimizer state by position."""
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
     return optimizer.register_load_state_dict_pre_hook(lambda _, state: _regrouped(trainer, state))

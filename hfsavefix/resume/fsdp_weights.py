@@ -13,20 +13,19 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 
-from hfsavefix.backends import claiming, dtensor, fsdp1, shards
+from hfsavefix.backends import claiming, dtensor, fsdp1
 from hfsavefix.checkpoints import prompt_encoders, saved_names
-from hfsavefix.errors import SaveError, some
+from hfsavefix.errors import SaveError
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Stored
-from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.tensors import Tensors, Weight
-from hfsavefix.resume import fsdp_optimizer, restore
+from hfsavefix.resume import filling, fsdp_optimizer, weight_files
 
 _MODEL = "pytorch_model_fsdp"  # accelerate's name
 
 
-def load_model(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]) -> bool:
+def load(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Callable[[str], bool]) -> bool:
     """Collective. Returns False, having changed nothing, where transformers does it right."""
     plugin = trainer.accelerator.state.fsdp_plugin
     if wrappers.is_a(wrappers.bare(model), "peft", "PeftModel"):
@@ -41,7 +40,7 @@ def load_model(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Call
             is_beyond_upstream = not holds("FSDP2's adapter is gathered")
         else:
             is_beyond_upstream = _has_weights_of_the_base(model, checkpoint)
-        return is_beyond_upstream and _load_adapters(model, checkpoint, restore.has_its_own_way(trainer))
+        return is_beyond_upstream and _load_adapters(model, checkpoint, weight_files.has_its_own_way(trainer))
     local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
     # Before torch 2.6, the file opens only by unpickling all that it names.
     if plugin.state_dict_type != StateDictType.LOCAL_STATE_DICT or not local.is_file() or torch.__version__ < "2.6":
@@ -60,18 +59,16 @@ def _load_prompts(model: nn.Module, checkpoint: Path, is_gathered: bool) -> bool
                 "train with DDP, DeepSpeed, or FSDP2 with FULL_STATE_DICT and the newest accelerate."
             )
         return False
-    weights, stored = claiming.claim(model).inventory(model).weights, torch_zip.read(checkpoint / f"{_MODEL}.bin")
-    names = [name for name in stored if name in weights]
-    if not names or any(stored[name].spec.shape != weights[name].spec.shape for name in names):
+    live, stored = claiming.claim(model).inventory(model), torch_zip.read(checkpoint / f"{_MODEL}.bin")
+    values = {name: each.read() for name, each in stored.items() if name in live.weights}
+    if not values:
         raise SaveError(f"{checkpoint} does not fit this model's prompts. Is it another model's checkpoint?")
-    shards.free_gathered(model)
-    for name in names:
-        restore.store(weights[name], stored[name].read())
+    filling.fill(model, live, [values], (), checkpoint)
     return True
 
 
 def _has_weights_of_the_base(model: nn.Module, checkpoint: Path) -> bool:
-    """Whether an adapter's file holds weights that were unfrozen by hand. accelerate's shards leave those out."""
+    """Returns whether an adapter's file holds weights that were unfrozen by hand. accelerate's shards do not."""
     live = claiming.claim(model).inventory(model).weights  # PEFT renames its own tensors, but not the base's
     return any(
         live.keys() & stored.keys() for stored in saved_names.adapters_in(checkpoint, wrappers.bare(model)).values()
@@ -135,31 +132,13 @@ def _load_adapters(model: nn.Module, checkpoint: Path, is_custom: bool) -> bool:
         return False
     if not values:
         raise SaveError(f"{checkpoint} holds none of this model's adapter weights. Is it another model's checkpoint?")
-    wrong = [name for name, value in values.items() if value.shape != inventory.weights[name].spec.shape]
-    if wrong:
-        raise SaveError(f"{checkpoint}: the shape of {some(wrong)} is not the model's. Is it another model's?")
-    loaded = {inventory.weights[name] for name in values}
-    trained = {
-        name: weight for weight, name in inventory.first_names.items() if inventory.stand_ins[name].requires_grad
-    }
-    if missing := [name for name, weight in trained.items() if weight not in loaded]:
-        logger.warning(f"{checkpoint} lacks {some(missing)}, which keep their present values")
-
-    root = next((layer for layer in wrappers.layers(model) if isinstance(layer, FSDP)), None)
-    if root is None:
-        shards.free_gathered(model)
-        for name, value in values.items():
-            restore.store(inventory.weights[name], value)
-        return True
-    with FSDP.state_dict_type(root, StateDictType.FULL_STATE_DICT):  # each unit in turn gathers, loads and reshards
-        unused = root.load_state_dict(values, strict=False).unexpected_keys
-    if unused:
-        raise SaveError(f"FSDP did not load {some(unused)} from {checkpoint}. Load the adapter before training.")
+    trained = [name for name in inventory.first_names.values() if inventory.stand_ins[name].requires_grad]
+    filling.fill(model, inventory, [values], trained, checkpoint)
     return True
 
 
 def _stored_adapters(model: Any, checkpoint: Path) -> Iterator[tuple[str, Mapping[str, Stored | Weight]]]:
-    """PEFT's own files. Stock leaves them out of a sharded checkpoint; accelerate's hold the active adapter."""
+    """Yields PEFT's own files. Stock leaves them out of a sharded checkpoint; accelerate's hold the active adapter."""
     found = {adapter: stored for adapter, stored in saved_names.adapters_in(checkpoint, model).items() if stored}
     yield from found.items()
     if model.active_adapter in found:

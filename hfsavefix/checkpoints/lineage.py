@@ -1,0 +1,48 @@
+"""Which run a Trainer's or an Accelerator's checkpoints belong to. Their records say so, and that orders them."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hfsavefix.checkpoints import checkpoint
+from hfsavefix.checkpoints import record as records
+from hfsavefix.checkpoints.checkpoint import Checkpoint
+from hfsavefix.checkpoints.record import Run
+
+
+@dataclasses.dataclass
+class _Start:
+    """One call of `train()`, or a loop since its `load_state`. A script may still checkpoint after `train()`."""
+
+    resumed: Checkpoint | None = None
+    named: str = ""
+    runs: dict[Path, Run] = dataclasses.field(default_factory=dict)  # by the folder that it writes to
+
+
+_starts = WeakIdKeyDictionary()  # by Trainer or Accelerator, which may be unhashable
+
+
+def note_start(owner: object, resumed: Path | None, named: str = "") -> None:
+    """`named` is the path that the script passes at every start under `auto_resume`."""
+    _starts[owner] = _Start(None if resumed is None else checkpoint.read(resumed), named)
+
+
+def run_of(owner: object, folder: Path) -> Run:
+    """Describes the start. That is worked out at its first checkpoint, when the folder still holds what it held."""
+    start = _starts.setdefault(owner, _Start())
+    if folder not in start.runs:
+        held = checkpoint.read_all(folder)
+        if start.resumed:
+            held.append(start.resumed)
+        start.runs[folder] = Run(
+            id=start.resumed.run_id if start.resumed else records.new_id(),
+            start=max((each.start for each in held), default=0) + 1,
+            recorded_up_to=max((each.step for each in held if each.run), default=-1),
+            unrecorded_up_to=max((each.step for each in held if not each.run), default=-1),
+            earlier_model=records.model_in(folder),
+            named=start.named,
+        )
+    return start.runs[folder]
