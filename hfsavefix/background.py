@@ -47,6 +47,6 @@ class Worker:
 
 
 def uninterrupted(function: Callable[[], T]) -> T:
-    """Run `function` to its end. Ctrl-C and signal handlers reach only the main thread."""
+    """Runs `function` to its end in another thread, since Ctrl-C and signal handlers reach only the main one."""
     with Worker() as worker:
         return worker.submit(function).result()

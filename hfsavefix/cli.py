@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def entry_point() -> int:
-    """`main`, with short cuts that only a process of our own can take."""
+    """Runs `main`, with shortcuts that are safe only in a process of our own."""
     if sys.argv[1:2] in (["check"], ["recover"]):
         # transformers would import these if it found them: seconds, and DeepSpeed prints to stdout.
         sys.modules.update(dict.fromkeys(("deepspeed", "torch_xla", "bitsandbytes")))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""What hfsavefix raises for a save, a load or a recovery."""
+"""Defines the errors of a save, a load or a recovery."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ class DiskError(SaveError, OSError):
 
 
 class UnknownFormatError(SaveError):
-    """hfsavefix cannot read a file, which may well be sound."""
+    """hfsavefix cannot read a file, which may well be valid."""
 
 
 def relayed(error: SaveError) -> SaveError:
@@ -39,7 +39,7 @@ def describe(error: BaseException) -> str:
 
 
 def some(names: Iterable[object], limit: int = 4) -> str:
-    """A list of names, short enough for a message."""
+    """Joins the names into a list that is short enough for a message."""
     ordered = [str(name) for name in sorted(names)]  # type: ignore[type-var]
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest

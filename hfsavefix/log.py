@@ -31,7 +31,7 @@ def _has_other_handlers() -> bool:
 
 
 def _is_enabled_for(level: int) -> bool:
-    """As for any logger, except that INFO is on until the application asks logging or transformers for less."""
+    """Acts as on any logger, but keeps INFO on until the application asks logging or transformers for less."""
     if level == logging.INFO and logger.level == logging.NOTSET:
         verbosity = logging.getLogger("transformers").level
         # WARNING is also the default, so only the variable shows that it was asked for.

@@ -1,4 +1,4 @@
-"""The files of the model that a fine-tuning started from."""
+"""Finds and fingerprints the model that a fine-tuning started from."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SAMPLED_TENSORS, SAMPLED_BYTES = 1024, 256
 
 
 def on_this_machine(name: object, revision: object = None) -> Path | None:
-    """The folder of that name, or the model's snapshot in the Hub cache. Nothing is downloaded."""
+    """Returns the folder of that name, or the model's snapshot in the Hub cache. Nothing is downloaded."""
     if not name or not isinstance(name, (str, os.PathLike)):
         return None
     if os.path.isfile(os.path.join(name, CONFIG)):
@@ -31,7 +31,7 @@ def on_this_machine(name: object, revision: object = None) -> Path | None:
 
 
 def fingerprint(folder: Path) -> str | None:
-    """A checksum of a few values of each tensor, however they are cut into files. None if they cannot be read."""
+    """Returns a checksum of a few values of each tensor, however the files are sharded, or None if unreadable."""
     with contextlib.suppress(SaveError, OSError):
         for entry in folders.model_entries(folder)[:1]:
             return _fingerprint(entry.absolute(), entry.stat().st_mtime_ns)

@@ -17,7 +17,7 @@ _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind
 
 @functools.cache
 def locate(relative: str) -> str | None:
-    """The installed file or folder, found without importing its package."""
+    """Returns the installed file or folder, found without importing its package."""
     package, _, rest = relative.partition("/")
     try:
         spec = importlib.util.find_spec(package)
@@ -30,7 +30,7 @@ def locate(relative: str) -> str | None:
 
 
 def definition(source: str, name: str) -> ast.FunctionDef | None:
-    """The first function of that name, or the method `Class.name`. Parsing it alone keeps `apply()` quick."""
+    """Parses the first function of that name, or the method `Class.name`, alone. That keeps `apply()` quick."""
     owner, _, function = name.rpartition(".")
     if owner:
         source = _classes(source).get(owner, "")
@@ -47,7 +47,7 @@ def definition(source: str, name: str) -> ast.FunctionDef | None:
 
 @functools.lru_cache(maxsize=4)
 def _classes(source: str) -> dict[str, str]:
-    """The source from each top-level class up to the next top-level definition."""
+    """Returns the source from each top-level class up to the next top-level definition."""
     parts = re.split(r"\n(?=class |def )", source)
     return {header[1]: part for part in parts if (header := re.match(r"class (\w+)", part))}
 
@@ -63,7 +63,7 @@ def _counted(fields: tuple[str, ...]) -> list[str]:
 
 
 def _canonical(node: object) -> str:
-    """Unlike `ast.dump`, the same on every Python. Docstrings and annotations do not count."""
+    """Dumps a node without docstrings and annotations. Unlike `ast.dump`, it is the same on every Python."""
     if isinstance(node, list):
         return "[" + ",".join([_canonical(item) for item in node if not _is_docstring(item)]) + "]"
     if not isinstance(node, ast.AST):
@@ -95,7 +95,7 @@ def _source(file: str) -> str:
 
 @functools.cache
 def installed(function: str) -> str:
-    """The fingerprint of "module:name"."""
+    """Returns the fingerprint of "module:name"."""
     return fingerprint(_source(file_of(function)), function.partition(":")[2])
 
 

@@ -1,4 +1,4 @@
-"""A model folder as `from_pretrained` sees it: the file names, and which of them wins."""
+"""Reads a model folder as `from_pretrained` does: it knows the file names, and which of them wins."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ def present(folder: Path, entries: tuple[str, ...]) -> list[Path]:
 
 
 def entry_point(folder: Path) -> Path | None:
-    """The file from which the folder's weights load."""
+    """Returns the file from which the folder's weights load."""
     return next(iter(present(folder, ADAPTER_ENTRIES + MODEL_ENTRIES)), None)
 
 
 def model_entries(folder: Path) -> list[Path]:
-    """The entry points of the model that loads by default, most preferred first."""
+    """Returns the entry points of the model that loads by default, most preferred first."""
     with contextlib.suppress(SaveError, OSError):
         if (name := read_json(folder / CONFIG).get(NAMED_WEIGHTS)) is not None:
             return list(filter(Path.is_file, [inside(folder, name, folder / CONFIG)]))
@@ -46,13 +46,13 @@ def model_entries(folder: Path) -> list[Path]:
 
 
 def other_entries(folder: Path) -> list[Path]:
-    """Variants, and diffusers' entry points."""
+    """Returns the entry points of variants, and diffusers' own."""
     paths = (path for path in folder.iterdir() if _OTHER_ENTRY.fullmatch(path.name) and path.is_file())
     return sorted(path for path in paths if path.name not in MODEL_ENTRIES)
 
 
 def is_any_weight_file(path: Path) -> bool:
-    """As `is_weight_file`, and those that a save leaves alone."""
+    """Returns whether this is a weight file, including the kinds that a save leaves alone."""
     return is_weight_file(path) or any(pattern.fullmatch(path.name) for pattern in (_OTHER_ENTRY, _ANY_SHARD))
 
 
@@ -73,13 +73,13 @@ def is_weight_file(path: Path) -> bool:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A file other than weights, unless it is over the limit for those."""
+    """Reads a file other than weights. Raises if it is over the size limit."""
     limits.require_small(path)
     return path.read_bytes()
 
 
 def parse_json(path: Path) -> object:
-    """Read as transformers reads: strict JSON in UTF-8. What it would refuse is refused here."""
+    """Reads strict JSON in UTF-8, as transformers does, and so refuses what that would refuse."""
     try:
         return json.loads(read_bytes(path).decode("utf-8"))
     except (ValueError, RecursionError) as error:
@@ -100,7 +100,7 @@ def json_bytes(content: object) -> bytes:
 
 
 def inside(folder: Path, name: object, named_by: Path) -> Path:
-    """`folder / name`, refused if it leaves the folder. Links are followed: the Hub cache is made of them."""
+    """Returns `folder / name`, or raises if that leaves the folder. Links are allowed, for the Hub cache."""
     if not isinstance(name, str) or "\0" in name or os.path.isabs(name) or ".." in Path(name).parts:
         raise SaveError(f"{named_by} points outside its folder, at {name!r}. It was not followed.")
     return folder / name
@@ -114,7 +114,7 @@ def weight_map(index: Path) -> dict[str, Path]:
 
 
 def read_weights(entry: Path) -> dict[str, Stored]:
-    """The tensors that load from a weight file, or from an index and its shards."""
+    """Returns the tensors that load from a weight file, or from an index and its shards."""
     if not is_index(entry):
         return _read_file(entry)
     files = weight_map(entry)

@@ -1,4 +1,4 @@
-"""Weights in formats that hfsavefix can name, but not read."""
+"""Recognises weights in formats that hfsavefix can name, but not read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Bounds on what a folder can make hfsavefix read or build. Each is far above any published model's needs."""
+"""Limits what a folder can make hfsavefix read or build. Each limit is far above any published model's needs."""
 
 from __future__ import annotations
 
@@ -65,6 +65,6 @@ def _counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int, int]]:
 
 
 def _largest(value: object) -> int:
-    """A list has a count for each stage, or the numbers of some layers, so only its largest entry is taken."""
+    """Returns a count, or the largest of a list, which has a count for each stage or the numbers of layers."""
     entries = value if isinstance(value, list) else [value]
     return max((entry for entry in entries if isinstance(entry, int)), default=0)

@@ -88,7 +88,7 @@ def loads(
     storage: Callable[[Any], Any] | None = None,
     any_class: bool = False,
 ) -> Any:
-    """With `any_class`, a name that is not on the allow-list gives a `Record` too, instead of an error."""
+    """Unpickles `data`. With `any_class`, a name that is not on the allow-list gives a `Record`, not an error."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.allowed, unpickler.any_class = {**_PLAIN, **(extra or {})}, any_class
     if storage:

@@ -1,4 +1,4 @@
-"""safetensors headers. The library writes only from a complete dict of tensors, and cannot say why a file is bad."""
+"""Reads and writes safetensors headers. The library cannot stream a file, or say why one is bad."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 
 
 def header(specs: Mapping[str, Spec]) -> bytes:
-    """The bytes that precede these tensors' data, which must follow in this order."""
+    """Returns the bytes that precede these tensors' data, which must follow in this order."""
     # With "writer", another tool's save of the same tensors has another header, and is not mistaken for damage.
     entries: dict[str, object] = {"__metadata__": {"format": "pt", "writer": "hfsavefix"}}
     offset = 0
@@ -53,7 +53,7 @@ def read(path: Path) -> dict[str, Stored]:
 
 
 def metadata(path: Path) -> object:
-    """Of a file that `read` accepts."""
+    """Returns the `__metadata__` of a file that `read` accepts."""
     with open(path, "rb") as file:
         return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
 

@@ -1,4 +1,4 @@
-"""Which names in a folder, a repository or a store would load in place of new weights."""
+"""Finds the names in a folder, a repository or a store that would load in place of new weights."""
 
 from __future__ import annotations
 

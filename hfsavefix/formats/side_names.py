@@ -1,4 +1,4 @@
-"""The names under which tokenizers and processors keep their files, as patterns inside a model's folder."""
+"""Lists the file names of tokenizers and processors, as patterns inside a model's folder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a tensor looks like, and where one lies in a file."""
+"""Describes a tensor's shape and dtype, and where it lies in a file."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class Stored:
             target.copy_(self.read())
 
     def read_into(self, target: torch.Tensor) -> None:
-        """Not mapped: mapped pages would count as the reader's memory."""
+        """Reads the bytes into `target`. It does not map the file, since mapped pages count as our memory."""
         view = raw_bytes(target)
         with open(self.path, "rb") as file:
             file.seek(self.offset)
@@ -112,12 +112,12 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def extent(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
-    """How many elements of its storage a strided tensor spans."""
+    """Returns how many elements of its storage a strided tensor spans."""
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride))
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not copied."""
+    """Returns the memory of a contiguous CPU tensor, not copied."""
     import torch
 
     if tensor.numel() == 0:

@@ -54,13 +54,13 @@ class _Window(io.RawIOBase):
 
 
 def is_legacy(path: Path) -> bool:
-    """Whether the file has the format that torch used before 1.6, which `read` does not open."""
+    """Returns whether the file has the format that torch used before 1.6, which `read` does not open."""
     with open(path, "rb") as file:
         return _LEGACY_MAGIC in file.read(32)  # after the pickle's protocol and frame
 
 
 def has_meta_tensors(path: Path) -> bool:
-    """Whether this is an archive that holds tensors without values. Its pickle is searched, not loaded."""
+    """Returns whether this is an archive that holds tensors without values. Its pickle is searched, not loaded."""
     with contextlib.suppress(zipfile.BadZipFile, OSError, NotImplementedError), zipfile.ZipFile(path) as archive:
         for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):
             with archive.open(name) as pickled:
@@ -112,7 +112,7 @@ def read(path: Path, start: int = 0, length: int | None = None, any_class: bool 
 
 
 def _expanded(spec: Spec, path: Path, storage: _Storage, first: int, stride: tuple) -> Stored:
-    """Accept a tensor larger than its storage only if it is a small broadcast one, such as a mask."""
+    """Accepts a tensor larger than its storage only if it is a small broadcast one, such as a mask."""
     if (first + extent(spec.shape, stride)) * spec.itemsize > storage.nbytes or spec.nbytes > 2**26:
         raise ValueError(f"a tensor {spec} claims more than the {storage.nbytes:,} bytes stored for it")
     return Stored(spec, path, storage.offset + first * spec.itemsize, tuple(stride))
@@ -128,7 +128,7 @@ def _unless_row_major(shape: tuple, stride: tuple) -> tuple | None:
 
 
 def _members(window: _Window, length: int) -> dict[str, tuple[int, int]]:
-    """Where each member's bytes lie. torch stores them uncompressed."""
+    """Returns where each member's bytes lie. torch stores them uncompressed."""
     members = {}
     for member in zipfile.ZipFile(window).infolist():
         window.seek(member.header_offset + 26)

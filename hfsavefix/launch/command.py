@@ -24,7 +24,7 @@ _FOR_TORCHRUN = {
 
 
 def command_for(program: str) -> list[str]:
-    """The command that starts a Python script, folder or zip app, another language's script, or an executable."""
+    """Returns the command that starts a Python script, folder or zip app, another script, or an executable."""
     if not os.path.isfile(program):
         if shutil.which(program):  # before a folder, since a project's package is often named as its command is
             return [program]
@@ -47,14 +47,14 @@ def command_for(program: str) -> list[str]:
 
 
 def python() -> list[str]:
-    """This interpreter, with the flags that it was given."""
+    """Returns this interpreter, with the flags that it was given."""
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise ValueError(
             "the fixes cannot reach a Python started with -I, -E or -S, which loads no sitecustomize from PYTHONPATH. "
             "Drop the flag, or call hfsavefix.apply() in the script."
         )
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    # That is what multiprocessing passes on. It lacks -u, -i and most of -X.
+    # That is what multiprocessing passes on. It omits -u, -i and most of -X.
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
     if sys.flags.interactive:
@@ -64,7 +64,7 @@ def python() -> list[str]:
 
 
 def become(command: Sequence[str], options: Mapping[str, object]) -> NoReturn:
-    """Replace this process with the command. Every Python in it calls `apply(**options)` as it starts."""
+    """Replaces this process with the command. Every Python in it calls `apply(**options)` as it starts."""
     path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=path, HFSAVEFIX_OPTIONS=json.dumps(options))
     if options.get("auto_resume"):

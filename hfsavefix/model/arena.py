@@ -1,4 +1,4 @@
-"""Memory for batches, allocated once. Fresh allocations cost page faults, and can fail in the middle of a save."""
+"""Holds batches in memory that is allocated once. Fresh allocations cost page faults, and can fail mid-save."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Arena:
         self._used = 0
 
     def next_block(self) -> Arena:
-        """What the oldest block holds is overwritten from now on."""
+        """Switches to the oldest block, whose contents are overwritten from now on."""
         self._blocks.append(self._blocks.pop(0))
         self._used = 0
         return self

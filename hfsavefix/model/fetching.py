@@ -64,7 +64,7 @@ class _Fetcher:
 
     @torch.no_grad()
     def round(self, turn: list[tuple[tuple[int, ...], list[Piece]]]) -> Arrival:
-        """One batch for each writer."""
+        """Fetches one batch for each writer. Returns a function that waits for this rank's."""
         arrivals = [self._fetch(batch, writers) for writers, batch in turn]
         if self.errors:
             raise self.errors[0]
@@ -72,7 +72,7 @@ class _Fetcher:
 
     @contextlib.contextmanager
     def _carrying_on(self) -> Iterator[None]:
-        """A rank that failed between two collectives would leave the others waiting in the second."""
+        """Records an error for later, since raising between two collectives would leave the other ranks waiting."""
         try:
             yield
         except Exception as error:
@@ -120,7 +120,7 @@ class _Fetcher:
         return arrival
 
     def _read(self, piece: Piece, weight: Weight, whole: torch.Tensor | None) -> torch.Tensor:
-        """From files, or from a tensor that this rank has."""
+        """Returns the piece's values without a collective: from files, or from a tensor that this rank has."""
         if weight.cut and not weight.gather:
             flat = self.host.take(piece.spec)
             self._fill(piece, flat) if weight.tensor is not None else pieces.read(piece, flat, weight)
@@ -154,7 +154,7 @@ class _Fetcher:
         return wire
 
     def _fill(self, piece: Piece, flat: torch.Tensor) -> int:
-        """Puts in what this rank holds. Returns how many elements that is."""
+        """Copies this rank's part of the piece into `flat`. Returns how many elements that is."""
         count = 0
         with self._carrying_on():
             cut, local = self._held(piece)
@@ -164,7 +164,7 @@ class _Fetcher:
         return count
 
     def _exchange(self, flats: dict[Piece, torch.Tensor], group: Group, receivers: list[int]) -> int:
-        """Returns how many elements a receiver has in `flats` afterwards."""
+        """Sends and receives the chunks. Returns how many elements a receiver has in `flats` afterwards."""
         if group not in self.opened:  # NCCL sets a group up in its first call, which every member must join
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             self.opened.add(group)
@@ -199,7 +199,7 @@ class _Fetcher:
         return wire
 
     def _held(self, piece: Piece) -> tuple[Cut, list[torch.Tensor]]:
-        """The weight's cut, and this rank's chunks of it. What is not cut comes from rank 0."""
+        """Returns the weight's cut, and this rank's chunks of it. An unsharded weight comes from rank 0."""
         weight = self.weights[piece.name]
         cut = weight.cut or tensors.all_on(weight.spec.shape, 0)
         local = weight.local if weight.cut or weight.tensor is None else (weight.tensor,)
@@ -208,7 +208,7 @@ class _Fetcher:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """NCCL and gloo know few dtypes."""
+    """Views the tensor as bytes, since NCCL and gloo know few dtypes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -217,7 +217,7 @@ def _size(parts: list[Piece]) -> int:
 
 
 def _laid_out(wire: torch.Tensor, parts: list[Piece]) -> list[torch.Tensor]:
-    """First a count of the elements put in, which shows that each came from one rank. Then the pieces."""
+    """Splits the buffer into a count of elements, which shows that each came from one rank, and the pieces."""
     specs = [Spec((1,), "int32"), *(part.spec for part in parts)]
     starts = itertools.accumulate((arena.aligned(spec.nbytes) for spec in specs), initial=0)
     return [wire[start : start + spec.nbytes].view(spec.torch_dtype) for start, spec in zip(starts, specs)]

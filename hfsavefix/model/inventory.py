@@ -1,4 +1,4 @@
-"""A model's tensors under clean names, listed without moving any data."""
+"""Lists a model's tensors under clean names, without moving any data."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ class Inventory:
 
     @property
     def sharing(self) -> nn.Module | None:
-        """A twin that shares the live tensors."""
+        """Returns a twin that shares the live tensors."""
         return None if self.live is None else twins.build(self.live)
 
     @property
     def needs_copies(self) -> bool:
-        """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
+        """Returns whether upstream's writer must be given copies of an unsharded model's tensors."""
         is_resolved = any(weight.store for weight in self.weights.values())
         return self.is_on_xla or self._has_bare_ties or bool(self.computed) or is_resolved
 
@@ -56,7 +56,7 @@ class Inventory:
 
     @property
     def _has_bare_ties(self) -> bool:
-        """Tied tensors in a model without `save_pretrained`: safetensors refuses those."""
+        """Returns whether a model without `save_pretrained` has tied tensors, which safetensors refuses."""
         return not hasattr(self.twin, "save_pretrained") and len(self.first_names) < len(self.weights)
 
     def with_state(self, tensors: Tensors) -> tuple[nn.Module, Tensors]:
@@ -71,14 +71,14 @@ class Inventory:
 
     @property
     def first_names(self) -> dict[Weight, str]:
-        """One name of each tie."""
+        """Maps each weight to the first of its tied names."""
         first: dict[Weight, str] = {}
         for name, weight in self.weights.items():
             first.setdefault(weight, name)
         return first
 
     def filled(self, tensors: Tensors) -> nn.Module:
-        """A twin that holds `tensors`, and meta tensors for the rest."""
+        """Returns a twin that holds `tensors`, and meta tensors for the rest."""
         assert self.twin is not None
         values = {self.weights[name]: tensor for name, tensor in tensors.items()}
         weight_of = {id(stand_in): self.weights[name] for name, stand_in in self.stand_ins.items()}
@@ -96,7 +96,10 @@ class Inventory:
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """As ZeRO-1/2's parameters are, of one buffer. torch.save would write all of it, and safetensors refuses."""
+    """Returns whether the tensor is part of a larger buffer, as ZeRO-1/2's parameters are.
+
+    torch.save would write the whole buffer, and safetensors refuses such a tensor.
+    """
     return _is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
@@ -119,11 +122,11 @@ def _placeholders(model: nn.Module, tensors: Tensors) -> list[str]:
 
 
 def take(model: nn.Module, taken: Taken) -> Inventory:
-    """This rank holds whole whatever a backend has not taken."""
+    """Lists a model's tensors. Those that no backend has claimed are held whole by this rank."""
     whole: dict[object, Weight] = {}
 
     def held_whole(tensor: torch.Tensor) -> Weight:
-        """Two tensors over the same memory are tied, even if they are two objects."""
+        """Returns one weight for all tensors over the same memory, even if they are separate objects."""
         spec = Spec.of(tensor)
         key: object = id(tensor)
         if has_pending_sign(tensor):
@@ -189,7 +192,7 @@ def _parameter_like(original: torch.Tensor | None, data: torch.Tensor) -> torch.
 
 
 def _is_plain(tensor: torch.Tensor | None) -> bool:
-    """Whether the bytes that it shows are all there is to save."""
+    """Returns whether the bytes that it shows are all there is to save."""
     return (
         tensor is not None
         and type(tensor).__module__.partition(".")[0] in ("torch", "torch_xla")
@@ -199,7 +202,7 @@ def _is_plain(tensor: torch.Tensor | None) -> bool:
 
 
 def has_pending_sign(tensor: torch.Tensor) -> bool:
-    """A conjugate or negative view. safetensors would write its memory, and so drop the sign."""
+    """Returns whether this is a conjugate or negative view, whose sign safetensors would drop."""
     return tensor.is_conj() or tensor.is_neg()
 
 

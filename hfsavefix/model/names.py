@@ -23,7 +23,7 @@ def without_wrappers(tensors: Mapping[str, T], real_names: Collection[str] = ())
 
 
 def _module_depth(names: Collection[str]) -> int:
-    """How many times `module.` starts all of these names."""
+    """Returns how many times `module.` starts all of these names."""
     depth = 0
     while names and all(name.startswith("module." * (depth + 1)) for name in names):
         depth += 1
@@ -31,20 +31,20 @@ def _module_depth(names: Collection[str]) -> int:
 
 
 def common_prefixes(names: Collection[str]) -> list[str]:
-    """The attributes under which all of these names lie, shortest first: "", "net.", "net.model."."""
+    """Returns the attributes under which all of these names lie, shortest first: "", "net.", "net.model."."""
     columns = zip(*(name.split(".")[:-1] for name in names))
     parts = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     return ["".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def adapters_in(names: Collection[str]) -> list[str]:
-    """The adapters in a live PEFT model's state dict, `default` first. In an adapter file their names are gone."""
+    """Returns the adapters in a live PEFT state dict, `default` first. An adapter file does not name them."""
     found = {match[1] for name in names if (match := _ADAPTER.search(name))} - {"weight", "bias"}
     found |= {"default"} if any("default" in name.split(".") for name in names) else set()
     return sorted(found, key=lambda name: (name != "default", name))
 
 
 def without_adapter(name: str, adapter: str) -> str:
-    """A live tensor's name in an adapter file. PEFT is the authority on that, wherever the model can be built."""
+    """Returns a live tensor's name in an adapter file. Where the model can be built, ask PEFT instead."""
     name = re.sub(rf"(\.lora_magnitude_vector\.{re.escape(adapter)})\.weight$", r"\1", name)
     return re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)

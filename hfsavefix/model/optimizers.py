@@ -1,4 +1,4 @@
-"""The model's own parameters that an optimizer trains."""
+"""Finds the model's parameters that an optimizer trains."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ _DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `para
 
 
 def inner(optimizer: Any) -> Any:
-    """Returns it without accelerate's wrapper, whose `step` also steps the gradient scaler, or does nothing."""
+    """Strips accelerate's wrapper, whose `step` also steps the gradient scaler, or does nothing."""
     while wrappers.is_a(optimizer, "accelerate", "AcceleratedOptimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def class_of(optimizer: Any) -> str:
-    """The name of the one that steps, inside accelerate's and DeepSpeed's wrappers."""
+    """Returns the class name of the optimizer inside accelerate's and DeepSpeed's wrappers."""
     while hasattr(getattr(optimizer, "optimizer", None), "param_groups"):
         optimizer = optimizer.optimizer
     return type(optimizer).__name__
@@ -32,6 +32,6 @@ def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
 
 
 def with_state(optimizer: object) -> set[int]:
-    """The ids of those for which it keeps state under the parameter itself."""
+    """Returns the ids of the parameters that are themselves keys of the optimizer's state."""
     held = {id(parameter) for group in groups_of(optimizer) for parameter in group}
     return {id(key) for key, slots in getattr(inner(optimizer), "state", {}).items() if slots and id(key) in held}

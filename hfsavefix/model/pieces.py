@@ -33,18 +33,18 @@ class Overlap(NamedTuple):
 
 
 def comes_whole(weight: Weight) -> bool:
-    """On XLA, each slice would be a graph to compile."""
+    """Returns whether the weight is fetched in one piece. On XLA, each slice would be a graph to compile."""
     held = None if weight.cut else weight.tensor
     return weight.gather is not None or (held is not None and (held.device.type == "xla" or is_opaque(held)))
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:
-    """As a sparse or quantized tensor is. Its elements cannot be copied one by one."""
+    """Returns whether the elements cannot be copied one by one, as in a sparse or quantized tensor."""
     return tensor.layout != torch.strided or type(tensor.detach()) is not torch.Tensor
 
 
 def overlaps(piece: Piece, flat: torch.Tensor, shape: Shape, chunks: Sequence[Chunk]) -> Iterator[Overlap]:
-    """Which parts of these chunks belong to the piece, and where in `flat`, its values, they go."""
+    """Yields the parts of these chunks that belong to the piece, each with its place in `flat`."""
     position = 0
     for offsets, sizes in _boxes(shape, piece.start, piece.stop):
         box = flat[position : position + math.prod(sizes)].view(sizes)
@@ -61,7 +61,7 @@ def _from(origin: Shape, ranges: list[tuple[int, int]]) -> tuple[slice, ...]:
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes of the few boxes that make up a run of elements: part of a row, rows, part of a row."""
+    """Yields the offsets and sizes of the boxes that make up a run of elements: a partial row, rows, a partial row."""
     if not shape and start < stop:
         yield (), ()
     row = math.prod(shape[1:])
@@ -78,12 +78,12 @@ def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]
 
 
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Casts where the source is, so that fewer bytes leave its device."""
+    """Copies `source`, casting it on its own device so that fewer bytes leave that."""
     target.copy_(source if source.device == target.device else source.to(target.dtype))
 
 
 def read(piece: Piece, flat: torch.Tensor, weight: Weight) -> None:
-    """From files into `flat`."""
+    """Reads the piece from its files into `flat`."""
     assert weight.cut
     for number, within, target in overlaps(piece, flat, weight.cut.shape, weight.cut.chunks):
         stored = weight.cut.chunks[number].holder

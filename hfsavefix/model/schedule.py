@@ -1,4 +1,4 @@
-"""Which pieces go to which writer, in which order. Every rank follows one schedule, so their collectives match."""
+"""Decides which pieces go to which writer, in which order. All ranks follow one schedule, so collectives match."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ class Delivery(NamedTuple):
 
 
 def travels(weight: Weight, session: Session, writers: tuple[int, ...]) -> bool:
-    """Ranks other than the first may hold other buffer values or, before FSDP has run, no values at all."""
+    """Returns whether the weight must be sent to the writers.
+
+    Ranks other than the first may hold other buffer values or, before FSDP has run, no values at all.
+    """
     return weight.is_split or (session.has_process_group and writers != (0,))
 
 
 def agree_on(
     shares: Sequence[Batches], weights: Mapping[str, Weight], session: Session, writers: tuple[int, ...]
 ) -> list[Delivery]:
-    """Collective. The writers know the batches of each share; the other ranks learn what in them travels."""
+    """Collective. Returns one schedule on all ranks. Those that do not write learn from a writer what to send."""
     if session.size == 1:
         return [Delivery(writers, batches) for batches in shares]
     names = [name for name, weight in weights.items() if travels(weight, session, writers)]

@@ -1,4 +1,4 @@
-"""One tensor of a model, and where its elements are: on this rank, on other ranks, or in files. Imports no torch."""
+"""Describes a tensor, and where its elements are: on this rank, on other ranks, or in files. Imports no torch."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ _MAX_CUT_AXES = 8
 
 @dataclass(frozen=True)
 class Taken:
-    """A backend's answer to "what did you take from this model?"."""
+    """Lists the weights and modules of a model that a backend has claimed."""
 
     weights: Claims = field(default_factory=dict)
-    # By id, the cut modules that it accounts for, each with what the whole model has in its place.
+    # By id, the sharded modules that it accounts for, each with what the whole model has in its place.
     modules: dict[int, nn.Module] = field(default_factory=dict)
 
 
 class UnknownCutError(SaveError):
-    """A backend has cut this model, in a way that hfsavefix cannot put together. The message names the way."""
+    """A backend has sharded this model in a way that hfsavefix cannot gather. The message names the way."""
 
 
 class Mark(NamedTuple):
-    """A sign that a model is cut in some way that no backend claims."""
+    """A sign that a model is sharded in some way that no backend claims."""
 
     way: str
     is_split: bool = True  # so upstream's save takes every rank. False where the sign is only a hint
@@ -74,7 +74,7 @@ class Cut:
             raise ValueError(f"the chunks of a tensor do not make up its shape {list(self.shape)}")
 
     def _tiles(self) -> bool:
-        """Count each box's corners, with alternating signs. Inner ones cancel unless there is a gap or an overlap."""
+        """Counts each box's corners, with alternating signs. Inner ones cancel unless there is a gap or an overlap."""
         axes = {axis for chunk in self.chunks for axis, size in enumerate(chunk.sizes) if size != self.shape[axis]}
         if not math.prod(self.shape) or len(axes) > _MAX_CUT_AXES:
             return not self.chunks
@@ -104,7 +104,7 @@ def all_on(shape: Shape, holder: int) -> Cut:
 
 @functools.lru_cache(maxsize=1024)  # layers repeat their shapes, and a cut has a chunk for each rank
 def cut_evenly(shape: Shape, axis: int, step: int, holders: tuple[int, ...], start: int = 0) -> Cut:
-    """Each holder has the next `step` indices along `axis` of a buffer, in which the tensor begins at `start`."""
+    """Gives each holder the next `step` indices along `axis` of a buffer, in which the tensor begins at `start`."""
     chunks = []
     for position in range(start // step, -(-(start + shape[axis]) // step)) if math.prod(shape) else ():
         first, end = max(position * step - start, 0), min((position + 1) * step - start, shape[axis])
@@ -114,16 +114,19 @@ def cut_evenly(shape: Shape, axis: int, step: int, holders: tuple[int, ...], sta
 
 
 class Proof(NamedTuple):
-    """How to show that a weight's offsets, which come from a library's private attributes, are right."""
+    """A check of a weight's shard offsets, which come from a library's private attributes."""
 
-    kind: Hashable  # weights that are cut alike need one proof
-    holds: Callable[[], bool]  # collective: for this rank's part of a small tensor that is cut in the same way
+    kind: Hashable  # weights that are sharded alike need one proof
+    holds: Callable[[], bool]  # collective: for this rank's part of a small tensor that is sharded alike
     gather: Callable[[bool], torch.Tensor | None]  # the library's own, which serves if it does not
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Its values come from `gather`, else from the chunks of `cut`, else from `tensor`. Tied names share one."""
+    """One tensor of a model. Tied names share one.
+
+    Its values come from `gather`, else from the chunks of `cut`, else from `tensor`.
+    """
 
     spec: Spec  # as the live model has it; chunks in files may be of a wider dtype
     tensor: torch.Tensor | None = None  # what the live model holds in its place
@@ -143,7 +146,7 @@ class Weight:
         return [(c, c.holder) for c in (self.cut.chunks if self.cut else ()) if isinstance(c.holder, Stored)]
 
     def read(self) -> torch.Tensor:
-        """Put it together from files."""
+        """Assembles the whole tensor from its chunks in files."""
         import torch
 
         assert self.cut
@@ -154,7 +157,7 @@ class Weight:
         return whole.view(self.spec.shape)
 
     def read_run(self, start: int, count: int) -> torch.Tensor:
-        """These elements, in row-major order. From files it reads only the rows that hold them."""
+        """Returns `count` elements from `start`, in row-major order. From files it reads only their rows."""
         import torch
 
         if self.cut is None or not self.cut.shape:
@@ -172,7 +175,7 @@ class Weight:
 
 
 def in_blocks(shape: Sequence[int], blocks: Sequence[tuple[Sequence[int], Stored]]) -> Weight:
-    """From stored blocks, each with the index of its first element."""
+    """Returns a weight made of stored blocks, each given with the index of its first element."""
     if len({stored.spec.dtype for _, stored in blocks}) != 1:
         raise ValueError("the chunks of a tensor do not have one dtype")
     chunks = tuple(Chunk(tuple(first), stored.spec.shape, stored) for first, stored in blocks if stored.spec.numel)
@@ -184,7 +187,7 @@ def in_file(stored: Stored) -> Weight:
 
 
 def in_runs(name: str, shape: Sequence[int], runs: Sequence[Stored], dtype: str | None = None) -> Weight:
-    """From flat runs, end to end. What exceeds the shape is padding."""
+    """Returns a weight made of flat runs, laid end to end. What exceeds the shape is padding."""
     if not are_counts(shape) or len({run.spec.dtype for run in runs}) > 1:
         raise ValueError(f"{name} has a damaged shape or dtype")
     spec = Spec(tuple(shape), dtype or (runs[0].spec.dtype if runs else "float32"))
@@ -201,7 +204,7 @@ def in_runs(name: str, shape: Sequence[int], runs: Sequence[Stored], dtype: str 
 
 
 def stretch(parts: Iterable[Stored], start: int, length: int) -> list[Stored]:
-    """The runs that cover `length` elements from `start` of these tensors, laid end to end."""
+    """Returns the runs that cover `length` elements from `start` of these tensors, laid end to end."""
     runs, position = [], 0
     for part in parts:
         begin, end = max(start, position), min(start + length, position + part.spec.numel)

@@ -47,13 +47,13 @@ def is_a(value: object, package: str, class_name: str) -> bool:
 
 
 def remember(module: nn.Module) -> None:
-    """If it is a wrapper that shards. That hands `save_pretrained` on to its model, which keeps no link to it."""
+    """Records a sharding wrapper, which forwards `save_pretrained` to a model that has no link back to it."""
     if any(is_a(module, *kind) for kind in _SHARDING):
         _remembered[id(module)] = module
 
 
 def around(model: nn.Module) -> nn.Module:
-    """The outermost remembered wrapper that has the model inside, or else the model."""
+    """Returns the outermost remembered wrapper that has the model inside, or else the model."""
     if any(is_a(layer, *kind) for layer in layers(model) for kind in _SHARDING):
         return model
     contents = [list(wrapper.modules()) for wrapper in reversed(list(_remembered.values()))]
@@ -61,7 +61,7 @@ def around(model: nn.Module) -> nn.Module:
 
 
 def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
-    """The wrappers around a module, from the outside in, and last the module."""
+    """Returns the wrappers around a module, from the outside in, and last the module."""
     known = _AROUND_THE_MODEL if outermost else _ANYWHERE
     child = next((known[cls] for cls in _classes(type(module)) if cls in known), None)
     if child is None or _replicates_and_adds_weights(module):
@@ -70,7 +70,7 @@ def layers(module: nn.Module, outermost: bool = True) -> list[nn.Module]:
 
 
 def _replicates_and_adds_weights(module: nn.Module) -> bool:
-    """A subclass of DDP with a head of its own, say, is the model itself."""
+    """Returns whether this is a DDP subclass with weights of its own, which makes it the model itself."""
     if not any(is_a(module, "torch", kind) for kind in REPLICATING):
         return False
     others = [child.state_dict() for name, child in module.named_children() if name != "module"]
@@ -82,7 +82,7 @@ def bare(module: nn.Module, outermost: bool = True) -> nn.Module:
 
 
 def is_inside(model: Any, wrapper: str) -> bool:
-    """Whether one of torch's wrappers, by its class name, is around the model."""
+    """Returns whether one of torch's wrappers, by its class name, is around the model."""
     return any(is_a(layer, "torch", wrapper) for layer in layers(model))
 
 
@@ -91,7 +91,7 @@ def has_wrappers(model: nn.Module) -> bool:
 
 
 def replicates(model: nn.Module) -> bool:
-    """Whether one of the model's wrappers already averages gradients."""
+    """Returns whether one of the model's wrappers already averages gradients."""
     return any(is_inside(model, kind) for kind in REPLICATING)
 
 

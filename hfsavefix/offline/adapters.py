@@ -89,7 +89,7 @@ def name_in_base(name: str) -> str:
 
 
 def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator[tuple[nn.Module, bool]]:
-    """The classes that the adapter may have been trained on, likeliest first, and whether the vocabulary has grown."""
+    """Yields each class that the adapter may have been trained on, likeliest first, and whether it was resized."""
     try:
         values = folders.read_json(base_config)
     except limits.TooLargeError:
@@ -126,7 +126,7 @@ def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator
 
 
 def _selected(model: peft.PeftModel, name: str, embeddings: bool | Literal["auto"]) -> dict[str, list[str]]:
-    """What PEFT would save, each with the names that the live model has for it."""
+    """Returns what PEFT would save, each with the names that the live model has for it."""
     state = architecture.state_of(model)
     live = {id(state[group[0]]): group for group in architecture.aliases(state)}
     saved = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=embeddings)
@@ -134,7 +134,7 @@ def _selected(model: peft.PeftModel, name: str, embeddings: bool | Literal["auto
 
 
 def _unwrap_experts(model: nn.Module) -> None:
-    """On loading, PEFT takes a target such as `up_proj` to mean fused experts too. Untrained, they add nothing."""
+    """Removes untrained LoRA from fused experts. On loading, PEFT takes a target like `up_proj` to mean them."""
     for module in list(model.modules()):
         if wrappers.is_a(experts := module._modules.get("experts"), "peft", "ParamWrapper"):
             module._modules["experts"] = experts.get_base_layer()  # type: ignore[union-attr,operator]
@@ -167,7 +167,7 @@ def _load(model: peft.PeftModel, config: peft.PeftConfig, specs: Specs) -> Fit:
 
 
 def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
-    """How an adapter file's tensors load, with the config at `path`."""
+    """Returns how an adapter file's tensors load, with the config at `path`."""
     config, fits, refusal = read_config(path), [], None
     for base, _ in _bases(base_config, config, specs):
         try:
@@ -186,7 +186,7 @@ def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
 
 
 def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[Any, peft.PeftModel]:
-    """The class of base that has a place for all these tensors, alone and with the adapter."""
+    """Returns a base of the class that fits all these tensors, once alone and once with the adapter."""
     config, problem = read_config(path), f"{base_config} names no architecture"
     for base, _ in _bases(base_config, config, specs):
         plain, adapted = twin.build(base), _attached(base, config, "default", path)
@@ -198,7 +198,7 @@ def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[Any, 
 
 
 def fit_alone(path: Path, specs: Specs) -> Fit:
-    """Without a base, LoRA's matrices still show which layers it has, and PEFT can be tried on just those."""
+    """Tries the adapter without its base, on just the layers that LoRA's matrices imply."""
     config, base = read_config(path), nn.Module()
     if type(config) is not peft.LoraConfig or getattr(config, "target_parameters", None):
         is_lora = isinstance(config, peft.LoraConfig)
@@ -231,7 +231,7 @@ def _plant(root: nn.Module, path: str, layer: nn.Module) -> None:
 
 
 def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[str, str]:
-    """From a live model's state dict: the name of each tensor that PEFT would save, by its name in the file."""
+    """Maps the name of each tensor that PEFT would save to its name in a live model's state dict."""
     config, problem = read_config(path), None
     own = {key for key in specs if name in key.split(".")}
     for base, is_resized in _bases(base_config, config, specs):

@@ -1,4 +1,4 @@
-"""What to do about the problems that `check` found."""
+"""Suggests what to do about the problems that `check` found."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def add(folder: Path, base: Path | None, report: Report) -> None:
 
 
 def _elsewhere(folder: Path) -> str | None:
-    """Other files that may hold the weights, which must not be declared lost."""
+    """Returns a hint about other files that may hold the weights, which must not be declared lost."""
     entries = folders.present(folder, ADAPTER_ENTRIES) + folders.model_entries(folder) + folders.other_entries(folder)
     if len(entries) > 1:
         return (
@@ -60,7 +60,7 @@ def _elsewhere(folder: Path) -> str | None:
 
 
 def note_later_steps(folder: Path, base: Path | None, report: Report) -> None:
-    """A model that loads is no reason to delete checkpoints that are further on."""
+    """Notes a checkpoint that is later than the model, so that the user does not delete it."""
     if not any(map(discovery.number_of, folder.iterdir())):
         return
     try:

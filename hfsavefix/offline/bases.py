@@ -15,20 +15,20 @@ _LARGE = (*foreign.SUFFIXES, ".ot", ".tflite", ".mlmodel", ".onnx_data", ".npz",
 
 
 def snapshot(path: Path) -> Path:
-    """The current revision, if `path` is a model's top folder in the Hub cache."""
+    """Returns the current revision, if `path` is a model's top folder in the Hub cache."""
     revision = path / "refs/main"
     return path / "snapshots" / revision.read_text().strip() if revision.is_file() else path
 
 
 def folder(base: str | os.PathLike[str]) -> Path:
-    """Of a model on the Hub, everything but the weights is downloaded."""
+    """Returns the base's folder. For a model on the Hub, it downloads everything but the weights."""
     if os.path.isdir(base):
         return snapshot(Path(base))
     return _download(base, None, ignore_patterns=[f"*{end}" for end in _LARGE])
 
 
 def with_weights(base: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Of a model on the Hub, the weights in one format are downloaded too."""
+    """Returns the base's folder. For a model on the Hub, it also downloads the weights, in one format."""
     if os.path.isdir(base):
         return snapshot(Path(base))
     cached = base_model.on_this_machine(base, revision)
@@ -54,5 +54,5 @@ def _download(base: str | os.PathLike[str], revision: str | None, **patterns: An
 
 
 def named_by(adapter_config: dict[str, object]) -> Path | None:
-    """The base that an adapter's config names, if it is on this machine. Nothing is downloaded."""
+    """Returns the base that an adapter's config names, if it is on this machine. Nothing is downloaded."""
     return base_model.on_this_machine(adapter_config.get("base_model_name_or_path"), adapter_config.get("revision"))

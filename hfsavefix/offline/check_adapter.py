@@ -21,7 +21,7 @@ _ON_BASE = "the comparison of the adapter with its base"
 
 
 def check(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
-    """As `check_tensors`, with a hint where the tokenizer has outgrown the base. That is no reason not to recover."""
+    """Runs `check_tensors`, and adds a note if the tokenizer has outgrown the base."""
     check_tensors(config, specs, base, report)
     if base := base or bases.named_by(folders.read_json(config)):
         _note_added_tokens(config.with_name("tokenizer.json"), specs, base, report)
@@ -40,7 +40,7 @@ def check_tensors(config: Path, specs: Mapping[str, Spec], base: Path | None, re
 
 
 def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, report: Report) -> None:
-    """Backends leave frozen embeddings out of an adapter's checkpoint. Only a hint: not every added token is used."""
+    """Notes added tokens without embeddings. Backends leave frozen ones out, but the tokens may be unused."""
     with contextlib.suppress(SaveError, OSError, LookupError, TypeError, ValueError):
         last = max(token["id"] for token in folders.read_json(tokenizer)["added_tokens"])
         has_embeddings = any(spec.shape[0] > last for spec in specs.values() if spec.shape)

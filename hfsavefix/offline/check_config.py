@@ -72,7 +72,7 @@ def _check_ignored(path: Path, values: Values, report: Report) -> None:
 
 
 def _sections(values: Values, config: Any, prefix: str = "") -> Iterator[tuple[str, Values, Any]]:
-    """The config and those nested in it, each as written and as loaded."""
+    """Yields the config and those nested in it, each as written and as loaded."""
     yield prefix, values, config
     for key, value in values.items():
         if isinstance(value, dict) and hasattr(getattr(config, key, None), "to_dict"):
@@ -80,7 +80,7 @@ def _sections(values: Values, config: Any, prefix: str = "") -> Iterator[tuple[s
 
 
 def _needed(values: Values, config: Any) -> Iterator[str]:
-    """The settings, by transformers 4's names, without which it builds another model than the one written."""
+    """Yields the settings that transformers 4 needs, by its own names, to build the model that was written."""
     rope = values.get("rope_parameters")
     if isinstance(rope, dict):
         by_layer = {kind: each for kind, each in rope.items() if isinstance(each, dict)}
@@ -106,7 +106,7 @@ def _differing_scaling(config: Any, parameters: Values) -> Iterator[str]:
 
 
 def _unknown(values: Values, config: Any) -> set[str]:
-    """The keys that the config's class does not know. Whether they matter, only the newer release knows."""
+    """Returns the keys that the config's class does not know. Only the newer release knows whether they matter."""
     try:
         default = type(config)()
     except Exception:  # a config that is made of others may have no defaults

@@ -27,7 +27,7 @@ _SETTINGS = re.compile(
 
 
 def check(files: Files, report: Report) -> Any:
-    """Returns the tokenizer, if there is one that could be loaded."""
+    """Checks the files. Returns the tokenizer, if there is one that could be loaded."""
     for path in files.values():
         _check_file(path, report)
     if any(problem.code == "too-large" for problem in report.problems):
@@ -77,7 +77,7 @@ def _is_cut_archive(path: Path) -> bool:
 
 
 def _check_parts(files: Files, report: Report) -> None:
-    """A part of a sentence-transformer or of a diffusers pipeline, or a named adapter, lies in a subfolder."""
+    """Checks the subfolders of a sentence-transformer or a diffusers pipeline, and those of named adapters."""
     needs_weights = {name.rpartition("/")[0]: name for name in files if name.endswith(f"/{folders.ADAPTER_CONFIG}")}
     needs_files: dict[str, str] = {}
     with contextlib.suppress(SaveError, OSError, LookupError, TypeError, AttributeError):

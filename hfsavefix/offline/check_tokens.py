@@ -80,7 +80,10 @@ def load(folder: Path, report: Report) -> Any:
 
 
 def check(entry: Path, top: Path, tokenizer: Any, base: Path | None, report: Report) -> None:
-    """`entry` has passed the other checks. `tokenizer` is the one in `top`, which a named adapter lies below."""
+    """Compares the tokenizer with the embedding in `entry`, which has passed the other checks.
+
+    `tokenizer` is the one in `top`, which a named adapter lies below.
+    """
     is_adapter = entry.name in ADAPTER_ENTRIES
     adapter = _settings(entry.with_name(ADAPTER_CONFIG)) if is_adapter else {}
     base = base or bases.named_by(adapter)
@@ -135,7 +138,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _rows_in(entry: Path) -> int:
-    """Of the largest table of tokens. 0 if there is none."""
+    """Returns the number of rows of the largest token embedding, or 0 if there is none."""
     rows = [0]
     with contextlib.suppress(SaveError, OSError):
         for name, stored in folders.read_weights(entry).items():
@@ -147,13 +150,13 @@ def _rows_in(entry: Path) -> int:
 
 
 def _rows_of_base(base: Path, config: Mapping[str, Any]) -> int:
-    """A base from the Hub may be here without its weights."""
+    """Returns the base's vocabulary size. A base from the Hub may be here without its weights."""
     stored = [_rows_in(entry) for entry in folders.model_entries(base)[:1]]
     return 0 if stored == [0] else max([0, *stored, *_vocabulary_sizes(config)])
 
 
 def _vocabulary_sizes(config: Mapping[str, Any]) -> Iterator[int]:
-    """A multimodal config's own `vocab_size` may be left over, and is then not the one that counts."""
+    """Yields the config's vocabulary sizes. A multimodal config's top one may be stale, and is skipped."""
     text = config.get("text_config")
     is_nested = isinstance(text, dict) and "vocab_size" in text
     for key, value in config.items():
@@ -164,7 +167,7 @@ def _vocabulary_sizes(config: Mapping[str, Any]) -> Iterator[int]:
 
 
 def _trained_tokens(adapter: Mapping[str, Any]) -> Iterator[int]:
-    """An adapter with `trainable_token_indices` holds these rows itself."""
+    """Yields the ids in `trainable_token_indices`, whose rows the adapter holds itself."""
     indices = adapter.get("trainable_token_indices") or adapter.get("token_indices")
     for each in indices.values() if isinstance(indices, dict) else [indices]:
         if isinstance(each, list):

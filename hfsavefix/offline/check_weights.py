@@ -90,7 +90,7 @@ def _config_of(entry: Path, tensors: dict[str, Stored], report: Report) -> Path 
 
 
 def _is_a_plain_module(entry: Path, tensors: dict[str, Stored]) -> bool:
-    """Trainer saves such a model without a config. Anything that hints at a lost config speaks against that."""
+    """Returns whether this is a plain `nn.Module`, which Trainer saves without a config, and not a lost config."""
     listed, is_wrapped = records.listed(entry.parent), names.without_wrappers(tensors).keys() != tensors.keys()
     if is_wrapped or CONFIG in listed or entry.with_name("generation_config.json").exists():
         return False
@@ -99,7 +99,7 @@ def _is_a_plain_module(entry: Path, tensors: dict[str, Stored]) -> bool:
 
 
 def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) -> dict[str, Spec] | None:
-    """Returns the tensors without any wrapper's prefix, if the architecture could be built."""
+    """Compares the tensors with the architecture. Returns them without wrappers' prefixes, if it could be built."""
     values = folders.read_json(config)
     if "_class_name" in values and "architectures" not in values:
         report.skip(_ARCHITECTURE, "hfsavefix does not build diffusers' models")

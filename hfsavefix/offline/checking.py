@@ -98,7 +98,7 @@ def _check_stages(folder: Path, report: Report) -> None:
 
 
 def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) -> bool:
-    """The weight files in one folder. Returns whether there are any."""
+    """Checks the weight files in one folder. Returns whether there are any."""
     adapters, models = folders.present(folder, ADAPTER_ENTRIES), folders.model_entries(folder)
     others = [] if adapters or models else folders.other_entries(folder)
     for entry in adapters[:1] + models[:1] + others:
@@ -161,7 +161,7 @@ def _explain_absence(folder: Path, report: Report) -> None:
 
 
 def _why_no_model(run: Path) -> str:
-    """The checkpoints show whether FSDP had a part in it."""
+    """Returns the likely cause of a missing model. The checkpoints show whether FSDP had a part in it."""
     saved = checkpoints.newest_first(checkpoints.run_folder(run))
     if any(any(checkpoint.glob("pytorch_model_fsdp_*")) for checkpoint in saved):
         return f"{_STOPPED} Or it did: FSDP with a sharded state dict saves nothing, and gives no error."

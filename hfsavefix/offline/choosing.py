@@ -24,7 +24,7 @@ class UnknownStepError(SaveError):
 
 
 def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
-    """The best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
+    """Returns the best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
     if path.is_file():
         return discovery.in_file(path)
     if not path.is_dir():
@@ -104,7 +104,7 @@ class _Search:
         return own
 
     def _why_not(self, own: Found) -> str | None:
-        """Why the latest checkpoint comes before the model in the folder itself, whatever their steps."""
+        """Returns why the latest checkpoint is preferred to the folder's own model whatever their steps, if it is."""
         run = self.latest and self.latest.run
         if not run or own.stage or not records.describes(self.path, own.weight_files, deep=False):
             return None
@@ -116,7 +116,7 @@ class _Search:
         return None
 
     def _require_unmixed(self, own_step: int | None) -> None:
-        """Some of a stage's subfolders may be in place, among weights that are not the stage's."""
+        """Raises if an interrupted save has moved only some of its subfolders into place."""
         for stage in self.stages:
             weights = [path for path in map(Path, records.listed(stage)) if folders.is_weight_file(path)]
             has_begun = not all((stage / path).exists() for path in weights)
@@ -135,7 +135,7 @@ class _Search:
         return None
 
     def _own(self) -> Found | None:
-        """The save in the folder itself. One that stopped while publishing has some of its files in a stage."""
+        """Returns the save in the folder itself. One that stopped while publishing has some files in a stage."""
         for stage in sorted(self.stages, key=lambda stage: self.steps.get(stage, 0), reverse=True):
             if found := interrupted.completed(self.path, stage, self.thorough):
                 return found
@@ -161,7 +161,7 @@ class _Search:
         return records.step_in(record) if is_current else None
 
     def _numbered(self, own: Found | None, own_step: int | None) -> Iterator[tuple[int, Found]]:
-        """The whole saves that have a step, highest first, as far as they can be later than `own`."""
+        """Yields the complete saves that have a step, highest first, while they can be later than `own`."""
         for place, step in self.steps.items():
             # A stage was being published over the folder's own files, so it is the later of the same step.
             if own_step is not None and step < own_step + (place not in self.stages):

@@ -13,7 +13,7 @@ from hfsavefix.storage import disk
 
 
 def copy(files: Mapping[str, Path], target: Path) -> None:
-    """`files` are by their path inside the model's folder. Warns of those that it leaves."""
+    """Copies the needed `files`, which are keyed by their path in the model's folder. Warns of the others."""
     inside = {name: path for name, path in files.items() if not _leads_out(name, path)}
     wanted = needed.among(files)
     if links := [files[name] for name in wanted - inside.keys() if not needed.is_only_for_readers(name)]:
@@ -32,13 +32,13 @@ def copy(files: Mapping[str, Path], target: Path) -> None:
 
 
 def _leads_out(name: str, path: Path) -> bool:
-    """The Hub cache is made of links, each from one file to its blob. Those are followed."""
+    """Returns whether a link leads out of the model's folder. The Hub cache's links to its blobs do not count."""
     root, real = path.parents[name.count("/")].resolve(), path.resolve()
     is_cached = path.parent.resolve().is_relative_to(root) and "blobs" in real.parent.parts[-2:]
     return path.exists() and not (real.is_relative_to(root) or is_cached)
 
 
 def _summary(name: str, copied: set[str]) -> str:
-    """The file's name, or its subfolder's if nothing of that was copied."""
+    """Returns the file's name, or its subfolder's if nothing of that was copied."""
     top, slash, _ = name.partition("/")
     return name if any(other.startswith(f"{top}/") for other in copied) else top + slash

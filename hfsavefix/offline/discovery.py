@@ -27,7 +27,7 @@ _PEFTS_OWN = re.compile(r"\.base_layer\.|\.lora_(embedding_)?[AB](\.|$)|^prompt_
 
 
 class NoWeightsError(SaveError):
-    """There are none, or they are damaged, so an earlier step may be tried."""
+    """The weights are missing or damaged, so an earlier step may be tried."""
 
 
 @dataclass
@@ -52,14 +52,14 @@ class Found:
 
     @property
     def homes(self) -> list[Path]:
-        """The save's folder, then those that it lies in, up to the run folder."""
+        """Returns the save's folder, then those that it lies in, up to the run folder."""
         homes = [self.folder]
         while _NUMBERED.fullmatch(homes[-1].name) or homes[-1].name.startswith(_INSIDE_A_RUN):
             homes.append(homes[-1].parent)
         return homes
 
     def own_files(self) -> Files:
-        """The save's other files."""
+        """Returns the save's other files."""
         files = side_files.listing(self.folder)
         if self.stage:  # each file of the save is still in the stage, or in its place already
             staged = side_files.listing(self.stage)
@@ -74,19 +74,19 @@ class Found:
 
 
 def named_adapters(folder: Path) -> list[Path]:
-    """PEFT saves any adapter that is not called `default` in a subfolder."""
+    """Returns the subfolders in which PEFT has saved adapters that are not called `default`."""
     places = (path.parent for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}")))
     return [place for place in places if side_files.is_part(place)]
 
 
 def number_of(folder: Path) -> tuple[int, int] | None:
-    """The step in a checkpoint's name, and which rescue of that step it is."""
+    """Returns the step in a checkpoint's name, and which rescue of that step it is."""
     match = _NUMBERED.fullmatch(folder.name)
     return (int(match[1]), int(match[2] or 0)) if match else None
 
 
 def sources_in(folder: Path) -> Iterator[Source]:
-    """What the loader would take comes first, and last what cannot be read."""
+    """Yields the folder's sets of weights: first what the loader would take, and last what cannot be read."""
     entries = folders.present(folder, ADAPTER_ENTRIES) or folders.model_entries(folder)
     entries = entries or sorted(folders.other_entries(folder), key=lambda path: -path.stat().st_size)
     if not entries and len(named := named_adapters(folder)) == 1:
@@ -100,7 +100,7 @@ def sources_in(folder: Path) -> Iterator[Source]:
 
 
 def unknown_in(folder: Path) -> UnknownFormatError | None:
-    """For a folder with no source. Files that we do not understand may well be the weights."""
+    """Returns an error if a folder with no known source has other files that may be the weights."""
     if known := foreign.checkpoint_in(folder):
         return checkpoint_files.not_read(known.place, known.kind, known.way_out)
     files = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.suffix in foreign.SUFFIXES]
@@ -123,7 +123,7 @@ def in_file(path: Path) -> Found:
 
 
 def in_folder(folder: Path, base: Path | None, skip_own_files: bool = False) -> Iterator[Found | str]:
-    """Each set of weights in one save's folder, best first, or else why it cannot be used."""
+    """Yields each set of weights in one save's folder, best first, or else why it cannot be used."""
     home = folder.parent if _SHARD_FOLDER.fullmatch(folder.name) else folder
     if catalogue.is_interrupted(home):
         checkpoint = catalogue.entry(home)

@@ -1,4 +1,4 @@
-"""A save that stopped after it had withdrawn the old model. Each of its files is in the stage, or in its place."""
+"""Reads a save that stopped after it had withdrawn the old model. Each file is in the stage, or in its place."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _NamedAdapter(Found):
 
 
 def completed(folder: Path, stage: Path, thorough: bool) -> Found | None:
-    """The stage's model. None if `folder` loads as it is, or if what was moved there has been changed since."""
+    """Returns the stage's model, or None if `folder` loads as it is or the files moved there have changed."""
     listed = records.listed(stage)
     entry = _entry_among(list(listed))
     if entry is None or not (stage / entry).exists() or _loads(folder / entry.parent):

@@ -1,4 +1,4 @@
-"""The allow-list of `recover`: what loaders, remote code and the model card need. People publish the result."""
+"""Lists what `recover` copies: only what loaders, remote code and the model card need, as people publish it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _PROCESSORS_FOLDERS = ("*tokenizer", "tokenizer_[0-9]", "*processor", "*feature_
 
 
 def among(files: Mapping[str, Path]) -> set[str]:
-    """Of a model's files, by their path inside its folder, those that it needs."""
+    """Returns the names of the files that the model needs. `files` are keyed by their path inside its folder."""
     parts = [*_WHOLE_FOLDERS, *_declared_parts(files)]
     found = {name for name in files if _is_in(name, parts) or _has_a_usual_name(name, files)}
     pending = sorted(found)
@@ -84,7 +84,7 @@ def _json(name: str, files: Mapping[str, Path]) -> Any:
 
 
 def _declared_parts(files: Mapping[str, Path]) -> list[str]:
-    """The subfolders that sentence-transformers' and diffusers' lists name."""
+    """Returns the subfolders that sentence-transformers' and diffusers' lists name."""
     modules, pipeline = _json(_MODULES, files), _json(_PIPELINE, files)
     parts = []
     if isinstance(modules, list):
@@ -95,7 +95,7 @@ def _declared_parts(files: Mapping[str, Path]) -> list[str]:
 
 
 def _named_by(name: str, files: Mapping[str, Path]) -> Iterator[str]:
-    """The paths that a file may refer to. Nothing is run."""
+    """Returns the paths that a file may refer to. Nothing is run."""
     level, leaf = posixpath.split(name)
     if leaf.endswith("config.json") or leaf in (_MODULES, _PIPELINE):
         references = [f"{module}.py" for module in _modules_in(_json(name, files))]
@@ -110,7 +110,7 @@ def _named_by(name: str, files: Mapping[str, Path]) -> Iterator[str]:
 
 
 def _modules_in(config: Any) -> list[str]:
-    """The Python modules that a config names for `trust_remote_code`."""
+    """Returns the Python modules that a config names for `trust_remote_code`."""
     if isinstance(config, list):  # sentence-transformers' modules
         classes = strings([module.get("type") for module in config if isinstance(module, dict)])
     elif isinstance(config, dict):
@@ -129,7 +129,7 @@ def strings(value: object) -> list[str]:
 
 
 def _used_by_code(code: str) -> list[str]:
-    """Its relative imports, and the files that it names, such as a vocabulary or a font."""
+    """Returns the code's relative imports, and the files that it names, such as a vocabulary or a font."""
     used = re.findall(r"""["']([\w./-]+\.\w+)["']""", code)
     for dots, module, names in re.findall(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*|.*)", code, re.MULTILINE):
         place = posixpath.join("../" * (len(dots) - 1), *module.split("."))

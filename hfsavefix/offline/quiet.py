@@ -1,4 +1,4 @@
-"""Keeps transformers' remarks about a model that is only being looked at from the user."""
+"""Silences transformers while a model is only being inspected."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Leaves transformers' verbosity as it is, since our own logger follows that."""
+    """Filters transformers' messages without changing its verbosity, which our own logger follows."""
     handlers, bars = list(logging.get_logger().handlers), logging._tqdm_active
     for handler in handlers:
         handler.addFilter(_matters)

@@ -1,4 +1,4 @@
-"""What a folder's manifest says of the files that are there now. File times play no part."""
+"""Compares a folder's files with its manifest. File times play no part."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def state_of(path: Path, entry: Entry, deep: bool) -> State:
 
 
 def listed(folder: Path) -> dict[str, Entry]:
-    """By path inside the folder. Empty without a manifest that can be read."""
+    """Returns the manifest's entries by path inside the folder, or none if it cannot be read."""
     try:
         return {path.relative_to(folder).as_posix(): entry for path, entry in manifest.read(folder).items()}
     except (SaveError, OSError):
@@ -70,7 +70,7 @@ def is_as_saved(path: Path) -> bool:
 
 
 def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
-    """What was recorded with the adapter in the first such folder, unless another tool has saved there since."""
+    """Returns the base recorded with the first adapter in `places`, unless another tool has saved there since."""
     for place, entry in ((p, e) for p in places if p for e in folders.present(p, folders.ADAPTER_ENTRIES)[:1]):
         if top := _save_of(entry, deep=True):
             record = manifest.base_in(top)
@@ -79,6 +79,6 @@ def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
 
 
 def describes(folder: Path, files: set[Path], deep: bool) -> bool:
-    """Whether these weight files are the ones that the manifest in `folder` lists."""
+    """Returns whether these weight files are the ones that the manifest in `folder` lists."""
     entries = listed(folder)
     return all(path.name in entries and state_of(path, entries[path.name], deep) is State.AS_SAVED for path in files)

@@ -1,4 +1,4 @@
-"""The tensors that PEFT's own save would hold, from an adapter file or from a live model's state dict."""
+"""Selects the tensors that PEFT's own save would hold, from an adapter file or a live model's state dict."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _EMBEDDINGS = {"embed_tokens", "embed_in", "embed_out", "lm_head", "shared", "wo
 
 
 def base_of(config: Path, given: Path | None, beside: Path) -> Path | None:
-    """A folder with the config of the adapter's base."""
+    """Returns a folder with the config of the adapter's base."""
     places = (given, beside if folders.model_entries(beside) else None, bases.named_by(folders.read_json(config)))
     return next((place for place in places if place and (place / CONFIG).is_file()), None)
 
 
 def tensors_of(found: Found, files: Files, base: Path | None) -> Weights:
-    """`base` is what the user gave."""
+    """Returns the adapter's tensors, checked against its config. `base` is what the user gave."""
     config, clean = files[ADAPTER_CONFIG], names.without_wrappers(found.tensors)
     base = base_of(config, base, found.folder)
     for prefix in names.common_prefixes(clean):  # a user's wrapper around the PeftModel
@@ -79,7 +79,7 @@ def _selected(tensors: Weights, adapter: str, config: Path, base: Path | None) -
 
 
 def _by_name(tensors: Weights, adapter: str, with_bias: bool) -> Weights:
-    """More than PEFT would save, never less: without the base, nothing shows whether the vocabulary has grown."""
+    """Selects by name at least what PEFT would save. Without the base, nothing shows if the vocabulary grew."""
 
     def is_kept(name: str, parts: list[str]) -> bool:
         is_base = tensors[name].spec.numel and not {"original_module", "modules_to_save"} & set(parts)

@@ -31,7 +31,7 @@ _LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel
 
 
 def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scratch: Path) -> Inventory:
-    """`changes` are those that the run made to the base's config."""
+    """Lists the merged model's tensors. `changes` are those that the run made to the base's config."""
     entry = next(iter(folders.model_entries(base)), None)
     if entry is None or not (base / CONFIG).is_file():
         raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
@@ -82,7 +82,7 @@ def _inputs(result: Inventory, name: str) -> tuple[str, ...]:
 
 
 def _as_loaded(adapted: Any, adapter: Weights) -> Weights:
-    """By the model's names. PEFT may rearrange LoRA's matrices for fused experts; the rest it only renames."""
+    """Returns the adapter under the model's names. PEFT may rearrange LoRA for fused experts, and renames the rest."""
     is_fused = bool(getattr(adapted.peft_config["default"], "target_parameters", None))
     given = {
         name: weight.read() if is_fused and ".lora_" in name else torch.empty(weight.spec.shape, device="meta")
@@ -118,7 +118,7 @@ def _listed(adapted: nn.Module, base: Weights, adapter: Weights) -> Inventory:
 
 
 def _as_the_loader_ties(names: list[str], base: Weights) -> list[list[str]]:
-    """A config may tie what the files hold apart, as FLAN-T5's head is on transformers 5."""
+    """Splits a tie where the files hold different values, as for FLAN-T5's head on transformers 5."""
     stored = {name: base[plain] for name in names if (plain := adapters.name_in_base(name)) in base}
     first = next(iter(stored.values()), None)
     apart = [name for name, weight in stored.items() if first and not recover_model.are_same(first, weight)]
@@ -129,7 +129,7 @@ def _as_the_loader_ties(names: list[str], base: Weights) -> list[list[str]]:
 
 
 def _without_round_trips(result: Inventory, steps: list[Step], saved: Weights) -> Inventory:
-    """Tensors that would be fused only to be split again are copied as they are."""
+    """Copies, as they are, the tensors that would be fused only to be split again."""
     untouched = [step for step in steps if step.convert and all(result.weights[name].gather for name in step.inputs)]
     fused = {name for step in untouched for name in step.inputs}
     copied = {name: saved[name] for step in untouched for name in step.outputs}

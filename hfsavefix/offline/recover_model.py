@@ -1,4 +1,4 @@
-"""A full model's stored tensors, under the names of the architecture in its config, if they fit it."""
+"""Gives a full model's stored tensors the names of the architecture in its config, if they fit it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from hfsavefix.saving.plan import architecture, ties
 
 
 class MisfitError(SaveError):
-    """Completes "the checkpoint ..."."""
+    """The tensors do not fit the config. The message completes "the checkpoint ..."."""
 
 
 def as_named(tensors: dict[str, Weight], model: nn.Module | None = None) -> Inventory:
@@ -28,7 +28,7 @@ def as_named(tensors: dict[str, Weight], model: nn.Module | None = None) -> Inve
 
 
 def inventory(tensors: dict[str, Weight], config: dict[str, Any], is_borrowed: bool, scratch: Path) -> Inventory:
-    """Mends `config` too. One that `is_borrowed` from another folder must account for every tensor."""
+    """Lists the tensors, and fixes `config` in place. A borrowed config must account for every tensor."""
     config.pop(NAMED_WEIGHTS, None)
     if isinstance(config.get("architectures"), list):  # FSDP2 gives the model a class of its own
         config["architectures"] = [str(name).removeprefix("FSDP") for name in config["architectures"]]
@@ -63,14 +63,14 @@ def _misfit(problem: str, model: nn.Module) -> MisfitError:
 
 
 def _require_layers(tensors: dict[str, Weight], count: object) -> None:
-    """All that can be compared without building the model, and only if that has a single stack of layers."""
+    """Checks the number of layers, if there is a single stack. Nothing else can be compared without the model."""
     layers = {match.groups() for name in tensors if (match := re.match(r"(.*?\b(?:layers?|h|blocks))\.(\d+)\.", name))}
     if isinstance(count, int) and len({stack for stack, _ in layers}) == 1 and len(layers) != count:
         raise MisfitError(f"has {len(layers)} layers, not {count}")
 
 
 def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight], is_borrowed: bool) -> Inventory:
-    """To be laid out as by `save_pretrained`, if the checkpoint has the names that the model has in memory."""
+    """Lists the tensors for `save_pretrained`'s layout, if they have the model's in-memory names."""
     state, weights = architecture.state_of(model), {}
     for group in architecture.aliases(state):
         stored = [name for name in group if name in tensors and tensors[name].spec.shape == state[name].shape]
@@ -88,5 +88,5 @@ def _in_the_models_names(model: nn.Module, tensors: dict[str, Weight], is_borrow
 
 
 def are_same(first: Weight, second: Weight) -> bool:
-    """FSDP stores a tied weight once under each name. If training untied the two, both must be kept."""
+    """Returns whether two weights are equal. FSDP stores a tie under each name, and training may have untied it."""
     return first.cut == second.cut or torch.equal(first.read(), second.read())

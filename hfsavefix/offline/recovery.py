@@ -69,7 +69,7 @@ def _base_folder(base: str | os.PathLike[str] | None) -> Path | None:
 
 
 def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool]:
-    """The files that go with the weights, and whether those are an adapter's."""
+    """Returns the files that go with the weights, and whether those are an adapter's."""
     files = {name: path for name, path in found.own_files().items() if not _is_earlier_result(path, target, found)}
     is_adapter = discovery.is_adapter(found, files)
     config = ADAPTER_CONFIG if is_adapter else CONFIG

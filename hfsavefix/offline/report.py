@@ -1,4 +1,4 @@
-"""What `check` found."""
+"""Collects and prints what `check` found."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Report:
     remedy: str | None = None
     command: str | None = None  # the command that recovers the model, if one does
     resumable: bool | None = None  # None: it is neither a checkpoint nor a run folder
-    resume: str | None = None  # from which step, and what the torn checkpoints lack
+    resume: str | None = None  # from which step, and what is missing from the torn checkpoints
 
     @property
     def ok(self) -> bool:
@@ -41,7 +41,7 @@ class Report:
             self.problems.append(Problem(code, message, cause))
 
     def add_error(self, error: SaveError, code: str, cause: str) -> None:
-        """A reader's refusal. One for size has the same code and cause, whatever the file."""
+        """Adds a reader's error as a problem. A file that is too large always gets the same code and cause."""
         if isinstance(error, TooLargeError):
             code, cause = "too-large", "the file was overwritten, or edited by hand."
         self.add(code, str(error), cause)
@@ -51,7 +51,7 @@ class Report:
             self.notes.append(note)
 
     def has(self, purpose: str, *packages: str) -> bool:
-        """Whether these are installed. If not, the check that needs them is noted as skipped."""
+        """Returns whether these are installed. If not, the check that needs them is noted as skipped."""
         absent = [package for package in packages if importlib.util.find_spec(package) is None]
         if absent:
             self.skip(purpose, f"{absent[0]} is not installed")

@@ -1,4 +1,4 @@
-"""Weights of more than one save in one folder. Unless the manifest decides, or they are equal, the user must."""
+"""Compares the weights of several saves in one folder. Unless they agree or the manifest decides, the user must."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def among(entries: list[Path]) -> Iterator[tuple[Path, bool | None]]:
 
 
 def is_base_of(adapter: Path, model: Path, base: Path | None) -> bool | None:
-    """Whether the full weights beside an adapter are its base, and not a merged or later model. None if unknown."""
+    """Returns whether the full weights beside an adapter are its base, and not a later model. None if unknown."""
     with contextlib.suppress(SaveError, OSError):
         config = folders.read_json(adapter.with_name(folders.ADAPTER_CONFIG))
         if base is None and "peft_type" in config and not config.get("base_model_name_or_path"):

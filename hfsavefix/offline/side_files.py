@@ -1,4 +1,4 @@
-"""The files beside the weights, bar other weights and the state of training. `copying` picks what a model needs."""
+"""Lists the files beside the weights, except other weights and training state. `copying` picks the needed ones."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def is_of_training(path: Path) -> bool:
 
 
 def listing(folder: Path) -> Files:
-    """The folder's files, without its own weights. Subfolders keep theirs, unless they are another Trainer save."""
+    """Lists the folder's files without its weights. Subfolders keep theirs, unless they are another Trainer save."""
     files, own_weights, seen = {}, folders.model_entries(folder), {folder.resolve()}
     for entry in filter(folders.is_index, own_weights[:1]):
         with contextlib.suppress(SaveError):
@@ -80,13 +80,13 @@ def listing(folder: Path) -> Files:
 
 
 def is_part(folder: Path) -> bool:
-    """Whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
+    """Returns whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
     marks = (ARGUMENTS, checkpoints.STATE, manifest.MANIFEST, "global_step*", "pytorch_model_fsdp*", "checkpoint-*")
     return os.access(folder, os.R_OK) and not is_of_training(folder) and not any(any(folder.glob(m)) for m in marks)
 
 
 def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
-    """With the config, the tokenizer and the remote code that `files` lack, from the first folder that has them.
+    """Adds a missing config, tokenizer or remote code to `files`, from the first folder that has it.
 
     Each comes whole, since half of one tokenizer does not fit another. No weights are borrowed.
     """
@@ -112,7 +112,7 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
 
 
 def _code_named_by(files: Files) -> dict[str, str]:
-    """The Python files that the configs' `auto_map` expect beside them, each with the config that names it."""
+    """Returns the Python files that the configs' `auto_map` expect beside them, each with the config that names it."""
     named = {}
     for name in filter(lambda name: name.endswith("config.json"), files):
         with contextlib.suppress(SaveError, OSError):
@@ -123,7 +123,7 @@ def _code_named_by(files: Files) -> dict[str, str]:
 
 
 def absent_code(files: Files) -> dict[str, Path]:
-    """The Python files that are named or imported but not there, each with the file that needs it. Nothing is run."""
+    """Returns the missing Python files that are named or imported, each with the file that needs it."""
     pending, seen, absent = list(_code_named_by(files).items()), set(), {}
     while pending:
         name, named_by = pending.pop()

@@ -35,7 +35,7 @@ def on_xla(rank: int, size: int, timeout: float) -> Session:
 
 
 def _channel() -> str:
-    """A checkpoint's meeting, and a save's that has called an override, stay open around the next."""
+    """Names this meeting's channel. A checkpoint's or an override's meeting may still be open around it."""
     now = context.current()
     return "in an override" if now.kind is Kind.OVERRIDE else "main" if now.postponed is None else "in a checkpoint"
 
@@ -67,7 +67,7 @@ def _connect(host: str, port: int) -> dist.Store:
 
 
 def _all_gather_on(device: torch.device) -> AllGather:
-    """Through the default process group. `all_gather_object` would use the current device of whatever thread calls."""
+    """Returns an all-gather on this device. `all_gather_object` would use the calling thread's current one."""
 
     def gather(own: torch.Tensor) -> list[torch.Tensor]:
         everyones = [torch.empty_like(own) for _ in range(dist.get_world_size())]
@@ -83,7 +83,7 @@ def _all_gather_on(device: torch.device) -> AllGather:
 
 
 def _xla_rendezvous() -> AllGather:
-    """The calling rank's, for use in any thread: each thread has a default device of its own."""
+    """Returns the calling rank's all-gather, for use in any thread: each has a default device of its own."""
     import torch_xla
     import torch_xla.core.xla_model as xm
 

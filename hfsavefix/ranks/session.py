@@ -1,4 +1,4 @@
-"""How the ranks of one save talk to each other. This base class is a rank that saves alone."""
+"""Defines how the ranks of one save talk to each other. The base class is a rank that saves alone."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def did_not_join(who: str, timeout: float, call: str) -> str:
 
 
 def require_one_call(callers: dict[str, int]) -> None:
-    """`callers` has a rank for each function with which ranks have arrived."""
+    """Raises unless all ranks have called the same function. `callers` has one rank for each function."""
     if len(callers) > 1:
         calls = " and ".join(f"rank {rank} has called {call}" for call, rank in callers.items())
         raise RanksMissingError(f"{calls}. Every rank must call each: remove any `if rank == 0` around them")
@@ -97,7 +97,7 @@ class Session:
         return self.step(name, None, lambda _: value, source)
 
     def wait(self, name: str) -> None:
-        """A barrier, which raises if a rank has failed."""
+        """Waits for all ranks, and raises if one has failed."""
 
     def collectively(self, name: str, action: Callable[[], T]) -> T:
         """Runs collectives on all ranks or on none, so no rank sits in one while another fails or waits for a disk."""
@@ -121,14 +121,14 @@ class Session:
             self._run(entered.close)
 
     def pass_word(self, word: bool, listens: bool) -> bool | None:
-        """Rank 0 leaves a word, and goes on. A rank that `listens` waits for it, and gets None if it cannot."""
+        """Publishes rank 0's `word` without blocking it. A rank that `listens` waits for that, or gets None."""
         return None
 
     def sign_in(self) -> None:
         """Says that hfsavefix is active on this rank. Waits for nobody."""
 
     def inactive_ranks(self) -> set[int]:
-        """Those that have not signed in, if any has. Empty where there is no store to ask."""
+        """Returns the ranks that have not signed in. It is empty if none has, or if there is no store."""
         return set()
 
     @contextlib.contextmanager

@@ -179,7 +179,7 @@ class StoreSession(Session):
         return json.loads(self._set_once(f"{self._id}/end", json.dumps(verdict)))
 
     def _leave(self, lingers: bool = True) -> None:
-        """Rank 0 may host the store and exit next, so it stays until the others have read the last verdict."""
+        """Leaves the meeting. Rank 0 may host the store and exit next, so it stays until all have the last verdict."""
         deadline, key = time.monotonic() + LINGER_SECONDS, f"{self._id}/left"
         with contextlib.suppress(RuntimeError):
             self.store.add(key, 1)
@@ -187,7 +187,7 @@ class StoreSession(Session):
                 time.sleep(0.001)
 
     def pass_word(self, word: bool, listens: bool) -> bool | None:
-        """Words are numbered anew after each meeting, so one that rank 0 has left alone misleads no later call."""
+        """Numbers its keys anew after each meeting, so that a value which nobody read misleads no later call."""
         since = f"hfsavefix/words/{session.meetings[self.rank]}"
         _words[self.rank, since] += 1
         key, deadline = f"{since}/{_words[self.rank, since]}", time.monotonic() + self.timeout
@@ -227,12 +227,12 @@ class StoreSession(Session):
         return self._lines(key).partition("\n")[0]
 
     def _lines(self, key: str) -> str:
-        """Empty if it is not set. `get` would wait for that."""
+        """Returns the key's value, or "" if it is not set. `get` alone would block until it is."""
         return self.store.get(key).decode() if self.store.add(f"{key}/set", 0) else ""
 
 
 def _compare_arrivals(arrivals: dict[int, list]) -> tuple[dict[str, int], dict[str, int]]:
-    """A rank for each call, and for each folder that some rank still waits to save although that one has given up."""
+    """Returns a rank for each call, and for each folder that one rank has given up and another still waits for."""
     folders = {folder for _, folder, _ in arrivals.values()}
     abandoned = {left: rank for rank, (_, folder, left) in arrivals.items() if left in folders and left != folder}
     return {call: rank for rank, (call, _, _) in reversed(arrivals.items())}, abandoned

@@ -1,4 +1,4 @@
-"""Where a process group wants its tensors, and how they leave a device."""
+"""Finds the device on which a process group wants its tensors, and copies tensors off it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def device_of(group: dist.ProcessGroup | None) -> torch.device:
-    """NCCL takes no tensors on the CPU."""
+    """Returns the device for this group's collectives. NCCL takes no tensors on the CPU."""
     kinds = [device.type for device in (group or dist.distributed_c10d._get_default_group())._device_types]
     backend = str(dist.get_backend(group))
     kind = next((kind for kind in kinds if kind != "cpu"), "cpu")
@@ -22,7 +22,7 @@ def device_of(group: dist.ProcessGroup | None) -> torch.device:
 
 
 def on_this_device(action: Callable[[], T]) -> Callable[[], T]:
-    """For another thread, which has its own current device and stream."""
+    """Wraps `action` so that another thread runs it with this thread's current device and stream."""
     device = device_of(None)
     if device.type == "cpu":
         return action
@@ -45,7 +45,7 @@ class Downloads:
         self._stream = self._accelerator.Stream()
 
     def start(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], object]:
-        """Of each (target, source), after what is queued so far. Returns a function that waits for them."""
+        """Queues each (target, source) copy after the work so far. Returns a function that waits for them."""
         self._stream.wait_stream(self._accelerator.current_stream())
         with self._accelerator.stream(self._stream):
             for target, source in copies:

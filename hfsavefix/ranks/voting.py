@@ -1,4 +1,4 @@
-"""A count over the ranks, made in the training loop with the group that training uses."""
+"""Counts votes of the ranks in the training loop, with the group that training uses."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from transformers import Trainer
 
 
 def ranks_that(agree: bool, trainer: Trainer) -> int:
-    """Collective. How many ranks have passed True."""
+    """Collective. Returns how many ranks have passed True."""
     if trainer.args.world_size == 1:
         return int(agree)
     vote = torch.tensor(float(agree), device=trainer.accelerator.device)

@@ -44,7 +44,7 @@ def child(process: dict) -> None:
 
 
 def run(job: dict) -> list[int | None]:
-    """Exit codes, with None for a process that had to be killed."""
+    """Runs the job. Returns the exit codes, with None for a process that had to be killed."""
     codes: dict[int, int | None] = {}
     for process in job["processes"]:
         pid = os.fork()
@@ -69,7 +69,7 @@ def run(job: dict) -> list[int | None]:
 
 
 def fill_caches() -> None:
-    """Each of these takes up to a second at its first use, which every rank would pay again."""
+    """Fills caches that take up to a second at their first use, which every rank would pay again."""
     with contextlib.suppress(Exception):
         sys.modules["deepspeed.ops"].__compatible_ops__.keys()
     with contextlib.suppress(Exception):

@@ -57,7 +57,7 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
         _allow_fsdp(per_node)
     if not on_gpus and setup.backend == "distributed":
         accelerate.Accelerator.multi_device = property(lambda _: True)  # it counts only accelerators
-    if not on_gpus and setup.parallel.get("cp_size"):  # no CPU kernel cuts the sequence; the weights are cut as ever
+    if not on_gpus and setup.parallel.get("cp_size"):  # no CPU kernel splits the sequence; weights still shard
         transformers.Trainer._prepare_context_parallel_inputs = lambda _, model, inputs: (
             contextlib.nullcontext,
             inputs,
@@ -72,13 +72,13 @@ def meet(setup: Setup) -> None:
 
 
 def stop(setup: Setup, scratch: Path) -> None:
-    """Rank 0 hosts the store, and no rank may hang up on another that is still receiving."""
+    """Waits for all results, since rank 0 hosts the store and no rank may hang up on one that is still receiving."""
     while len(list(scratch.glob("*.json"))) < setup.ranks:
         time.sleep(0.01)
 
 
 def _loopback_store(rank: int, size: int, port_file: Path) -> Any:
-    """Left to itself, TCPStore listens on every interface."""
+    """Returns a store that listens only on loopback. By default, TCPStore listens on every interface."""
     if rank == 0:
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
@@ -101,7 +101,7 @@ def _allow_fsdp(per_node: int) -> None:
 
     @contextlib.contextmanager
     def to_a_copy(handle: Any) -> Iterator[None]:
-        """FSDP1 frees what it has moved to the CPU, which there is the only copy."""
+        """Moves a copy, since FSDP1 frees what it has moved to the CPU, which here would be the only copy."""
         handle.flat_param_to = functools.partial(FlatParamHandle.flat_param_to, handle, copy=True)
         with to_cpu(handle):
             del handle.flat_param_to
@@ -115,7 +115,7 @@ def _allow_fsdp(per_node: int) -> None:
     unflatten = _optim_utils._unflatten_orig_param_states
 
     def unflatten_copies(unit: Any, states: dict, name: str, *args: Any, **kwargs: Any) -> None:
-        """FSDP1 gathers each optimizer state into one buffer, and counts on `.cpu()` to copy it out."""
+        """Clones each state. FSDP1 gathers them into one buffer, and counts on `.cpu()` to copy them out."""
         for state in states.values():
             state[name] = state[name].clone()
         unflatten(unit, states, name, *args, **kwargs)
@@ -125,7 +125,7 @@ def _allow_fsdp(per_node: int) -> None:
     initialise = state_class.__init__
 
     def promote_to_fsdp(state: Any, *args: Any, **kwargs: Any) -> None:
-        """accelerate does this for GPUs only, and on CPUs would quietly train unsharded."""
+        """Turns FSDP on. accelerate does so only for GPUs, and on CPUs would quietly train unsharded."""
         initialise(state, *args, **kwargs)
         if kwargs.get("fsdp_plugin") is not None and state.distributed_type == "MULTI_CPU":
             shared = {"distributed_type": accelerate.DistributedType.FSDP, "device": torch.device("cpu")}
@@ -151,7 +151,7 @@ def _allow_deepspeed() -> None:
 
 
 def _finished_at_once(collective: Any) -> Any:
-    """DeepSpeed 0.14 waits only for the last of several gathers. NCCL finishes them in order; gloo does not."""
+    """Makes a collective block. DeepSpeed 0.14 waits only for its last gather, and gloo keeps no order."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         handle = collective(*args, **kwargs)

@@ -63,7 +63,7 @@ class Launcher:
     def call(
         self, function: str, folder: Path, setup: Setup | None = None, timeout: float = 120, **arguments: Any
     ) -> Run:
-        """Call `module:function` on each of the setup's ranks, with `folder` as the working directory."""
+        """Calls `module:function` on each of the setup's ranks, with `folder` as the working directory."""
         job = {
             "function": function,
             "setup": setup and dataclasses.asdict(setup),

@@ -112,7 +112,7 @@ def write_base(kind: str, where: str) -> None:
 
 
 def load(base: str, tuning: str, **loading: Any) -> Any:
-    """The base model, made ready for one kind of fine-tuning."""
+    """Returns the base model, made ready for one kind of fine-tuning."""
     architecture = json.loads(Path(base, "config.json").read_text())["architectures"][0]
     model = getattr(transformers, architecture).from_pretrained(base, **loading)
     torch.manual_seed(2)

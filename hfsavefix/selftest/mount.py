@@ -70,7 +70,7 @@ _PROBES: dict[Callable[[Path], bool], str] = {
 
 
 def limits_of(folder: Path) -> list[str]:
-    """Each completes "it cannot ...". Raises if nothing can be written there."""
+    """Returns what the mount cannot do, as ends of "it cannot ...". Raises if nothing can be written there."""
     limits = []
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_in(folder) as scratch:

@@ -44,7 +44,7 @@ def record_logits(model: Any, setup: Setup) -> None:
 
 
 def save_and_train_on(setup: Setup, base: str) -> dict[str, Any]:
-    """Each rank is given a folder of its own, so that the folders show who wrote."""
+    """Saves, then trains on. Each rank is given a folder of its own, so that the folders show who wrote."""
     rank = int(os.environ["HFSAVEFIX_RANK"])
     folders = [Path("saved" if other == 0 else f"saved-by-rank-{other}") for other in range(setup.ranks)]
     trainer = build(setup, base)

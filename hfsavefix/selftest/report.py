@@ -20,7 +20,7 @@ _ROW = "{fix:<17}{scenario:<34}{stock:<18}{fixed}"
 
 
 def _count_gpus() -> int:
-    """Those that CUDA_VISIBLE_DEVICES leaves."""
+    """Counts the GPUs that CUDA_VISIBLE_DEVICES leaves."""
     probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     output = subprocess.run(probe, capture_output=True, text=True).stdout.split() if shutil.which("nvidia-smi") else []
     return int(output[-1]) if output and output[-1].isdigit() else 0
@@ -32,7 +32,7 @@ def _ranks_can_share_a_gpu() -> bool:
 
 
 def selftest(as_json: bool, folder: str | None = None) -> int:
-    """The scenarios save inside `folder`, if one is given."""
+    """Runs the scenarios, inside `folder` if one is given. Prints the results, and returns the exit status."""
     try:
         limits = [] if folder is None else mount.limits_of(Path(folder))
     except OSError as error:

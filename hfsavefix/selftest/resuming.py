@@ -28,7 +28,7 @@ def build(setup: Setup, base: str, dropout: float = 0.3, **overrides: Any) -> An
 
 
 def digest(model: Any) -> str:
-    """Of the bits of this rank's part of the weights."""
+    """Hashes the bits of this rank's part of the weights."""
     for module in model.modules():
         if hasattr(module, "reshard"):  # after an evaluation, FSDP2 shows gathered copies
             module.reshard()
@@ -37,7 +37,7 @@ def digest(model: Any) -> str:
 
 
 def train_through(setup: Setup, base: str, **overrides: Any) -> dict[str, Any]:
-    """The uninterrupted run. It leaves its answers, and the checkpoint of step 2."""
+    """Trains without interruption. It leaves the final logits, and the checkpoint of step 2."""
     trainer = build(setup, base, **overrides)
     trainer.train()
     training.record_logits(trainer, setup)
@@ -49,7 +49,7 @@ def train_through(setup: Setup, base: str, **overrides: Any) -> dict[str, Any]:
 
 
 def tear_a_checkpoint(setup: Setup, base: str) -> dict[str, Any]:
-    """Also leaves step 4, as a run does that is killed when it has just begun to write it."""
+    """Trains, and leaves step 4 as a run does that is killed when it has just begun to write it."""
     train_through(setup, base)
     if int(os.environ["RANK"]) == 0:
         Path("run/checkpoint-4").mkdir()
@@ -58,7 +58,7 @@ def tear_a_checkpoint(setup: Setup, base: str) -> dict[str, Any]:
 
 
 def resume_and_save(setup: Setup, base: str, **overrides: Any) -> dict[str, Any]:
-    """In new processes. A last checkpoint is not written, so that only the resume can go wrong."""
+    """Resumes in new processes and saves. It writes no checkpoint, so that only the resume can go wrong."""
     trainer = build(setup, base, save_strategy="no", **overrides)
     trainer.train(resume_from_checkpoint=True)
     sharded = training.is_sharded(trainer, base)

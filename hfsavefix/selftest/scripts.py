@@ -1,4 +1,4 @@
-"""What the ranks of a scenario do. Each script leaves a model in `saved`, and the right answers in `live.pt`."""
+"""Each script here runs on a scenario's ranks, and leaves a model in `saved` and the right logits in `live.pt`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def train_and_save_pretrained(setup: Setup, base: str) -> dict[str, Any]:
 
 
 def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:
-    """The old model is one file and the new one is shards. `from_pretrained` prefers the file."""
+    """Saves shards over an older model in a single file, which `from_pretrained` would prefer."""
     models.write_base(setup.model, "saved")
     trainer = training.build(setup, base)
     trainer.train()
@@ -58,7 +58,7 @@ def save_over_an_older_model(setup: Setup, base: str) -> dict[str, Any]:
 
 
 def load_best_and_save(setup: Setup, base: str) -> dict[str, Any]:
-    """The highest loss, the first step's, counts as best, so the saved model must answer as the model did then."""
+    """Counts the highest loss, the first step's, as best, so the saved model must match that step."""
     each_step: dict[str, Any] = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
     best: dict[str, Any] = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = training.build(setup, base, **each_step, **best, learning_rate=1.0)

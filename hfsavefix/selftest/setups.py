@@ -30,7 +30,7 @@ class Setup:
         return self.backend.startswith(("xla", "neuron"))
 
     def unavailable(self) -> str | None:
-        """Why this cannot run on the installed packages, if it cannot."""
+        """Returns why this cannot run on the installed packages, if it cannot."""
         needs = {"zer": "deepspeed", "xla": "torch_xla", "neu": "torch_xla"}.get(self.backend[:3], "torch")
         for package in ("torch", "transformers", "accelerate", needs, *(["peft"] * self.tuning.startswith("lora"))):
             if importlib.util.find_spec(package) is None:
@@ -52,7 +52,7 @@ class Setup:
 
 
 def version(distribution: str) -> tuple[int, ...]:
-    """Empty if it is not installed."""
+    """Returns the installed version as numbers, or () if the distribution is not installed."""
     try:
         return tuple(int(part) for part in re.findall(r"\d+", importlib.metadata.version(distribution))[:3])
     except importlib.metadata.PackageNotFoundError:

@@ -152,7 +152,7 @@ def build(
 
 
 def cut(setup: Setup, base: str, **overrides: Any) -> Any:
-    """A Trainer whose model the backend has cut and, unless it is a pipeline, which Trainer cannot, trained."""
+    """Returns a Trainer whose model is sharded and trained. A pipeline is not trained, since Trainer cannot."""
     trainer = build(setup, base, **overrides)
     if "pp_size" not in setup.parallel:
         trainer.train()
@@ -160,7 +160,7 @@ def cut(setup: Setup, base: str, **overrides: Any) -> Any:
 
 
 def fill_both_parameter_groups(trainer: Any) -> None:
-    """DeepSpeed drops LoRA's empty group, and torch's scheduler then fails. Weight decay is zero anyway."""
+    """Fills LoRA's empty group, which DeepSpeed would drop, failing torch's scheduler. Weight decay is zero."""
     trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters() if "lora_A" in n]
 
 
@@ -169,7 +169,7 @@ def tokenizer_argument() -> str:
 
 
 def is_sharded(trainer: Any, base: str) -> bool:
-    """Counted from the live parameters, with no help from hfsavefix."""
+    """Tells from the live parameters whether the model is sharded, with no help from hfsavefix."""
     parameters = list(trainer.model.parameters())
     if trainer.args.fsdp_config and trainer.args.fsdp_config.get("xla_fsdp_v2"):
         import torch_xla
@@ -185,13 +185,13 @@ def is_sharded(trainer: Any, base: str) -> bool:
 
 
 def without_tracing() -> Any:
-    """Compiled models keep their wrappers, but skip seconds of tracing."""
+    """Returns a context in which compiled models keep their wrappers, but skip seconds of tracing."""
     stance = getattr(torch.compiler, "set_stance", None)
     return stance("force_eager") if stance else contextlib.nullcontext()
 
 
 def record_logits(trainer: Any, setup: Setup, path: str = "live.pt") -> None:
-    """Collective. What the live model answers, for `reload.py` to compare with."""
+    """Collective. Saves the live model's logits, for `reload.py` to compare with."""
     model = trainer.model if setup.on_xla else trainer.model_wrapped
     inputs = models.batch(setup.model)
     was_training = model.training

@@ -19,7 +19,7 @@ from hfsavefix.selftest.setups import Setup, version
 
 
 def _compile_quickly() -> None:
-    """Optimising takes far longer than running a tiny model."""
+    """Turns XLA's optimisations off, since they take far longer than running a tiny model."""
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     if version("torch-xla")[:2] == (2, 9):  # an unknown flag is fatal
         flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"

@@ -1,4 +1,4 @@
-"""Two ways to write a large file front to back. Both keep the disk busy, so that the final sync has little to do."""
+"""Writes a large file front to back, in one of two ways. Both keep the disk busy, so the final sync is short."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def create(path: Path) -> CachedFile | DirectFile:
-    """Direct writes are slower on a network mount, where each waits for the server, and from small pages."""
+    """Opens a file in the faster way. Direct writes are slower on a network mount, and without huge pages."""
     with contextlib.suppress(OSError):  # not Linux, or a filesystem that has no direct writes
         if _is_on_block_device(path.parent) and "[never]" not in HUGE_PAGES.read_text():
             return DirectFile(path)
@@ -100,7 +100,7 @@ class DirectFile:
         return block
 
     def _use_page_cache(self) -> bool:
-        """Returns whether that is a change."""
+        """Turns direct writes off. Returns whether they were on."""
         flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
         fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags & ~os.O_DIRECT)
         return bool(flags & os.O_DIRECT)

@@ -1,4 +1,4 @@
-"""Where an old file goes if a loader would take it in place of a new one. It is never deleted or overwritten."""
+"""Moves old files aside if a loader would take them in place of new ones. They are never deleted or overwritten."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Filesystem steps that some mounts lack. Where one is missing, the save goes on, and a warning says what is lost."""
+"""Wraps filesystem calls that some mounts do not support. There the save goes on, and warns of what is lost."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """For a file that is about to be overwritten anyway."""
+    """Deletes a file that is about to be overwritten anyway, if the mount can delete."""
     with _if_supported(None):
         path.unlink(missing_ok=True)
 
@@ -84,7 +84,7 @@ def link(source: Path, target: Path) -> bool:
 
 
 def can_rename(folder: Path) -> bool:
-    """Raises if `folder` cannot be written at all."""
+    """Returns whether files in `folder` can be renamed. Raises if it cannot be written at all."""
     with tempfile.TemporaryDirectory(dir=folder, prefix="_") as scratch:
         Path(scratch, "old").write_bytes(b"")
         with _if_supported(None):
@@ -94,7 +94,7 @@ def can_rename(folder: Path) -> bool:
 
 
 def has_failed(error: BaseException, folder: Path) -> bool:
-    """Whether `error` is a failed write to `folder`. A file that was to be copied there, and is gone, is not."""
+    """Returns whether `error` is a failed write to `folder`. A missing source file of a copy is not."""
     if not isinstance(error, OSError):
         return is_from_the_disk(error)
     named = [Path(name).absolute() for name in (error.filename, error.filename2) if isinstance(name, (str, Path))]

@@ -1,4 +1,4 @@
-"""A folder that an override writes to directly, as on stock. What it has written is found and checked afterwards."""
+"""Finds and checks what an override has written directly to a folder, as it does on stock."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LOOKED_FOR_BELOW = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
 
 
 class InPlace:
-    """Entering it notes the files that are there. It changes nothing: the override finds the folder as on stock."""
+    """Notes the folder's files on entry. It changes nothing, so the override finds the folder as on stock."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = self.path = folder
@@ -32,7 +32,7 @@ class InPlace:
         pass
 
     def clear(self) -> None:
-        """Nothing here is ours to remove."""
+        """Does nothing, since no file here is ours to remove."""
 
     def _versions(self) -> Versions:
         """Looks at the folder's files, and at the weights one level down, where adapters and modules put theirs."""
@@ -43,7 +43,7 @@ class InPlace:
         return sorted(self.folder / name for name in versions.changed(self._before, self._versions()))
 
     def published(self) -> dict[Path, str]:
-        """The digests of the files that the override has saved through staged writers, and not touched since."""
+        """Returns the digests of the files that the override saved through staged writers and left unchanged."""
         digests = {}
         for listing in (path for path in self.changed() if path.name == MANIFEST):
             with contextlib.suppress(SaveError, OSError):

@@ -1,4 +1,4 @@
-"""Whether the process that owns a stage is alive. It may be on another host, or in another container on this one."""
+"""Tells whether the process that owns a stage is alive. It may be on another host, or in another container."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def is_dead(root: Path, own_root: Path) -> bool:
 
 
 def has_exited(root: Path) -> bool:
-    """Whether the owner's lock would reach us, and is gone. A process id proves nothing: containers reuse them."""
+    """Returns whether the owner's lock would be visible here, and is gone. Containers reuse process ids."""
     try:
         return (root / _OWNER).read_bytes() == _reach_of_locks(root) and not _is_locked(root)
     except OSError:
@@ -63,7 +63,7 @@ def has_exited(root: Path) -> bool:
 
 
 def are_stale(signs: Iterable[Path], own_root: Path) -> bool:
-    """Whether none has changed lately. Our own heartbeat gives the filesystem's time, which a host's may not be."""
+    """Returns whether no sign has changed lately by the filesystem's clock, which our own heartbeat shows."""
     newest = max((path.lstat().st_mtime for path in signs if os.path.lexists(path)), default=0)
     _beat(own_root)
     return (own_root / HEARTBEAT).stat().st_mtime - newest > DEAD_AFTER_SECONDS
@@ -84,6 +84,6 @@ def _is_locked(root: Path) -> bool:
 
 
 def _reach_of_locks(root: Path) -> bytes:
-    """A lock is sure to be seen only through the same kernel and the same mount."""
+    """Identifies this kernel and mount. A lock is sure to be seen only through the same two."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
     return f"{socket.gethostname()} {root.stat().st_dev} {boot}".encode()

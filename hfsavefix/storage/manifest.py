@@ -1,4 +1,7 @@
-"""`hfsavefix.json`: what a save wrote. Advisory, since other tools may rewrite the folder. See docs/file-formats.md."""
+"""Reads and writes `hfsavefix.json`, the list of what a save wrote. See docs/file-formats.md.
+
+It is only advisory, since other tools may rewrite the folder.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ FORMAT_VERSION = 1
 
 
 class Digest:
-    """CRC-32. It guards against accidents only, but SHA-256 is slower than a fast disk and would set the pace."""
+    """A running CRC-32. It guards only against accidents, but SHA-256 would be slower than a fast disk."""
 
     def __init__(self, data: bytes = b"") -> None:
         self.value = crc32(data)
@@ -43,7 +46,7 @@ def digest(path: Path) -> str:
 
 
 def outline(path: Path) -> dict[str, int | str]:
-    """What can be compared without reading the data. It changes when another tool writes the file its own way."""
+    """Returns what can be compared without reading the data. It changes when another tool rewrites the file."""
     size = path.stat().st_size
     result: dict[str, int | str] = {"size": size}
     if path.suffix == ".safetensors":
@@ -61,7 +64,7 @@ def write(folder: Path, digests: Mapping[Path, str], step: int | None, base: Map
 
 
 def base_in(folder: Path) -> dict[str, Any] | None:
-    """What the save of an adapter has recorded about its base."""
+    """Returns what the save of an adapter has recorded about its base."""
     with contextlib.suppress(SaveError, OSError):
         base = folders.read_json(folder / MANIFEST).get("base")
         changes = base.get("changes") if isinstance(base, dict) else None
@@ -70,7 +73,7 @@ def base_in(folder: Path) -> dict[str, Any] | None:
 
 
 def update(folder: Path, moved: Mapping[Path, Path]) -> None:
-    """Follow files that were renamed, or rewritten under the same name. Files that it does not list are ignored."""
+    """Updates the entries of files that were renamed or rewritten. Files that are not listed are ignored."""
     content = folders.read_json(folder / MANIFEST)
     for old, new in moved.items():
         entry = content["files"].pop(old.relative_to(folder).as_posix(), None) if old.is_relative_to(folder) else None
@@ -81,7 +84,7 @@ def update(folder: Path, moved: Mapping[Path, Path]) -> None:
 
 
 def read(folder: Path) -> dict[Path, dict[str, int | str]]:
-    """The size and digest of each file that the manifest lists."""
+    """Returns the size and digest of each file that the manifest lists."""
     path = folder / MANIFEST
     content = folders.read_json(path)
     if content.get("format_version") != FORMAT_VERSION:

@@ -35,7 +35,7 @@ def seal(
     sources: Collection[Path] = (),
     base: Mapping | None = None,
 ) -> int:
-    """Make the staged files durable and list them in a manifest. Returns their size.
+    """Makes the staged files durable and lists them in a manifest. Returns their size.
 
     Weights that were read from the files `sources` are no more widely readable than those.
     """
@@ -55,7 +55,7 @@ def seal(
 
 
 def publish(stage: Stage, is_partial: bool = False, spared: Collection[Path] = ()) -> None:
-    """`is_partial` and `spared` say which old weights stay: see `Stale`."""
+    """Moves the stage into place. `is_partial` and `spared` say which old weights stay: see `Stale`."""
     # A signal handler's own save must find this either finished or not begun.
     uninterrupted(lambda: _publish(stage, is_partial, spared))
 
@@ -111,7 +111,7 @@ def _are_same(new: Path, old: Path) -> bool:
 
 
 def _replace(stage: Stage, is_partial: bool, spared: Collection[Path]) -> bool:
-    """Move the stage into place. Returns whether that replaced a full model."""
+    """Moves the staged files into place. Returns whether that replaced a full model."""
     places = (stage.path, *sorted(filter(staging.is_folder, stage.path.rglob("*"))))
     levels = [_Level(stage, staged, is_partial, spared) for staged in places]
     outdated = stale.side_files(stage.folder, stage.path, stage.outdated)
@@ -167,9 +167,9 @@ def _switch(level: _Level, stage: Stage) -> None:
 
 
 def _inherit_permissions(staged: Path, folder: Path, usual: int) -> None:
-    """A file keeps the mode and group of the one that it replaces. Weights under a new name take the old weights'.
+    """Gives each file the mode and group of the one it replaces. Weights under a new name take the old weights'.
 
-    What a staged file lacks of the `usual` mode was withheld on purpose, and stays so.
+    Bits of the `usual` mode that a staged file does not have were withheld on purpose, and stay off.
     """
     old_weights = [*folders.shards_in(folder), *folders.present(folder, MODEL_ENTRIES + ADAPTER_ENTRIES)]
     for path in staged.iterdir():
@@ -194,7 +194,7 @@ def _point_into_the_stage(entries: list[Path], folder: Path) -> None:
 
 
 def _renamed(shards: list[Path], entries: list[Path], folder: Path, top: Path) -> list[Path]:
-    """Without hard links, the new shards take names that are free. The save after this has the usual ones again."""
+    """Gives the new shards free names, for a mount without hard links. The next save has the usual names again."""
     for number in itertools.count(1):
         names = {shard.name: shard.name.replace("model-", f"model-alt{number}-") for shard in shards}
         if not any((folder / name).exists() for name in names.values()):
@@ -215,7 +215,7 @@ def _rewrite(index: Path, files: Mapping[str, str]) -> None:
 
 
 def _spares_of(side_files: list[Path]) -> list[Path]:
-    """Duplicates to publish, so that `recover` finds the tokenizer and the remote code complete in the stage."""
+    """Returns duplicates to publish, so that `recover` finds the whole tokenizer and remote code in the stage."""
     spares = []
     for path in side_files:
         if path.is_symlink() or folders.is_any_weight_file(path):  # a variant may be too large to copy

@@ -26,7 +26,7 @@ _OVERTAKEN = ".overtaken"  # a later save has been published, while this stage's
 
 
 class Stage:
-    """Any rank may name a stage. Only its publisher enters it, which creates it."""
+    """A save's staging folder. Any rank may name it, but only its publisher enters it, which creates it."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder
@@ -118,7 +118,7 @@ class Stage:
         return spared
 
     def overtake(self, is_replaced: Callable[[Path], bool]) -> None:
-        """After publishing: no earlier stage counts against this save, unless its owner goes on to publish it."""
+        """Removes or marks earlier stages after publishing, so that they do not count against this save."""
         for root in self.sweep(is_replaced):
             with contextlib.suppress(OSError):
                 (root / _OVERTAKEN).write_bytes(b"")
@@ -130,7 +130,7 @@ def _delete(root: Path) -> None:
 
 
 def _delete_if_empty(root: Path) -> bool:
-    """Its owner was killed while making or removing it, or is making it just now, and will do so again."""
+    """Deletes an empty stage. Its owner was killed, or is creating it just now and will try again."""
     with contextlib.suppress(OSError):
         if all(name.startswith(".") for name in os.listdir(root)):
             for name in set(os.listdir(root)) - {"model"}:
@@ -148,10 +148,10 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def stages_in(folder: Path) -> list[Path]:
-    """Those of saves that are not known to be older than the folder's model."""
+    """Returns the stages of saves that are not known to be older than the folder's model."""
     return sorted(root for root in folder.glob(PREFIX + "*") if not any(root.glob(_OVERTAKEN)))
 
 
 def sealed_in(root: Path) -> Path | None:
-    """The new contents, if the save got as far as publishing them. Release 0.1.0 has them in `root` itself."""
+    """Returns the new contents, if the save began to publish them. Release 0.1.0 has them in `root` itself."""
     return next((path.parent for pattern in (MANIFEST, f"*/{MANIFEST}") for path in root.glob(pattern)), None)

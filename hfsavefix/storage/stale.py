@@ -1,4 +1,4 @@
-"""Old files that the loader would take in place of a new save. They are moved aside, and all others stay.
+"""Finds old files that the loader would take in place of a new save. They are moved aside, and all others stay.
 
 The exception is stock's own: the numbered shards of the format that is written are deleted.
 """
@@ -21,7 +21,7 @@ class Stale:
     """Judges the folder as it is before the new files replace any. Its steps keep it loadable between them."""
 
     def __init__(self, folder: Path, new: list[Path], is_partial: bool, spared: Collection[Path]) -> None:
-        """`new` are the save's files. If it `is_partial`, as a head is, the weights that it lacks must stay."""
+        """`new` are the save's files. If it `is_partial`, as a head is, old weights that it omits must stay."""
         self._folder = folder
         self._staying = {path.name for path in new} | {path.name for path in spared if path.parent == folder}
         model, adapter = ([path for path in new if path.name in kind] for kind in (MODEL_ENTRIES, ADAPTER_ENTRIES))
@@ -73,7 +73,7 @@ class Stale:
         self.remove_the_rest()
 
     def put_back_the_outranked(self) -> None:
-        """Ends a withdrawal, once the new entry points are in place."""
+        """Restores the old entry points that the new ones outrank, once those are in place."""
         for path in self._outranked:
             if path not in self._deleted:
                 disk.move(self._aside / path.name, path)
@@ -81,7 +81,7 @@ class Stale:
             self._aside.rmdir()
 
     def remove_entry_points(self) -> None:
-        """Moves those that shadow the new ones, which are in place. The one that loads goes last."""
+        """Moves aside the entry points that shadow the new ones. The one that loads goes last."""
         self._keep_config()
         self.move_aside(reversed(self._shadows))
 
@@ -103,7 +103,7 @@ class Stale:
 
 
 def side_files(folder: Path, staged: Path, outdated: Iterable[str]) -> list[Path]:
-    """The files of an earlier tokenizer or processor, which would be read as the new model's."""
+    """Returns the files of an earlier tokenizer or processor, which would be read as the new model's."""
     old = side_names.found_in(folder, outdated)
     if (staged / side_names.TOKENIZER_CONFIG).exists():
         extras = side_names.found_in(folder, side_names.TOKENIZER_EXTRAS)
@@ -112,14 +112,14 @@ def side_files(folder: Path, staged: Path, outdated: Iterable[str]) -> list[Path
 
 
 def _is_ours(small_file: Path, folder: Path) -> bool:
-    """Whether the folder's manifest lists the file as it is now."""
+    """Returns whether the folder's manifest lists the file as it is now."""
     with contextlib.suppress(SaveError, OSError, KeyError):
         return manifest.read(folder)[small_file]["crc32"] == manifest.digest(small_file)
     return False
 
 
 def _agrees(new: Path, old: Path) -> bool:
-    """Whether `old` has the same values in the other format, as when a script saves both, and hides none of `new`."""
+    """Returns whether `old` holds the same values in the other format, and hides no tensor of `new`."""
     if folders.format_of(new) == folders.format_of(old) or not folders.is_weight_file(old):
         return False
     with contextlib.suppress(SaveError):
@@ -133,7 +133,7 @@ def _agrees(new: Path, old: Path) -> bool:
 
 
 def _covers(new: Path, old: Path) -> bool:
-    """Whether the new entry point has a tensor for each that the old one has."""
+    """Returns whether the new entry point has a tensor for each that the old one has."""
     with contextlib.suppress(SaveError):
         return folders.read_weights(old).keys() <= folders.read_weights(new).keys()
     return False

@@ -36,7 +36,7 @@ class Written:
 
 
 def matches(folder: Path, expected: Mapping[str, Spec]) -> None:
-    """Raise unless the folder loads exactly these tensors. Reading the headers also checks the files' sizes."""
+    """Raises unless the folder loads exactly these tensors. Reading the headers also checks the files' sizes."""
     entry = folders.entry_point(folder)
     found = {name: stored.spec for name, stored in folders.read_weights(entry).items()} if entry else {}
     wrong = [name for name in found.keys() | expected.keys() if found.get(name) != expected.get(name)]
@@ -45,7 +45,7 @@ def matches(folder: Path, expected: Mapping[str, Spec]) -> None:
 
 
 def placeholders(shapes: Shapes, in_model: Shapes | None = None) -> list[str]:
-    """The tensors of shape [0], bar those that are meant to be empty. Saving may have changed the model's names."""
+    """Returns the tensors of shape [0] that are not meant to be empty. Saving may have changed their names."""
     in_model = in_model or {}
     meant = {name.rpartition(".")[2] for name, shape in in_model.items() if shape == (0,)}
 
@@ -65,7 +65,7 @@ def refuse(empty: Collection[str]) -> SaveError:
 
 
 def written_by_upstream(place: Stage | InPlace, in_model: Shapes, may_be_empty: bool = False) -> Written:
-    """Check files whose names are another writer's choice. What we cannot read is not a placeholder."""
+    """Checks files whose names another writer chose. A file that we cannot read is not a placeholder."""
     written, unknown, is_staged = Written(), [], isinstance(place, Stage)
     for entry in place.entry_points():
         try:
@@ -89,7 +89,7 @@ def written_by_upstream(place: Stage | InPlace, in_model: Shapes, may_be_empty: 
 
 
 def require_values(place: InPlace) -> None:
-    """Raise if a rank that was not handed the gathered weights has written its stand-ins for them."""
+    """Raises if a rank that was not handed the gathered weights has written its stand-ins for them."""
     if empty := [path.name for path in place.by_hand() if torch_zip.has_meta_tensors(path)]:
         raise SaveError(
             f"the override wrote {some(empty)} on a rank that does not have the weights. Every rank runs it, so put "

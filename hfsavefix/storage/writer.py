@@ -20,7 +20,7 @@ Parts = list[tuple[str, torch.Tensor]]  # by tensor, its next elements, on the C
 
 
 class Writer:
-    """Within a `with` block, `put` the tensors in the order of `files`, whole or in parts."""
+    """Writes the tensors that are `put` within its `with` block, whole or in parts, in the order of `files`."""
 
     def __init__(self, folder: Path, files: Mapping[str, Mapping[str, Spec]], progress: bool) -> None:
         self.non_finite: dict[str, None] = {}
@@ -46,7 +46,7 @@ class Writer:
                 self.wait()
 
     def put(self, parts: Parts) -> None:
-        """Returns once the batch before this one is written, so that its memory may be used again."""
+        """Queues a batch. Returns once the previous one is written, so that its memory may be used again."""
         parts = [(name, tensor.contiguous()) for name, tensor in parts]
         queued = [self._appender.submit(self._append, parts), self._inspector.submit(self._inspect, parts)]
         self._bar.update(sum(tensor.nbytes for _, tensor in parts))

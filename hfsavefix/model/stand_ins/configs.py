@@ -1,4 +1,4 @@
-"""The configs of a twin: copies that save even when upstream's validation refuses them, and what a save sets."""
+"""Makes a twin's configs save even when upstream's validation refuses them, and finds what a save has set in them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FILES = {"config": CONFIG, "generation_config": "generation_config.json"}
 
 
 def lenient(config: Any, file_name: str) -> Any:
-    """A copy whose `save_pretrained` writes the values as they are, bar those that `unloadable` names."""
+    """Returns a copy whose `save_pretrained` writes the values as they are, except those `unloadable` names."""
 
     def save_pretrained(self: Any, folder: str, **_: Any) -> None:
         dropped = [] if file_name == CONFIG else unloadable(self)
@@ -39,14 +39,14 @@ def differences(twin: Any, live: Any) -> dict[str, dict[str, Any]]:
 
 
 def _is_plain(value: object) -> bool:
-    """True if JSON gives the value back unchanged."""
+    """Returns whether JSON gives the value back unchanged."""
     if type(value) is dict:
         return all(type(key) is str and _is_plain(each) for key, each in value.items())
     return all(map(_is_plain, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
 
 
 def unloadable(generation_config: Any) -> list[str]:
-    """The fields that would make `from_pretrained` raise, and so fail for the whole model."""
+    """Returns the fields that would make `from_pretrained` raise, and so fail for the whole model."""
     kind, values = type(generation_config), _values(generation_config)
 
     def loads(names: Iterable[str]) -> bool:
@@ -64,14 +64,14 @@ def unloadable(generation_config: Any) -> list[str]:
 
 
 def _values(config: Any) -> dict[str, Any]:
-    """As they would be read back."""
+    """Returns the config's settings as they would be read back from JSON."""
     values = config.to_diff_dict()
     values.pop("compile_config", None)
     return json.loads(json.dumps(values, default=_plain, skipkeys=True))
 
 
 def _plain(value: Any) -> object:
-    """Tensors and NumPy's values become numbers. Whatever else JSON cannot hold becomes text."""
+    """Converts tensors and NumPy values to numbers, and whatever else JSON cannot hold to text."""
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 

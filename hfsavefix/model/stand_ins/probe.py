@@ -28,7 +28,7 @@ class UnplannableError(SaveError):
 
 
 def save_weights(folder: Path, model: Any, state: Tensors | None) -> None:
-    """Only the weight file, whatever is wrong with the configs."""
+    """Saves only the weight file, even if the configs are invalid."""
     if model is None:
         return
     for attribute in configs.FILES.keys() & vars(model).keys():
@@ -47,7 +47,7 @@ def _without_overrides(model: Any) -> Callable:
 
 
 def saved_names(model: Any, state: Ties, folder: Path, write: Write) -> Names:
-    """Which tensors survive `write`'s tie removal, under which names. It leaves its side files in `folder`."""
+    """Returns the saved name of each tensor that survives `write`'s tie removal. Side files stay in `folder`."""
     if model is None or not state:
         write(None, None)
         return {}

@@ -1,4 +1,4 @@
-"""A shallow copy of the Trainer, which holds a twin in place of the model."""
+"""Makes a shallow copy of the Trainer, which holds a twin in place of the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def copy_of(trainer: T, kind: type | None = None, /, **replacements: object) -> Iterator[T]:
-    """With these attributes. What other code stores on the copy is afterwards stored on the Trainer."""
+    """Yields a copy with these attributes replaced. What other code sets on it is then set on the Trainer."""
     clone = twin.shallow_copy(trainer, kind, **replacements)
     before = dict(vars(clone))
     try:

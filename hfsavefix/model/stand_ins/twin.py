@@ -27,7 +27,7 @@ _CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # ups
 
 
 def shallow_copy(original: T, kind: type | None = None, /, **replacements: object) -> T:
-    """Unlike `copy.copy`, this runs none of the object's code, and rebinds methods that were set on the instance."""
+    """Copies an object without running any of its code, and rebinds methods that were set on the instance."""
     kind = kind or type(original)
     slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
     # A property would hide its replacement, and a finalizer would release what the original still uses.
@@ -49,13 +49,13 @@ def shallow_copy(original: T, kind: type | None = None, /, **replacements: objec
 
 
 def blank(model: Any) -> Any:
-    """The whole model as its config describes it, on the meta device."""
+    """Returns the whole model as its config describes it, on the meta device."""
     with torch.device("meta"):
         return _class_before_fsdp2(type(model))(_copy_config(model.config, {}))
 
 
 def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, nn.Module] | None = None) -> nn.Module:
-    """Without `fill`, the twin shares the live tensors, and keeps the hooks that it needs to run."""
+    """Returns the model's twin. Without `fill`, it shares the live tensors and keeps the hooks it needs to run."""
     twins: dict[int, nn.Module] = {}
     copied_configs: dict[int, Any] = {}
 
@@ -102,7 +102,7 @@ def is_twin(module: nn.Module) -> bool:
 
 
 def mute(twin: nn.Module) -> None:
-    """For a rank without the weights: `save_pretrained` does nothing, on the twin and on its parts."""
+    """Makes `save_pretrained` do nothing on the twin and its parts, for a rank that does not have the weights."""
     for module in filter(is_twin, twin.modules()):
         vars(module)["save_pretrained"] = _do_nothing
 
@@ -112,7 +112,7 @@ def _do_nothing(*_: object, **__: object) -> None:
 
 
 def _make_alone(twin: nn.Module) -> None:
-    """transformers 5 writes on global rank 0 only, and gathers what it has sharded. A twin is whole, on any rank."""
+    """Lets the twin save on any rank. transformers 5 would write only on rank 0, and gather what it sharded."""
     if hasattr(type(twin), "save_pretrained") or hasattr(type(twin), "merge_and_unload"):
         vars(twin)[_MARK] = True
     if vars(twin).get("_tp_size"):
@@ -123,7 +123,10 @@ def _make_alone(twin: nn.Module) -> None:
 
 
 def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
-    """A helper may point back at its model. sentence-transformers' model card runs it, on the writing rank alone."""
+    """Points attributes that refer back to the model at its twin.
+
+    sentence-transformers' model card runs the model, on the writing rank alone.
+    """
     for name in vars(twin).keys() - _TORCHS_OWN:
         helper = vars(twin)[name]
         held = getattr(helper, "__dict__", None)
@@ -151,6 +154,6 @@ def _copy_config(config: T, memo: dict[int, Any]) -> T:
 
 
 def _models_own(hooks: dict[int, Callable]) -> dict[int, Callable]:
-    """The model's own hooks shape its state dict. FSDP's would act on the live model."""
+    """Keeps the model's own hooks, which shape its state dict. FSDP's would act on the live model."""
     backend = "torch.distributed"
     return type(hooks)({key: hook for key, hook in hooks.items() if not str(hook.__module__).startswith(backend)})
