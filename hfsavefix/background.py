@@ -28,11 +28,12 @@ class Worker:
 
     def _work(self) -> None:
         while job := self._jobs.get():
+            future, function, arguments = job
             try:
-                job[0].set_result(job[1](*job[2]))
+                future.set_result(function(*arguments))
             except BaseException as error:
-                job[0].set_exception(error)
-            del job  # it may hold tensors
+                future.set_exception(error)
+            del job, future, function, arguments  # they may hold tensors
 
     def close(self, wait: bool = True) -> None:
         self._jobs.put(None)

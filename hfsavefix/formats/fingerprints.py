@@ -58,7 +58,7 @@ def fingerprint(source: str, name: str) -> str:
 
 
 @functools.cache
-def _counted(fields: tuple[str, ...]) -> list[str]:
+def _significant_fields(fields: tuple[str, ...]) -> list[str]:
     return sorted(set(fields) - _IGNORED_FIELDS)
 
 
@@ -73,7 +73,7 @@ def _canonical(node: object) -> str:
     if isinstance(node, ast.AnnAssign) and node.value:
         node = ast.Assign(targets=[node.target], value=node.value)
     shown = []
-    for name in _counted(node._fields):
+    for name in _significant_fields(node._fields):
         value = getattr(node, name, None)
         if value is not None and value != []:
             shown.append(f"{name}={_canonical(value)}")

@@ -15,15 +15,15 @@ from hfsavefix.formats.tensors import DTYPES
 MAX_BYTES = 2**28  # tensor data lies outside the pickle; a 405B model's metadata on 1,024 ranks stays below this
 
 
-class Record:
+class Stub:
     """Stands in for an allowed class, and only keeps the arguments and attributes that it was given."""
 
     arguments: tuple[Any, ...]
 
-    def __new__(cls, *arguments: Any, **_: Any) -> Record:
-        record = super().__new__(cls)
-        record.arguments = arguments
-        return record
+    def __new__(cls, *arguments: Any, **_: Any) -> Stub:
+        stub = super().__new__(cls)
+        stub.arguments = arguments
+        return stub
 
     def __setstate__(self, state: Any) -> None:
         for part in state if isinstance(state, tuple) else (state,):
@@ -31,7 +31,7 @@ class Record:
                 vars(self).update(part)
 
 
-class _Unknown(Record):
+class _Unknown(Stub):
     """Stands in for any class, which may be a kind of dict or list. Its items are dropped."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -50,7 +50,7 @@ _PLAIN: dict[str, Any] = {
     "torch.Size": tuple,
     **{f"torch.{dtype}": dtype for dtype in DTYPES},
 }
-_RECORDED = (
+_STUBBED = (
     "_codecs.encode",
     "argparse.Namespace",
     "deepspeed.",
@@ -74,8 +74,8 @@ class _Unpickler(pickle._Unpickler):
         qualified = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if qualified in self.allowed:
             return self.allowed[qualified]
-        if qualified.startswith(_RECORDED):
-            return Record
+        if qualified.startswith(_STUBBED):
+            return Stub
         if self.any_class:
             return _Unknown
         raise UnknownFormatError(f"it refers to {qualified}, which is not on hfsavefix's allow-list")
@@ -88,7 +88,7 @@ def loads(
     storage: Callable[[Any], Any] | None = None,
     any_class: bool = False,
 ) -> Any:
-    """Unpickles `data`. With `any_class`, a name that is not on the allow-list gives a `Record`, not an error."""
+    """Unpickles `data`. With `any_class`, a name that is not on the allow-list gives a `Stub`, not an error."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.allowed, unpickler.any_class = {**_PLAIN, **(extra or {})}, any_class
     if storage:

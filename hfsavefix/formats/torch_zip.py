@@ -103,8 +103,8 @@ def read(path: Path, start: int = 0, length: int | None = None, any_class: bool 
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
         "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, state: rebuild(*arguments),
-        "torch._utils._rebuild_wrapper_subclass": pickles.Record,
-        "torch.Tensor": pickles.Record,
+        "torch._utils._rebuild_wrapper_subclass": pickles.Stub,
+        "torch.Tensor": pickles.Stub,
         "torch.storage.UntypedStorage": "uint8",
         **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     }

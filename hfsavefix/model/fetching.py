@@ -35,10 +35,11 @@ _MAX_BLOCK_BYTES = 32 * 2**20
 def stream(deliveries: Sequence[Delivery], weights: Mapping[str, Weight], session: Session) -> Iterator[Batch]:
     """Collective. Yields this rank's batches. One is overwritten once the one after the next has been asked for."""
     fetcher, waiting = _Fetcher(deliveries, weights, session), []
+    in_flight = 1 if fetcher.downloads else 0  # a batch leaves the device while the next one travels
     for number in range(max((len(each.batches) for each in deliveries), default=0)):
         turn = [(each.writers, each.batches[number]) for each in deliveries if number < len(each.batches)]
         waiting.append(session.collectively(f"round {number}", functools.partial(fetcher.round, turn)))
-        if len(waiting) > bool(fetcher.downloads):  # a batch leaves the device while the next one travels
+        if len(waiting) > in_flight:
             yield waiting.pop(0)()
     yield from (arrival() for arrival in waiting)
 
@@ -53,14 +54,14 @@ class _Fetcher:
         )
         self.device = transport.device_of(None) if session.has_process_group else arena.CPU
         self.downloads = transport.Downloads(self.device) if writes and self.device != arena.CPU else None
-        largest = max((_size(batch) for each in deliveries for batch in each.batches), default=0)
+        largest = max((_buffer_size(batch) for each in deliveries for batch in each.batches), default=0)
         size = min(2 * largest + arena.ALIGNMENT, _MAX_BLOCK_BYTES)
         on_gpu = self.downloads is not None or any(w.tensor is not None and w.tensor.is_cuda for w in weights.values())
         blocks = 0 if not writes else 3 if self.downloads else 2
         self.host = Arena(blocks, size, pinned=on_gpu and torch.cuda.is_available())
         self.incoming = Arena(2, size, self.device) if self.downloads else self.host
         self.opened: set[Group] = set()
-        self.scratch = Arena(int(session.has_process_group), size, self.device)
+        self.scratch = Arena(1 if session.has_process_group else 0, size, self.device)
 
     @torch.no_grad()
     def round(self, turn: list[tuple[tuple[int, ...], list[Piece]]]) -> Arrival:
@@ -71,7 +72,7 @@ class _Fetcher:
         return lambda: [item for arrival in arrivals if arrival for item in arrival()]
 
     @contextlib.contextmanager
-    def _carrying_on(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         """Records an error for later, since raising between two collectives would leave the other ranks waiting."""
         try:
             yield
@@ -80,8 +81,9 @@ class _Fetcher:
 
     def _fetch(self, batch: list[Piece], writers: tuple[int, ...]) -> Arrival | None:
         is_wanted = self.session.rank in writers
-        for memory in {self.host, self.incoming} if is_wanted else ():
-            memory.next_block()
+        if is_wanted:
+            for memory in {self.host, self.incoming}:
+                memory.next_block()
         values: dict[Piece, torch.Tensor] = {}
         by_group: dict[Group, list[Piece]] = {}
         for piece in dict.fromkeys(batch):
@@ -91,8 +93,9 @@ class _Fetcher:
                 by_group.setdefault(weight.group, []).append(piece)
                 continue
             whole = weight.gather(is_wanted) if weight.gather else weight.tensor
-            with self._carrying_on():
-                values.update({piece: self._read(piece, weight, whole)} if is_wanted else {})
+            if is_wanted:
+                with self._deferring_errors():
+                    values[piece] = self._read(piece, weight, whole)
 
         copies, tallies = [], []
         for group, parts in by_group.items():
@@ -103,7 +106,7 @@ class _Fetcher:
             if is_wanted:
                 if self.downloads:
                     copies.append((self.host.take(Spec.of(wire)), wire))
-                tally, *flats = _laid_out(copies[-1][0] if self.downloads else wire, parts)
+                tally, *flats = _split_buffer(copies[-1][0] if self.downloads else wire, parts)
                 values.update(zip(parts, flats))
                 tallies.append((tally, parts))
         if not is_wanted:
@@ -123,7 +126,10 @@ class _Fetcher:
         """Returns the piece's values without a collective: from files, or from a tensor that this rank has."""
         if weight.cut and not weight.gather:
             flat = self.host.take(piece.spec)
-            self._fill(piece, flat) if weight.tensor is not None else pieces.read(piece, flat, weight)
+            if weight.tensor is None:
+                pieces.read(piece, flat, weight)
+            else:
+                self._fill(piece, flat)
             return flat
         if whole is None or tuple(whole.shape) != weight.spec.shape:
             raise SaveError(f"{piece.name} did not arrive with the shape that the model lists")
@@ -139,8 +145,8 @@ class _Fetcher:
 
     def _transfer(self, parts: list[Piece], group: Group, receivers: list[int]) -> torch.Tensor:
         is_receiver, scratch = self.session.rank in receivers, self.scratch.next_block()
-        wire = (self.incoming if is_receiver else scratch).take(Spec((_size(parts),), "uint8"))
-        tally, *flats = _laid_out(wire, parts)
+        wire = (self.incoming if is_receiver else scratch).take(Spec((_buffer_size(parts),), "uint8"))
+        tally, *flats = _split_buffer(wire, parts)
         # With TORCH_DISTRIBUTED_DEBUG=DETAIL, gloo counts each send, and torch wants equal counts on all ranks.
         if len(self.members(group)) <= MOST_RANKS_THAT_SEND and dist.get_debug_level() != dist.DebugLevel.DETAIL:
             tally.fill_(self._exchange(dict(zip(parts, flats)), group, receivers))
@@ -156,8 +162,8 @@ class _Fetcher:
     def _fill(self, piece: Piece, flat: torch.Tensor) -> int:
         """Copies this rank's part of the piece into `flat`. Returns how many elements that is."""
         count = 0
-        with self._carrying_on():
-            cut, local = self._held(piece)
+        with self._deferring_errors():
+            cut, local = self._local_chunks(piece)
             for number, within, target in pieces.overlaps(piece, flat, cut.shape, cut.held_by(self.session.rank)):
                 pieces.copy(target, local[number][within])
                 count += target.numel()
@@ -170,20 +176,24 @@ class _Fetcher:
             self.opened.add(group)
         rank, messages, unpacked, count = self.session.rank, list[dist.P2POp](), [], 0
         for piece, flat in flats.items():
-            cut, local = self._held(piece)
+            cut, local = self._local_chunks(piece)
             own = cut.held_by(rank)
             for number, within, target in pieces.overlaps(piece, flat, cut.shape, own if receivers != [rank] else ()):
                 wire = self._for_sending(local[number][within], target)
-                messages += [dist.P2POp(dist.isend, _bytes(wire), peer, group) for peer in receivers if peer != rank]
+                messages += [
+                    dist.P2POp(dist.isend, _as_bytes(wire), peer, group) for peer in receivers if peer != rank
+                ]
             others = [chunk for chunk in cut.chunks if chunk.holder != rank] if rank in receivers else []
             for number, _, target in pieces.overlaps(piece, flat, cut.shape, others):
                 wire = target if target.is_contiguous() else self.scratch.take(Spec.of(target))
-                messages.append(dist.P2POp(dist.irecv, _bytes(wire), cast(int, others[number].holder), group))
-                unpacked += [] if wire is target else [(target, wire)]
+                messages.append(dist.P2POp(dist.irecv, _as_bytes(wire), cast(int, others[number].holder), group))
+                if wire is not target:
+                    unpacked.append((target, wire))
                 count += target.numel()
         # As a batch, NCCL uses the group's own communicator. Single sends would make one for each pair.
         requests = dist.batch_isend_irecv(messages) if messages else []
-        count += sum(map(self._fill, flats, flats.values())) if rank in receivers else 0
+        if rank in receivers:
+            count += sum(map(self._fill, flats, flats.values()))
         for request in requests:
             request.wait()
         for target, wire in unpacked:
@@ -194,11 +204,11 @@ class _Fetcher:
         if part.is_contiguous() and (part.device, part.dtype) == (target.device, target.dtype):
             return part
         wire = self.scratch.take(Spec.of(target))
-        with self._carrying_on():
+        with self._deferring_errors():
             pieces.copy(wire, part)
         return wire
 
-    def _held(self, piece: Piece) -> tuple[Cut, list[torch.Tensor]]:
+    def _local_chunks(self, piece: Piece) -> tuple[Cut, list[torch.Tensor]]:
         """Returns the weight's cut, and this rank's chunks of it. An unsharded weight comes from rank 0."""
         weight = self.weights[piece.name]
         cut = weight.cut or tensors.all_on(weight.spec.shape, 0)
@@ -207,16 +217,16 @@ class _Fetcher:
         return cut, [part.detach().reshape(chunk.sizes) for chunk, part in held]
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Views the tensor as bytes, since NCCL and gloo know few dtypes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _size(parts: list[Piece]) -> int:
+def _buffer_size(parts: list[Piece]) -> int:
     return arena.ALIGNMENT + sum(arena.aligned(part.spec.nbytes) for part in parts)
 
 
-def _laid_out(wire: torch.Tensor, parts: list[Piece]) -> list[torch.Tensor]:
+def _split_buffer(wire: torch.Tensor, parts: list[Piece]) -> list[torch.Tensor]:
     """Splits the buffer into a count of elements, which shows that each came from one rank, and the pieces."""
     specs = [Spec((1,), "int32"), *(part.spec for part in parts)]
     starts = itertools.accumulate((arena.aligned(spec.nbytes) for spec in specs), initial=0)

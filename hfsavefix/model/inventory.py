@@ -14,7 +14,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Shape, Taken, Tensors, Weight
 
-_NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS_WITH_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Inventory:
             tensor = values[weight].contiguous()
             return tensor.clone() if is_view(tensor) else tensor
 
-        twin, made = _twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)
+        twin, made = _build_twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)
         for name, stand_in in self.stand_ins.items():
             made[self.weights[name]].requires_grad_(stand_in.requires_grad)
         return twin
@@ -118,7 +118,7 @@ def as_it_is(model: nn.Module) -> Inventory:
 
 def _placeholders(model: nn.Module, tensors: Tensors) -> list[str]:
     empty = (name for name, tensor in tensors.items() if tensor.shape == (0,) and name.endswith(".weight"))
-    return [name for name in empty if type(model.get_submodule(name.removesuffix(".weight"))) in _NEED_A_MATRIX]
+    return [name for name in empty if type(model.get_submodule(name.removesuffix(".weight"))) in _LAYERS_WITH_A_MATRIX]
 
 
 def take(model: nn.Module, taken: Taken) -> Inventory:
@@ -141,7 +141,7 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
         make = torch.zeros if weight.spec.dtype in DTYPES else torch.empty
         return make((), dtype=weight.spec.torch_dtype, device="cpu").expand(weight.spec.shape)
 
-    twin, made = _twin(model, taken, held_whole, stand_in)
+    twin, made = _build_twin(model, taken, held_whole, stand_in)
     weight_of = {id(tensor): weight for weight, tensor in made.items()}
     stand_ins: Tensors = {}
     for path, module in twin.named_modules(remove_duplicate=False):
@@ -157,7 +157,7 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
     return Inventory(weights, twin, names, stand_ins, _placeholders(twin, stand_ins), live=model)
 
 
-def _twin(
+def _build_twin(
     model: nn.Module,
     taken: Taken,
     weight_of: Callable[[torch.Tensor], Weight],

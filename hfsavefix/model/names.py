@@ -9,14 +9,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 # No model calls a submodule by one of these names. `module` is different.
-_NEVER_REAL = frozenset(
+_WRAPPER_NAMES = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_orig_module"}
 )
 _ADAPTER = re.compile(r"(?:^|\.)(?:lora_A|lora_embedding_A|ia3_l|modules_to_save|prompt_encoder)\.([^.]+)")
 
 
 def without_wrappers(tensors: Mapping[str, T], real_names: Collection[str] = ()) -> dict[str, T]:
-    clean = {".".join(p for p in name.split(".") if p not in _NEVER_REAL): value for name, value in tensors.items()}
+    clean = {".".join(p for p in name.split(".") if p not in _WRAPPER_NAMES): value for name, value in tensors.items()}
     own_depth = _module_depth(real_names)
     extra = max(_module_depth(clean) - own_depth, 0)
     return {name[extra * len("module.") :]: value for name, value in clean.items()}
@@ -40,7 +40,8 @@ def common_prefixes(names: Collection[str]) -> list[str]:
 def adapters_in(names: Collection[str]) -> list[str]:
     """Returns the adapters in a live PEFT state dict, `default` first. An adapter file does not name them."""
     found = {match[1] for name in names if (match := _ADAPTER.search(name))} - {"weight", "bias"}
-    found |= {"default"} if any("default" in name.split(".") for name in names) else set()
+    if any("default" in name.split(".") for name in names):
+        found.add("default")
     return sorted(found, key=lambda name: (name != "default", name))
 
 

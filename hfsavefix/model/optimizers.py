@@ -8,7 +8,7 @@ import torch
 
 from hfsavefix.model import wrappers
 
-_DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
+_DEEPSPEED_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")  # its `param_groups` hold flat copies
 
 
 def inner(optimizer: Any) -> Any:
@@ -27,7 +27,7 @@ def class_of(optimizer: Any) -> str:
 
 def groups_of(optimizer: object) -> list[list[torch.Tensor]]:
     optimizer = inner(optimizer)
-    own = next(filter(None, (getattr(optimizer, attribute, None) for attribute in _DEEPSPEEDS_GROUPS)), None)
+    own = next(filter(None, (getattr(optimizer, attribute, None) for attribute in _DEEPSPEED_GROUPS)), None)
     return own or [group["params"] for group in getattr(optimizer, "param_groups", ())]
 
 

@@ -53,10 +53,10 @@ def overlaps(piece: Piece, flat: torch.Tensor, shape: Shape, chunks: Sequence[Ch
             axes = list(zip(offsets, sizes, chunk.offsets, chunk.sizes))
             common = [(max(a, b), min(a + m, b + n)) for a, m, b, n in axes]
             if all(first < end for first, end in common):
-                yield Overlap(number, _from(chunk.offsets, common), box[_from(offsets, common)])
+                yield Overlap(number, _slices_from(chunk.offsets, common), box[_slices_from(offsets, common)])
 
 
-def _from(origin: Shape, ranges: list[tuple[int, int]]) -> tuple[slice, ...]:
+def _slices_from(origin: Shape, ranges: list[tuple[int, int]]) -> tuple[slice, ...]:
     return tuple(slice(first - start, end - start) for start, (first, end) in zip(origin, ranges))
 
 

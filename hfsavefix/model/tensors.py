@@ -105,8 +105,10 @@ def all_on(shape: Shape, holder: int) -> Cut:
 @functools.lru_cache(maxsize=1024)  # layers repeat their shapes, and a cut has a chunk for each rank
 def cut_evenly(shape: Shape, axis: int, step: int, holders: tuple[int, ...], start: int = 0) -> Cut:
     """Gives each holder the next `step` indices along `axis` of a buffer, in which the tensor begins at `start`."""
+    if not math.prod(shape):
+        return Cut(shape, ())
     chunks = []
-    for position in range(start // step, -(-(start + shape[axis]) // step)) if math.prod(shape) else ():
+    for position in range(start // step, -(-(start + shape[axis]) // step)):
         first, end = max(position * step - start, 0), min((position + 1) * step - start, shape[axis])
         offsets = tuple(first if dim == axis else 0 for dim in range(len(shape)))
         chunks.append(Chunk(offsets, (*shape[:axis], end - first, *shape[axis + 1 :]), holders[position]))

@@ -210,7 +210,7 @@ def fit_alone(path: Path, specs: Specs) -> Fit:
             if second is None or len(first.shape) != 2 or len(second.shape) != 2:
                 return Fit()
             kind = nn.Linear if match[2] == "A.weight" else nn.Embedding
-            _plant(base, match[1], kind(first.shape[1], second.shape[0], device="meta"))
+            _insert_layer(base, match[1], kind(first.shape[1], second.shape[0], device="meta"))
     if not list(base.children()):
         return Fit(unused=list(specs))
     # These settings speak of parts of the base that are not there.
@@ -223,7 +223,7 @@ def fit_alone(path: Path, specs: Specs) -> Fit:
     return fit
 
 
-def _plant(root: nn.Module, path: str, layer: nn.Module) -> None:
+def _insert_layer(root: nn.Module, path: str, layer: nn.Module) -> None:
     *parents, leaf = path.split(".")
     for name in parents:
         root = root._modules.setdefault(name, nn.Module())  # type: ignore[assignment]
@@ -242,15 +242,14 @@ def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[
             continue
         state = architecture.state_of(model)
         live = _selected(model, name, embeddings=True if is_resized else "auto")
-        for key in unfrozen.of_the_embeddings(model) if is_resized else ():  # PEFT 0.10 leaves them out even so
-            live.setdefault(key, [alias for alias in state if state[alias] is state[key]])
+        if is_resized:
+            for key in unfrozen.of_the_embeddings(model):  # PEFT 0.10 leaves them out even so
+                live.setdefault(key, [alias for alias in state if state[alias] is state[key]])
         chosen = {key: next((alias for alias in group if alias in specs), "") for key, group in live.items()}
-        lacking = [key for key, alias in chosen.items() if not alias or specs[alias].shape != state[alias].shape]
-        if not lacking and own <= state.keys():
+        wrong = [key for key, alias in chosen.items() if not alias or specs[alias].shape != state[alias].shape]
+        if not wrong and own <= state.keys():
             return chosen
-        what = (
-            f"lacks, or has another shape for, {some(lacking)}" if lacking else f"also has {some(own - state.keys())}"
-        )
+        what = f"lacks, or has another shape for, {some(wrong)}" if wrong else f"also has {some(own - state.keys())}"
         problem = problem or (
             f"Compared with {path} on the {type(base).__name__} in {base_config}, the checkpoint {what}. If that is "
             "the wrong config or base, pass the right one with --base."

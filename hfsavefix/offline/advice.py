@@ -12,7 +12,7 @@ from hfsavefix.offline import check_side_files, choosing, discovery, side_files
 from hfsavefix.offline.discovery import Found, NoWeightsError
 from hfsavefix.offline.report import Report
 
-_SPOILT = {"missing-tensors", "extra-tensors", "wrong-shape", "flattened", "non-finite", "digest"}
+_BAD_WEIGHTS = {"missing-tensors", "extra-tensors", "wrong-shape", "flattened", "non-finite", "digest"}
 
 
 def add(folder: Path, base: Path | None, report: Report) -> None:
@@ -30,9 +30,11 @@ def add(folder: Path, base: Path | None, report: Report) -> None:
     report.remedy = "The complete weights are not here. If the run left a checkpoint, run `hfsavefix check` on that."
     if codes & {"missing-tensors", "extra-tensors", "wrong-shape"}:
         report.remedy = f"If the config is another model's, put the right one in its place. Otherwise: {report.remedy}"
-    for place in (folder, folder.parent) if "no-weights" in codes else (folder,):
+    places = (folder, folder.parent) if "no-weights" in codes else (folder,)
+    for place in places:
         try:
-            found = choosing.find(place, base, thorough=False, skip_own_files=bool(codes & _SPOILT) or place != folder)
+            skip_own_files = bool(codes & _BAD_WEIGHTS) or place != folder
+            found = choosing.find(place, base, thorough=False, skip_own_files=skip_own_files)
             return _recommend(found, folder, base, report)
         except choosing.UnknownStepError as error:
             if place == folder:
@@ -40,14 +42,15 @@ def add(folder: Path, base: Path | None, report: Report) -> None:
                 return _recommend(error.own, folder, base, report)
         except NoWeightsError as error:
             if place == folder and folder.is_dir():
-                report.remedy = str(error) if "raw-checkpoint" in codes else _elsewhere(folder) or report.remedy
+                hint = str(error) if "raw-checkpoint" in codes else _hint_at_other_files(folder)
+                report.remedy = hint or report.remedy
         except (SaveError, OSError) as error:
             if place == folder:
                 report.remedy = str(error)
                 return
 
 
-def _elsewhere(folder: Path) -> str | None:
+def _hint_at_other_files(folder: Path) -> str | None:
     """Returns a hint about other files that may hold the weights, which must not be declared lost."""
     entries = folders.present(folder, ADAPTER_ENTRIES) + folders.model_entries(folder) + folders.other_entries(folder)
     if len(entries) > 1:
@@ -82,9 +85,9 @@ def _recommend(found: Found, folder: Path, base: Path | None, report: Report) ->
     is_adapter = discovery.is_adapter(found, files)
     config = ADAPTER_CONFIG if is_adapter else CONFIG
     files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
-    lacks_code, beside = side_files.absent_code(files), Report("")
+    missing_code, beside = side_files.absent_code(files), Report("")
     check_side_files.check(files, beside)
-    if not beside.ok and not lacks_code:
+    if not beside.ok and not missing_code:
         report.remedy = (
             f"The weights in {found.place} can be read, but the model needs more. {beside.problems[0].message}"
         )
@@ -97,7 +100,7 @@ def _recommend(found: Found, folder: Path, base: Path | None, report: Report) ->
     report.remedy = f"The weights are in {found.place} ({found.kind}). To recover them"
     if found.folder != folder and discovery.number_of(found.folder):
         report.remedy = f"Take {found.folder.name}, the latest with complete weights. {report.remedy}"
-    if config not in files or lacks_code:
+    if config not in files or missing_code:
         command += ["--base", "BASE"]
         report.remedy += ", with BASE " + (f"a folder with its {config}" if is_adapter else "the model you fine-tuned")
     elif base:

@@ -36,7 +36,7 @@ def check_tensors(config: Path, specs: Mapping[str, Spec], base: Path | None, re
         message = f"The adapter in {config.parent} has one half of a LoRA pair, and lacks {some(absent, 2)}."
         return report.add("missing-tensors", message, "the tensors were filtered by name before they were saved.")
     if report.has("trying the adapter with PEFT", "torch", "transformers", "peft"):
-        _try(config, specs, base or bases.named_by(values), report)
+        _try_with_peft(config, specs, base or bases.named_by(values), report)
 
 
 def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, report: Report) -> None:
@@ -55,7 +55,7 @@ def _other_half(match: re.Match[str]) -> str:
     return match[1] + _OTHER_HALF[match[2]]
 
 
-def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
+def _try_with_peft(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
     from hfsavefix.offline import adapters
     from hfsavefix.offline.quiet import quiet
     from hfsavefix.saving.plan.architecture import BadConfigError, NotBuiltError

@@ -22,7 +22,7 @@ _THETA = {
 _ONLY_THETA = ("rope_theta", "rotary_emb_base")
 _FRACTION = ("partial_rotary_factor", "rotary_pct")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "rope_type", "type")
-_JUDGED = {"rope_parameters", "scale_decoder_outputs", "dtype"}
+_CHECKED_KEYS = {"rope_parameters", "scale_decoder_outputs", "dtype"}
 
 
 def check(path: Path, report: Report) -> None:
@@ -55,8 +55,8 @@ def _check_ignored(path: Path, values: Values, report: Report) -> None:
     try:
         with quiet():
             sections = list(_sections(values, architecture.config_of(values)))
-            needed = [f"{at}{key}" for at, own, config in sections for key in _needed(own, config)]
-            unknown = [f"{at}{key}" for at, own, config in sections for key in _unknown(own, config)]
+            needed = [f"{at}{key}" for at, own, config in sections for key in _needed_settings(own, config)]
+            unknown = [f"{at}{key}" for at, own, config in sections for key in _unknown_keys(own, config)]
     except architecture.NotBuiltError as reason:
         return report.skip(_PURPOSE, reason)
     if needed:
@@ -79,7 +79,7 @@ def _sections(values: Values, config: Any, prefix: str = "") -> Iterator[tuple[s
             yield from _sections(value, getattr(config, key), f"{prefix}{key}.")
 
 
-def _needed(values: Values, config: Any) -> Iterator[str]:
+def _needed_settings(values: Values, config: Any) -> Iterator[str]:
     """Yields the settings that transformers 4 needs, by its own names, to build the model that was written."""
     rope = values.get("rope_parameters")
     if isinstance(rope, dict):
@@ -105,10 +105,10 @@ def _differing_scaling(config: Any, parameters: Values) -> Iterator[str]:
         yield f"rope_scaling to {json.dumps({'rope_type': parameters.get('rope_type'), **factors})}"
 
 
-def _unknown(values: Values, config: Any) -> set[str]:
+def _unknown_keys(values: Values, config: Any) -> set[str]:
     """Returns the keys that the config's class does not know. Only the newer release knows whether they matter."""
     try:
         default = type(config)()
     except Exception:  # a config that is made of others may have no defaults
         return set()
-    return {key for key, value in values.items() if not hasattr(default, key) and value is not None} - _JUDGED
+    return {key for key, value in values.items() if not hasattr(default, key) and value is not None} - _CHECKED_KEYS

@@ -17,7 +17,7 @@ from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import MODULES, Files
 
 PIPELINE = "model_index.json"  # diffusers' list of its parts
-CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
+TRUNCATED = "a save or a copy was interrupted, or the disk was full."
 EDITED = "it was edited by hand, or cut short."
 _NOT_COPIED = "only some of the model's files were copied."
 _TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
@@ -65,13 +65,14 @@ def _check_file(path: Path, report: Report) -> None:
         elif path.suffix == ".safetensors" or folders.is_any_weight_file(path):
             with contextlib.suppress(UnknownFormatError):
                 folders.read_weights(path)
-        elif path.suffix in (".bin", ".pt", ".pth") and _is_cut_archive(path):
+        elif path.suffix in (".bin", ".pt", ".pth") and _is_truncated_archive(path):
             raise SaveError(f"{path} is truncated.")
     except SaveError as error:
-        report.add_error(error, *(("bad-config", EDITED) if is_settings else ("damaged-file", CUT_SHORT)))
+        code, cause = ("bad-config", EDITED) if is_settings else ("damaged-file", TRUNCATED)
+        report.add_error(error, code, cause)
 
 
-def _is_cut_archive(path: Path) -> bool:
+def _is_truncated_archive(path: Path) -> bool:
     with open(path, "rb") as file:
         return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
 

@@ -107,7 +107,7 @@ def check(entry: Path, top: Path, tokenizer: Any, base: Path | None, report: Rep
     beyond = {number: text for text, number in tokens.items() if number >= rows and number not in trained}
     if not beyond:
         return
-    spare = [*_spare(tokenizer), *(value for key, value in config.items() if _PLACEHOLDER.fullmatch(key))]
+    spare = [*_optional_token_ids(tokenizer), *(value for key, value in config.items() if _PLACEHOLDER.fullmatch(key))]
     sizes = f"The tokenizer in {home} has {max(tokens.values()) + 1:,} tokens, and the embedding in {owner} has"
     if in_use := [repr(text) for number, text in beyond.items() if number not in spare]:
         message = f"{sizes} {rows:,} rows, so the model fails on {some(in_use, 3)}."
@@ -121,7 +121,7 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(FILES.fullmatch(path.name) for path in folder.iterdir())
 
 
-def _spare(tokenizer: Any) -> set[int]:
+def _optional_token_ids(tokenizer: Any) -> set[int]:
     """Returns the ids of the special tokens that are emitted only for text that spells them out."""
     emitted = {getattr(tokenizer, f"{role}_id", None) for role in _ROLES}
     with contextlib.suppress(Exception):  # some take only words with their boxes, or tables
@@ -169,6 +169,7 @@ def _vocabulary_sizes(config: Mapping[str, Any]) -> Iterator[int]:
 def _trained_tokens(adapter: Mapping[str, Any]) -> Iterator[int]:
     """Yields the ids in `trainable_token_indices`, whose rows the adapter holds itself."""
     indices = adapter.get("trainable_token_indices") or adapter.get("token_indices")
-    for each in indices.values() if isinstance(indices, dict) else [indices]:
+    by_layer = indices.values() if isinstance(indices, dict) else [indices]
+    for each in by_layer:
         if isinstance(each, list):
             yield from (index for index in each if isinstance(index, int))

@@ -14,14 +14,14 @@ from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.formats.tensors import Spec, Stored
 from hfsavefix.model import names
 from hfsavefix.offline import check_adapter, discovery, records, rivals, side_files
-from hfsavefix.offline.check_side_files import CUT_SHORT, EDITED
+from hfsavefix.offline.check_side_files import EDITED, TRUNCATED
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import verify
 
 _NOT_GATHERED = "a sharded model was written without gathering it, as by _save(state_dict=model.state_dict())."
 _ARCHITECTURE = "the comparison of names and shapes with the architecture"
 _STARTS_AS_ZERO = re.compile(r"\.lora_(B(\.\w+)?\.weight|embedding_A(\.\w+)?)$")
-_OF_TRANSFORMERS = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings|embedder|wte|shared|lm_head)\.")
+_TRANSFORMERS_NAMES = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings|embedder|wte|shared|lm_head)\.")
 
 
 def check(entry: Path, base: Path | None, deep: bool, report: Report) -> None:
@@ -30,7 +30,7 @@ def check(entry: Path, base: Path | None, deep: bool, report: Report) -> None:
     except UnknownFormatError as error:
         return report.skip("all tensor checks", error)
     except SaveError as error:
-        return report.add_error(error, "damaged-file", CUT_SHORT + " An index may also be left from an earlier save.")
+        return report.add_error(error, "damaged-file", TRUNCATED + " An index may also be left from an earlier save.")
     report.tensors += len(tensors)
     is_adapter, shapes = entry.name in ADAPTER_ENTRIES, {name: stored.spec.shape for name, stored in tensors.items()}
     if folders.is_index(entry) and not isinstance(folders.read_json(entry).get("metadata"), dict):
@@ -95,7 +95,7 @@ def _is_a_plain_module(entry: Path, tensors: dict[str, Stored]) -> bool:
     if is_wrapped or CONFIG in listed or entry.with_name("generation_config.json").exists():
         return False
     is_saved_so = bool(listed) or entry.with_name(side_files.ARGUMENTS).exists()
-    return is_saved_so or entry.name.startswith("pytorch_lora") or not any(map(_OF_TRANSFORMERS.search, tensors))
+    return is_saved_so or entry.name.startswith("pytorch_lora") or not any(map(_TRANSFORMERS_NAMES.search, tensors))
 
 
 def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) -> dict[str, Spec] | None:
@@ -154,7 +154,8 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
     recorded = {str(values[key]) for key in ("dtype", "torch_dtype") if values.get(key)}
     if recorded and not recorded & {spec.dtype for spec in specs.values()} and entry.name in folders.MODEL_ENTRIES:
         report.notes.append(f"config.json says {some(recorded)}, but no tensor is. Pass a dtype to from_pretrained.")
-    for file in sorted(set(folders.weight_map(entry).values())) if folders.is_index(entry) else [entry]:
+    files = sorted(set(folders.weight_map(entry).values())) if folders.is_index(entry) else [entry]
+    for file in files:
         if file.suffix == ".safetensors" and not architecture.accepts(safetensors.metadata(file)):
             message = f'{file} lacks the metadata {{"format": "pt"}}, without which this transformers raises.'
             report.add("damaged-file", message, "another tool wrote the file.")

@@ -22,7 +22,7 @@ from hfsavefix.offline import (
     rivals,
     side_files,
 )
-from hfsavefix.offline.records import State
+from hfsavefix.offline.records import FileState
 from hfsavefix.offline.report import Report
 from hfsavefix.storage import manifest, staging
 
@@ -78,7 +78,9 @@ def _inspect(folder: Path, base: Path | None, deep: bool, report: Report) -> Non
         _check_manifest(folder, deep, report)
     elif deep:
         report.notes.append("There is no hfsavefix.json, so no digests were checked.")
-    for level in dict.fromkeys([folder, *parts]) if report.ok else ():
+    if not report.ok:
+        return
+    for level in dict.fromkeys([folder, *parts]):
         models = folders.model_entries(level)
         for entry in (folders.present(level, ADAPTER_ENTRIES) or models or folders.other_entries(level))[:1]:
             check_tokens.check(entry, folder, tokenizer, base or (level if models else None), report)
@@ -103,7 +105,7 @@ def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) ->
     others = [] if adapters or models else folders.other_entries(folder)
     for entry in adapters[:1] + models[:1] + others:
         check_weights.check(entry, base or (folder if models else None), deep, report)
-    if variants := [entry.name for entry in others if entry.name.count(".") > 1 + 2 * folders.is_index(entry)]:
+    if variants := [entry.name for entry in others if entry.name.count(".") > (3 if folders.is_index(entry) else 1)]:
         report.notes.append(f"from_pretrained needs variant= to load {some(variants)}.")
     for entries in (adapters, models):
         _check_rivals(entries, report)
@@ -147,7 +149,7 @@ def _explain_absence(folder: Path, report: Report) -> None:
         message = f"{folders.NAMED_WEIGHTS} in {folder / CONFIG} names a file that is not there, and not {unnamed[0]}."
         report.add("bad-config", message, "the config is from another save.")
     elif stray:
-        report.add("damaged-file", "There are weight shards, but no index.", check_side_files.CUT_SHORT)
+        report.add("damaged-file", "There are weight shards, but no index.", check_side_files.TRUNCATED)
     elif discovery.unknown_in(folder) and not checkpoints.newest_first(checkpoints.run_folder(folder)):
         cause = "another program wrote its files, or the models are in subfolders."
         report.add("unknown-format", "The folder has no weight file that hfsavefix knows.", cause)
@@ -174,10 +176,10 @@ def _check_manifest(folder: Path, deep: bool, report: Report) -> None:
     except SaveError as error:
         return report.notes.append(f"The manifest was ignored: {error}")
     states = {str(path.relative_to(folder)): records.state_of(path, entry, deep) for path, entry in listed.items()}
-    if damaged := [name for name, state in states.items() if state is State.DAMAGED]:
+    if damaged := [name for name, state in states.items() if state is FileState.DAMAGED]:
         cause = "damage on disk or in a copy. If another tool has saved here since, delete hfsavefix.json."
         report.add("digest", f"{some(damaged)} differs from what was saved.", cause)
-    if outdated := [name for name, state in states.items() if state is State.REWRITTEN]:
+    if outdated := [name for name, state in states.items() if state is FileState.REWRITTEN]:
         report.notes.append(f"hfsavefix.json is outdated: {some(outdated)} changed since, as by another tool's save.")
 
 

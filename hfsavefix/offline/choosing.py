@@ -19,7 +19,7 @@ class UnknownStepError(SaveError):
 
     def __init__(self, own: Found, last: Found) -> None:
         why = f"{own.place} does not record its step, and is not a copy of {last.place}"
-        super().__init__(rivals.name_one(why, own.place, last.place))
+        super().__init__(rivals.ask_to_choose(why, own.place, last.place))
         self.own, self.last = own, last
 
 
@@ -84,7 +84,7 @@ class _Search:
                 raise
             own = None
             self.remarks.append(str(error))
-        if own and (why := self._why_not(own)):
+        if own and (why := self._why_outdated(own)):
             self.remarks.append(f"{own.place} {why}.")
             own = None
         own_step = self._recorded_step(own) if own else None
@@ -103,15 +103,15 @@ class _Search:
             self.remarks.append(f"{others[0]}, because {own.place} is the latest whole save.")
         return own
 
-    def _why_not(self, own: Found) -> str | None:
+    def _why_outdated(self, own: Found) -> str | None:
         """Returns why the latest checkpoint is preferred to the folder's own model whatever their steps, if it is."""
         run = self.latest and self.latest.run
         if not run or own.stage or not records.describes(self.path, own.weight_files, deep=False):
             return None
         if run.earlier_model == catalogue.model_in(self.path):
             return "was saved before the run last started"
-        may_be_spoilt = self.thorough and self.has_diverged
-        if may_be_spoilt and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
+        may_have_diverged = self.thorough and self.has_diverged
+        if may_have_diverged and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
             return "holds NaN or infinite weights"
         return None
 
@@ -145,7 +145,8 @@ class _Search:
                 # A later save of ours would have removed the stage. Another tool's would not.
                 is_foreign = own and not records.describes(self.path, own.weight_files, deep=False)
                 if own and is_foreign and not rivals.are_equal(own.tensors, found.tensors):
-                    raise SaveError(rivals.name_one(f"{found.place} does not record its step", own.place, found.place))
+                    why = f"{found.place} does not record its step"
+                    raise SaveError(rivals.ask_to_choose(why, own.place, found.place))
                 return found
         if own is None or own.place in self.steps:
             return None
@@ -164,7 +165,7 @@ class _Search:
         """Yields the complete saves that have a step, highest first, while they can be later than `own`."""
         for place, step in self.steps.items():
             # A stage was being published over the folder's own files, so it is the later of the same step.
-            if own_step is not None and step < own_step + (place not in self.stages):
+            if own_step is not None and (step < own_step if place in self.stages else step <= own_step):
                 return
             if own and place == own.stage:
                 continue

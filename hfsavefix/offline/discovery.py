@@ -23,7 +23,7 @@ from hfsavefix.storage import staging, verify
 _SHARD_FOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+|pytorch_model")
 _NUMBERED = re.compile(r"(?:checkpoint[-_]|_rescue-step-|global_step)(\d+)(?:-(\d+))?")
 _INSIDE_A_RUN = ("_rescue-", checkpoints.PREVIOUS)
-_PEFTS_OWN = re.compile(r"\.base_layer\.|\.lora_(embedding_)?[AB](\.|$)|^prompt_(encoder\.|embeddings$)")
+_PEFT_NAMES = re.compile(r"\.base_layer\.|\.lora_(embedding_)?[AB](\.|$)|^prompt_(encoder\.|embeddings$)")
 
 
 class NoWeightsError(SaveError):
@@ -107,7 +107,7 @@ def unknown_in(folder: Path) -> UnknownFormatError | None:
     unknown = [
         path.relative_to(folder)
         for path in files
-        if not side_files.is_of_training(path)
+        if not side_files.is_training_file(path)
         and (side_files.is_part(path.parent) if path.parent != folder else not folders.is_any_weight_file(path))
     ]
     if not unknown:
@@ -160,7 +160,7 @@ def is_adapter(found: Found, files: Files) -> bool:
     # Remote code may have LoRA layers of its own.
     is_remote = CONFIG in files and "auto_map" in folders.read_json(files[CONFIG]) and ADAPTER_CONFIG not in files
     wrapped = [name for name in clean if not is_remote or name.startswith("base_model.")]
-    return any(map(_PEFTS_OWN.search, wrapped))
+    return any(map(_PEFT_NAMES.search, wrapped))
 
 
 def flattened(tensor_names: Iterable[str]) -> list[str]:

@@ -29,7 +29,8 @@ def completed(folder: Path, stage: Path, thorough: bool) -> Found | None:
     if entry is None or not (stage / entry).exists() or _loads(folder / entry.parent):
         return None
     moved = [name for name in listed if not (stage / name).exists()]
-    if any(records.state_of(folder / name, listed[name], thorough) is not records.State.AS_SAVED for name in moved):
+    states = (records.state_of(folder / name, listed[name], thorough) for name in moved)
+    if any(state is not records.FileState.AS_SAVED for state in states):
         return None
     with contextlib.suppress(SaveError, OSError):  # the search reports the damage
         files = [stage / entry]

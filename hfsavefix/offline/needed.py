@@ -34,7 +34,7 @@ _FOR_READERS = ("readme.md", "licen[cs]e*", "notice*", "copying*", "use_policy*"
 _PICTURES = (".gif", ".jpeg", ".jpg", ".png", ".svg", ".webp")
 # Subfolders that transformers reads by their name: wholly, or as it reads the top.
 _WHOLE_FOLDERS = ("additional_chat_templates", "custom_generate", "language_model", "speaker_embeddings")
-_PROCESSORS_FOLDERS = ("*tokenizer", "tokenizer_[0-9]", "*processor", "*feature_extractor")
+_PROCESSOR_FOLDERS = ("*tokenizer", "tokenizer_[0-9]", "*processor", "*feature_extractor")
 
 
 def among(files: Mapping[str, Path]) -> set[str]:
@@ -58,7 +58,7 @@ def is_read_by_a_loader(folder: Path, subfolder: str) -> bool:
     lists = {name: folder / name for name in (_MODULES, _PIPELINE)}
     is_adapter = (folder / subfolder / ADAPTER_CONFIG).exists()
     is_part = _is_in(f"{subfolder}/", [*_WHOLE_FOLDERS, *_declared_parts(lists)])
-    return is_adapter or is_part or _matches(subfolder, _PROCESSORS_FOLDERS)
+    return is_adapter or is_part or _matches(subfolder, _PROCESSOR_FOLDERS)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -73,7 +73,7 @@ def _has_a_usual_name(name: str, files: Mapping[str, Path]) -> bool:
     level, _, leaf = name.rpartition("/")
     if not level:
         return _matches(leaf, _FOR_LOADERS) or _matches(leaf.lower(), _FOR_READERS)
-    is_read = f"{level}/{ADAPTER_CONFIG}" in files or _matches(level.partition("/")[0], _PROCESSORS_FOLDERS)
+    is_read = f"{level}/{ADAPTER_CONFIG}" in files or _matches(level.partition("/")[0], _PROCESSOR_FOLDERS)
     return is_read and (_matches(leaf, _FOR_LOADERS) or folders.is_any_weight_file(Path(leaf)))
 
 

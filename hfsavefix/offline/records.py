@@ -13,35 +13,35 @@ from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.storage import manifest
 
-Entry = Mapping[str, object]
-# Nobody edits these by hand, and some load without an error when cut short.
+FileEntry = Mapping[str, object]
+# Nobody edits these by hand, and some load without an error when truncated.
 _VOCABULARIES = ("vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken")
 
 
-class State(enum.Enum):
+class FileState(enum.Enum):
     AS_SAVED = enum.auto()
     REWRITTEN = enum.auto()  # by another tool, or by hand
     DAMAGED = enum.auto()
 
 
-def state_of(path: Path, entry: Entry, deep: bool) -> State:
+def state_of(path: Path, entry: FileEntry, deep: bool) -> FileState:
     if not path.is_file():
-        return State.REWRITTEN
+        return FileState.REWRITTEN
     outline, size = manifest.outline(path), entry["size"]
     if not outline.items() <= entry.items():
-        is_cut = any(map(path.match, _VOCABULARIES)) and isinstance(size, int) and path.stat().st_size < size
-        return State.DAMAGED if is_cut else State.REWRITTEN
+        is_truncated = any(map(path.match, _VOCABULARIES)) and isinstance(size, int) and path.stat().st_size < size
+        return FileState.DAMAGED if is_truncated else FileState.REWRITTEN
     if not deep or manifest.digest(path) == entry["crc32"]:
-        return State.AS_SAVED
+        return FileState.AS_SAVED
     if path.suffix == ".bin":  # an archive has checksums of its own, which another tool's save would have renewed
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-            return State.DAMAGED if archive.testzip() else State.REWRITTEN
-        return State.DAMAGED
+            return FileState.DAMAGED if archive.testzip() else FileState.REWRITTEN
+        return FileState.DAMAGED
     is_data = path.suffix == ".safetensors" or any(map(path.match, _VOCABULARIES))
-    return State.DAMAGED if is_data else State.REWRITTEN
+    return FileState.DAMAGED if is_data else FileState.REWRITTEN
 
 
-def listed(folder: Path) -> dict[str, Entry]:
+def listed(folder: Path) -> dict[str, FileEntry]:
     """Returns the manifest's entries by path inside the folder, or none if it cannot be read."""
     try:
         return {path.relative_to(folder).as_posix(): entry for path, entry in manifest.read(folder).items()}
@@ -60,7 +60,7 @@ def _save_of(path: Path, deep: bool) -> Path | None:
     """Returns the folder whose manifest lists this file as it is now. A named adapter lies in a subfolder of that."""
     for top in (path.parent, path.parent.parent):
         recorded = listed(top).get(path.relative_to(top).as_posix())
-        if recorded and state_of(path, recorded, deep) is State.AS_SAVED:
+        if recorded and state_of(path, recorded, deep) is FileState.AS_SAVED:
             return top
     return None
 
@@ -71,8 +71,9 @@ def is_as_saved(path: Path) -> bool:
 
 def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
     """Returns the base recorded with the first adapter in `places`, unless another tool has saved there since."""
-    for place, entry in ((p, e) for p in places if p for e in folders.present(p, folders.ADAPTER_ENTRIES)[:1]):
-        if top := _save_of(entry, deep=True):
+    for place in filter(None, places):
+        entries = folders.present(place, folders.ADAPTER_ENTRIES)
+        if entries and (top := _save_of(entries[0], deep=True)):
             record = manifest.base_in(top)
             return record if record is None or top == place else {**record, "active": []}
     return None
@@ -81,4 +82,6 @@ def base_of_adapter(*places: Path | None) -> dict[str, Any] | None:
 def describes(folder: Path, files: set[Path], deep: bool) -> bool:
     """Returns whether these weight files are the ones that the manifest in `folder` lists."""
     entries = listed(folder)
-    return all(path.name in entries and state_of(path, entries[path.name], deep) is State.AS_SAVED for path in files)
+    return all(
+        path.name in entries and state_of(path, entries[path.name], deep) is FileState.AS_SAVED for path in files
+    )

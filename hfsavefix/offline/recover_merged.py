@@ -61,8 +61,8 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
     result = merging.merged(_listed(adapted, in_memory, _as_loaded(adapted, adapter)), base)
     never_saved = getattr(plain, "_keys_to_ignore_on_save", None) or ()
     needed = [each for name in result.stand_ins if name not in never_saved for each in _inputs(result, name)]
-    if lacking := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
-        names = some({name.rpartition(":")[2] for name in lacking})
+    if missing := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
+        names = some({name.rpartition(":")[2] for name in missing})
         raise SaveError(f"{base} lacks, or has another shape for, {names}. Pass --base with the model you fine-tuned.")
     return _without_round_trips(result, steps, saved)
 

@@ -48,7 +48,7 @@ def recover(
                 logger.warning(f"passed over: {reason}")
             logger.info(f"recovering from {found.place} ({found.kind})")
             files, is_adapter = files_of(found, base_folder, target)
-            _guard(source, found, files, target, overwrite)
+            _require_free_target(source, found, files, target, overwrite)
             _require_undamaged(found, files)
             if options.merge_lora:
                 _require_the_active_adapter(source, found)
@@ -93,7 +93,7 @@ def _is_earlier_result(path: Path, target: Path, found: Found) -> bool:
     return found.folder in target.parents and target in path.parents
 
 
-def _guard(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
+def _require_free_target(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
     if target.resolve() in {path.resolve() for path in (source, found.place, found.folder)}:
         raise SaveError(f"{target} is the source, which is never changed. Choose another folder.")
     if overwrite or not target.is_dir():
@@ -112,7 +112,7 @@ def _require_undamaged(found: Found, files: Files) -> None:
     listed = records.listed(found.stage or found.folder)
     own = {name: path for name, path in files.items() if found.folder in path.parents}
     for name, path in (own | {path.name: path for path in found.weight_files}).items():
-        if name in listed and records.state_of(path, listed[name], deep=True) is records.State.DAMAGED:
+        if name in listed and records.state_of(path, listed[name], deep=True) is records.FileState.DAMAGED:
             raise SaveError(
                 f"{path} differs from what was saved. Copy it again, or recover a checkpoint. If another tool has "
                 "saved there since, delete hfsavefix.json."

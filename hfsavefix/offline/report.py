@@ -70,7 +70,11 @@ class Report:
         for problem in self.problems:
             lines += ["", f"Problem: {problem.message}", f"Likely cause: {problem.cause}"]
         if self.remedy:
-            lines += ["", self.remedy, *([f"  {self.command}"] if self.command else [])]
+            lines += ["", self.remedy]
+            if self.command:
+                lines.append(f"  {self.command}")
         if self.resume:
             lines += ["", self.resume]
-        return "\n".join(lines + [""] * bool(self.notes) + [f"Note: {note}" for note in self.notes])
+        if self.notes:
+            lines += ["", *(f"Note: {note}" for note in self.notes)]
+        return "\n".join(lines)

@@ -18,7 +18,7 @@ from hfsavefix.offline import bases, records
 Weights = Mapping[str, Weight]
 
 
-def name_one(why: str, *places: Path) -> str:
+def ask_to_choose(why: str, *places: Path) -> str:
     commands = " or ".join(f"`hfsavefix recover {shlex.quote(str(place.absolute()))} DST`" for place in places)
     return f"{why}, so it is ambiguous which is the later save. Name one: {commands}."
 
@@ -30,14 +30,14 @@ def are_equal(first: Weights, second: Weights) -> bool | None:
     """
     if importlib.util.find_spec("torch") is None:
         return None
-    first, second = _plain(first), _plain(second)
+    first, second = _with_clean_names(first), _with_clean_names(second)
     shared = [name for name in first if name in second]
     if not all(is_equal(first[name], second[name]) for name in shared):
         return False
     return True if shared and len(shared) == min(len(first), len(second)) else None
 
 
-def _plain(tensors: Weights) -> Weights:
+def _with_clean_names(tensors: Weights) -> Weights:
     return {names.without_adapter(name, "default"): w for name, w in names.without_wrappers(tensors).items()}
 
 
@@ -75,8 +75,9 @@ def is_base_of(adapter: Path, model: Path, base: Path | None) -> bool | None:
         if base is None and "peft_type" in config and not config.get("base_model_name_or_path"):
             return True  # it can have no other
         base = base or bases.named_by(config)
-        for entry in folders.model_entries(base)[:1] if base else ():
-            return entry.samefile(model) or are_equal(whole.read_checkpoint(entry), whole.read_checkpoint(model))
+        if base and (entries := folders.model_entries(base)):
+            first = entries[0]
+            return first.samefile(model) or are_equal(whole.read_checkpoint(first), whole.read_checkpoint(model))
     return None
 
 
@@ -84,10 +85,10 @@ def require_one_model(folder: Path, base: Path | None) -> None:
     adapters, models = folders.present(folder, folders.ADAPTER_ENTRIES), folders.model_entries(folder)
     entries = adapters or models or folders.other_entries(folder)
     for other, _ in among(entries):
-        raise SaveError(name_one(f"{entries[0]} and {other.name} may hold different weights", entries[0], other))
+        raise SaveError(ask_to_choose(f"{entries[0]} and {other.name} may hold different weights", entries[0], other))
     if not (adapters and models):
         return
     verdict = is_base_of(adapters[0], models[0], base)
     if verdict is False or (verdict is None and not records.is_as_saved(adapters[0])):
         doubt = "is not its base" if verdict is False else "may be its base (--base FOLDER would show) or another save"
-        raise SaveError(name_one(f"{models[0]} lies beside an adapter and {doubt}", adapters[0], models[0]))
+        raise SaveError(ask_to_choose(f"{models[0]} lies beside an adapter and {doubt}", adapters[0], models[0]))

@@ -20,7 +20,7 @@ Files = dict[str, Path]  # by path inside the model's folder
 MAX_FILES = 10_000
 ARGUMENTS = "training_args.bin"
 MODULES = "modules.json"  # sentence-transformers' list of its parts
-_OF_TRAINING = (
+_TRAINING_FILES = (
     *(".*", "__pycache__", "runs", "wandb", "mlruns", "events.out.*", "zero_to_fp32.py", ARGUMENTS),
     *(
         "checkpoint-*",
@@ -53,8 +53,8 @@ def _is_weights(path: Path) -> bool:
     return folders.is_any_weight_file(path) or _matches(path.name, _OTHER_FORMATS)
 
 
-def is_of_training(path: Path) -> bool:
-    return checkpoints.is_training_state(path.name) or _matches(path.name, _OF_TRAINING)
+def is_training_file(path: Path) -> bool:
+    return checkpoints.is_training_state(path.name) or _matches(path.name, _TRAINING_FILES)
 
 
 def listing(folder: Path) -> Files:
@@ -66,7 +66,7 @@ def listing(folder: Path) -> Files:
     pending = [folder]
     while pending:
         for path in sorted(pending.pop().iterdir()):
-            if (path.parent == folder and _is_weights(path)) or path in own_weights or is_of_training(path):
+            if (path.parent == folder and _is_weights(path)) or path in own_weights or is_training_file(path):
                 continue
             name = path.relative_to(folder).as_posix()
             if not path.is_dir() or (path.is_symlink() and not needed.is_read_by_a_loader(folder, name)):
@@ -82,7 +82,7 @@ def listing(folder: Path) -> Files:
 def is_part(folder: Path) -> bool:
     """Returns whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
     marks = (ARGUMENTS, checkpoints.STATE, manifest.MANIFEST, "global_step*", "pytorch_model_fsdp*", "checkpoint-*")
-    return os.access(folder, os.R_OK) and not is_of_training(folder) and not any(any(folder.glob(m)) for m in marks)
+    return os.access(folder, os.R_OK) and not is_training_file(folder) and not any(any(folder.glob(m)) for m in marks)
 
 
 def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
@@ -96,7 +96,7 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
         spare = {
             path.relative_to(lender).as_posix(): path
             for path in paths
-            if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_of_training(path))
+            if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_training_file(path))
         }
         tokenizer = {name: path for name, path in spare.items() if _matches(name, _TOKENIZER)}
         borrowed = {name: path for name, path in spare.items() if name.endswith("processor_config.json")}

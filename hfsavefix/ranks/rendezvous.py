@@ -21,7 +21,7 @@ from hfsavefix.ranks.session import RanksMissingError, Session, Verdict
 T = TypeVar("T")
 Answer = TypeVar("Answer")
 AllGather = Callable[[bytes], list[bytes]]
-_open: dict[int, concurrent.futures.Future[list[Verdict]]] = {}
+_open_collectives: dict[int, concurrent.futures.Future[list[Verdict]]] = {}
 
 
 class RendezvousSession(Session):
@@ -67,19 +67,19 @@ class RendezvousSession(Session):
         return next((self._error_of(reply) for key in ("absent", "error") for reply in replies if key in reply), None)
 
     def _exchange_within(self, message: Verdict, timeout: float, call: str) -> list[Verdict]:
-        if self.rank not in _open:
+        if self.rank not in _open_collectives:
             worker = Worker()
-            _open[self.rank] = worker.submit(self._exchange, message)
+            _open_collectives[self.rank] = worker.submit(self._exchange, message)
             worker.close(wait=False)
         patience = min(session.REPORT_AFTER_SECONDS, timeout)
-        if not concurrent.futures.wait([_open[self.rank]], patience).done and patience < timeout:
+        if not concurrent.futures.wait([_open_collectives[self.rank]], patience).done and patience < timeout:
             logger.warning(f"rank {self.rank} is waiting for the other ranks to call {call}")
-        if not concurrent.futures.wait([_open[self.rank]], timeout - patience).done:
+        if not concurrent.futures.wait([_open_collectives[self.rank]], timeout - patience).done:
             raise RanksMissingError(
                 f"{session.did_not_join('some ranks', timeout, call)}. To have them named, launch with torchrun. "
                 "This rank's rendezvous is still open, so the ranks' next collective must be a save"
             )
-        return _open.pop(self.rank).result()
+        return _open_collectives.pop(self.rank).result()
 
     def _exchange(self, message: Verdict) -> list[Verdict]:
         text = json.dumps(message).encode() if message else b""

@@ -29,7 +29,7 @@ T = TypeVar("T")
 Answer = TypeVar("Answer")
 LINGER_SECONDS = 10.0
 _ACTIVE = "hfsavefix/active"
-_words: collections.Counter[tuple[int, str]] = collections.Counter()
+_announcements: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class _OutdatedError(RanksMissingError):
@@ -134,7 +134,7 @@ class StoreSession(Session):
         self._last_step = key
         return verdict["answer"]
 
-    def _poll(self, key: str, is_ready: Callable[[], bool] = bool) -> str:
+    def _poll(self, key: str, is_ready: Callable[[], bool] = lambda: False) -> str:
         """Returns the step's verdict, or "" once `is_ready()`. `store.wait` would hold off signal handlers."""
         started, has_warned = time.monotonic(), False
         while not (verdict := self._peek(key)) and not is_ready():
@@ -189,8 +189,8 @@ class StoreSession(Session):
     def pass_word(self, word: bool, listens: bool) -> bool | None:
         """Numbers its keys anew after each meeting, so that a value which nobody read misleads no later call."""
         since = f"hfsavefix/words/{session.meetings[self.rank]}"
-        _words[self.rank, since] += 1
-        key, deadline = f"{since}/{_words[self.rank, since]}", time.monotonic() + self.timeout
+        _announcements[self.rank, since] += 1
+        key, deadline = f"{since}/{_announcements[self.rank, since]}", time.monotonic() + self.timeout
         with contextlib.suppress(RuntimeError):  # rank 0 has exited, and its store with it
             if self.rank == 0:
                 self._set(key, json.dumps(word))

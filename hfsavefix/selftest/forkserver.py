@@ -59,7 +59,8 @@ def run(job: dict) -> list[int | None]:
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     codes[pid] = os.waitstatus_to_exitcode(status)
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if status else deadline
+                    if status:
+                        deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     finally:
         for pid in [pid for pid, code in codes.items() if code is None]:
             with contextlib.suppress(ProcessLookupError):

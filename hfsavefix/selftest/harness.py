@@ -146,11 +146,11 @@ def _allow_deepspeed() -> None:
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
     if version("deepspeed") < (0, 20):
         for name in ("all_gather", "all_gather_into_tensor"):
-            setattr(deepspeed.comm, name, _finished_at_once(getattr(deepspeed.comm, name)))
+            setattr(deepspeed.comm, name, _blocking(getattr(deepspeed.comm, name)))
     deepspeed.init_distributed("gloo")
 
 
-def _finished_at_once(collective: Any) -> Any:
+def _blocking(collective: Any) -> Any:
     """Makes a collective block. DeepSpeed 0.14 waits only for its last gather, and gloo keeps no order."""
 
     def run(*args: Any, **kwargs: Any) -> Any:

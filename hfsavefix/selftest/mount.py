@@ -80,5 +80,6 @@ def limits_of(folder: Path) -> list[str]:
                 works = probe(scratch / str(number))
             except OSError:
                 works = False
-            limits += [] if works else [limit]
+            if not works:
+                limits.append(limit)
     return limits

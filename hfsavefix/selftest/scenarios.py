@@ -30,10 +30,10 @@ class Scenario:
 TOLERANCE = 1e-5  # on the logits
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "save_strategy": "steps", "save_steps": 1}
 _RESUME, _PRETRAINED = "resume_and_save", "train_and_save_pretrained"
-_MOVED, _ALONE = "resume_elsewhere_and_save", Setup("single", ranks=1)
+_RESHARDED, _ALONE = "resume_elsewhere_and_save", Setup("single", ranks=1)
 
 
-def _from(setup: Setup) -> dict[str, Any]:
+def _saved_with(setup: Setup) -> dict[str, Any]:
     return {"before": "train_through_without_dropout", "setup_before": setup}
 
 
@@ -77,8 +77,8 @@ SCENARIOS = (
         _RESUME,
         before="train_through",
     ),
-    Scenario("resume-anywhere", "ZeRO-2, resumed in one process", _ALONE, _MOVED, **_from(Setup("zero2"))),
-    Scenario("resume-anywhere", "one process, resumed with FSDP1", Setup("fsdp1"), _MOVED, **_from(_ALONE)),
+    Scenario("resume-anywhere", "ZeRO-2, resumed in one process", _ALONE, _RESHARDED, **_saved_with(Setup("zero2"))),
+    Scenario("resume-anywhere", "one process, resumed with FSDP1", Setup("fsdp1"), _RESHARDED, **_saved_with(_ALONE)),
 )
 
 

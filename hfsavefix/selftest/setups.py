@@ -31,8 +31,14 @@ class Setup:
 
     def unavailable(self) -> str | None:
         """Returns why this cannot run on the installed packages, if it cannot."""
-        needs = {"zer": "deepspeed", "xla": "torch_xla", "neu": "torch_xla"}.get(self.backend[:3], "torch")
-        for package in ("torch", "transformers", "accelerate", needs, *(["peft"] * self.tuning.startswith("lora"))):
+        packages = ["torch", "transformers", "accelerate"]
+        if self.backend.startswith("zero"):
+            packages.append("deepspeed")
+        if self.on_xla:
+            packages.append("torch_xla")
+        if self.tuning.startswith("lora"):
+            packages.append("peft")
+        for package in packages:
             if importlib.util.find_spec(package) is None:
                 return f"{package} is not installed"
         if self.backend == "neuron" and not version("optimum-neuron"):
@@ -41,10 +47,10 @@ class Setup:
             return "needs transformers 4.37"
         if self.backend == "fsdp2" and (version("transformers") < (4, 53) or version("accelerate") < (1, 6)):
             return "needs transformers 4.53 and accelerate 1.6"
-        cuts_layers = self.deepspeed.keys() & {"tensor_parallel", "expert_parallel"}
-        if (self.parallel or cuts_layers) and version("transformers") < (5, 27):
+        shards_layers = self.deepspeed.keys() & {"tensor_parallel", "expert_parallel"}
+        if (self.parallel or shards_layers) and version("transformers") < (5, 27):
             return "needs transformers 5.27"
-        if cuts_layers and version("deepspeed") < (0, 20):
+        if shards_layers and version("deepspeed") < (0, 20):
             return "needs DeepSpeed 0.20"
         if self.backend == "xla-spmd" and version("torch-xla") < (2, 3):
             return "needs torch-xla 2.3"

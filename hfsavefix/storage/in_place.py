@@ -13,7 +13,7 @@ from hfsavefix.storage.manifest import MANIFEST
 from hfsavefix.storage.stale import Stale
 from hfsavefix.storage.versions import Versions
 
-_LOOKED_FOR_BELOW = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
+_WATCHED_IN_SUBFOLDERS = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
 
 
 class InPlace:
@@ -36,7 +36,7 @@ class InPlace:
 
     def _versions(self) -> Versions:
         """Looks at the folder's files, and at the weights one level down, where adapters and modules put theirs."""
-        below = (path for name in _LOOKED_FOR_BELOW for path in self.folder.glob(f"[!_]*/{name}"))
+        below = (path for name in _WATCHED_IN_SUBFOLDERS for path in self.folder.glob(f"[!_]*/{name}"))
         return versions.of(self.folder, (*self.folder.glob("*"), *below))
 
     def changed(self) -> list[Path]:
@@ -54,15 +54,16 @@ class InPlace:
                         digests[path] = str(entry["crc32"])
         return digests
 
-    def by_hand(self) -> list[Path]:
+    def written_directly(self) -> list[Path]:
         published = self.published()
         return [path for path in self.changed() if path not in published and path.name != MANIFEST]
 
     def entry_points(self) -> list[Path]:
-        return [path for path in self.by_hand() if path.name in folders.ADAPTER_ENTRIES + folders.MODEL_ENTRIES]
+        names = folders.ADAPTER_ENTRIES + folders.MODEL_ENTRIES
+        return [path for path in self.written_directly() if path.name in names]
 
     def finish(self, step: int | None, is_partial: bool, spared: Collection[Path]) -> int | None:
-        """Clears away what would shadow weights that were written by hand, and leaves one manifest for the rest.
+        """Clears away what would shadow weights that were written directly, and leaves one manifest for the rest.
 
         Returns the size of the save, if there are such weights in it.
         """

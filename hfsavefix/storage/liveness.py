@@ -31,7 +31,7 @@ def owning(root: Path) -> Iterator[int]:
         with contextlib.suppress(OSError):
             fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_locked(root):  # on some mounts, locking succeeds and does nothing
-                owner.write(_reach_of_locks(root))
+                owner.write(_lock_scope(root))
         _beat(root)
         try:
             thread.submit(keep_beating)
@@ -57,7 +57,7 @@ def is_dead(root: Path, own_root: Path) -> bool:
 def has_exited(root: Path) -> bool:
     """Returns whether the owner's lock would be visible here, and is gone. Containers reuse process ids."""
     try:
-        return (root / _OWNER).read_bytes() == _reach_of_locks(root) and not _is_locked(root)
+        return (root / _OWNER).read_bytes() == _lock_scope(root) and not _is_locked(root)
     except OSError:
         return False
 
@@ -83,7 +83,7 @@ def _is_locked(root: Path) -> bool:
     return False
 
 
-def _reach_of_locks(root: Path) -> bytes:
+def _lock_scope(root: Path) -> bytes:
     """Identifies this kernel and mount. A lock is sure to be seen only through the same two."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
     return f"{socket.gethostname()} {root.stat().st_dev} {boot}".encode()

@@ -131,7 +131,7 @@ def _withdraw_and_fill(levels: list[_Level], outdated: list[Path]) -> None:
         level.stale.withdraw()
         disk.sync(level.folder)
     for level in levels:
-        _move(_spares_of(level.side_files) + level.shards, level.folder)
+        _move(_duplicates_of(level.side_files) + level.shards, level.folder)
     levels[0].stale.move_aside(outdated)
     for level in reversed(levels):
         _move(level.entries, level.folder)
@@ -154,7 +154,7 @@ def _switch(level: _Level, stage: Stage) -> None:
         _move(shards, folder)
     _move(entries, folder)
     level.stale.remove_entry_points()
-    _move(_spares_of(level.side_files), folder)
+    _move(_duplicates_of(level.side_files), folder)
     level.stale.remove_the_rest()
     if names_clash:
         for shard in shards:
@@ -214,7 +214,7 @@ def _rewrite(index: Path, files: Mapping[str, str]) -> None:
     disk.write_synced(index, folders.json_bytes(content))
 
 
-def _spares_of(side_files: list[Path]) -> list[Path]:
+def _duplicates_of(side_files: list[Path]) -> list[Path]:
     """Returns duplicates to publish, so that `recover` finds the whole tokenizer and remote code in the stage."""
     spares = []
     for path in side_files:

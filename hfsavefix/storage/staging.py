@@ -64,7 +64,10 @@ class Stage:
         self.left_out.clear()
         self.outdated.clear()
         for path in self.path.iterdir():
-            shutil.rmtree(path) if is_folder(path) else path.unlink()
+            if is_folder(path):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def entry_points(self) -> list[Path]:
         levels = [self.path, *sorted(filter(is_folder, self.path.rglob("*")))]

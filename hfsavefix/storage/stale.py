@@ -47,9 +47,9 @@ class Stale:
         formats = {folders.format_of(path) for path in model}
         self._deleted = [shard for shard in shards if is_pretrained and folders.format_of(shard) in formats]
         indexes = [old for old in self._outranked if folders.is_index(old) and folders.format_of(old) in formats]
-        self._deleted += [index for index in indexes if is_pretrained and _is_ours(index, folder)]
+        self._deleted += [index for index in indexes if is_pretrained and _is_in_manifest(index, folder)]
         moved_formats = {folders.format_of(old) for old in self._shadows if folders.is_index(old)} - formats
-        self._shadows_shards = [shard for shard in shards if folders.format_of(shard) in moved_formats]
+        self._shadowing_shards = [shard for shard in shards if folders.format_of(shard) in moved_formats]
         self._aside = aside.free_folder_in(folder)
 
     def _old(self, names: Iterable[str]) -> list[Path]:
@@ -86,7 +86,7 @@ class Stale:
         self.move_aside(reversed(self._shadows))
 
     def remove_the_rest(self) -> None:
-        self.move_aside(self._shadows_shards)
+        self.move_aside(self._shadowing_shards)
         for path in self._deleted:
             path.unlink(missing_ok=True)
 
@@ -107,11 +107,12 @@ def side_files(folder: Path, staged: Path, outdated: Iterable[str]) -> list[Path
     old = side_names.found_in(folder, outdated)
     if (staged / side_names.TOKENIZER_CONFIG).exists():
         extras = side_names.found_in(folder, side_names.TOKENIZER_EXTRAS)
-        old += [path for path in extras if _is_ours(path, folder)]  # the script may have put a chat template there
+        # Only those that we wrote: the script may have put a chat template there.
+        old += [path for path in extras if _is_in_manifest(path, folder)]
     return [path for path in sorted(set(old)) if not (staged / path.relative_to(folder)).exists()]
 
 
-def _is_ours(small_file: Path, folder: Path) -> bool:
+def _is_in_manifest(small_file: Path, folder: Path) -> bool:
     """Returns whether the folder's manifest lists the file as it is now."""
     with contextlib.suppress(SaveError, OSError, KeyError):
         return manifest.read(folder)[small_file]["crc32"] == manifest.digest(small_file)

@@ -90,7 +90,7 @@ def written_by_upstream(place: Stage | InPlace, in_model: Shapes, may_be_empty: 
 
 def require_values(place: InPlace) -> None:
     """Raises if a rank that was not handed the gathered weights has written its stand-ins for them."""
-    if empty := [path.name for path in place.by_hand() if torch_zip.has_meta_tensors(path)]:
+    if empty := [path.name for path in place.written_directly() if torch_zip.has_meta_tensors(path)]:
         raise SaveError(
             f"the override wrote {some(empty)} on a rank that does not have the weights. Every rank runs it, so put "
             "that under `if self.args.should_save`"

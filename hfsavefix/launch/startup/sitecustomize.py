@@ -18,7 +18,7 @@ def _apply():  # type: () -> None
     hfsavefix.apply(**json.loads(os.environ["HFSAVEFIX_OPTIONS"]))
 
 
-def _run_the_one_that_this_hides():  # type: () -> None
+def _run_shadowed_sitecustomize():  # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     ours = sys.modules.pop("sitecustomize")
@@ -32,7 +32,7 @@ def _run_the_one_that_this_hides():  # type: () -> None
 
 
 try:
-    _run_the_one_that_this_hides()  # first, since it may be what puts packages on the path
+    _run_shadowed_sitecustomize()  # first, since it may be what puts packages on the path
 finally:
     if "HFSAVEFIX_OPTIONS" in os.environ:
         _apply()

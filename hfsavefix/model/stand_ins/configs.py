@@ -67,10 +67,10 @@ def _values(config: Any) -> dict[str, Any]:
     """Returns the config's settings as they would be read back from JSON."""
     values = config.to_diff_dict()
     values.pop("compile_config", None)
-    return json.loads(json.dumps(values, default=_plain, skipkeys=True))
+    return json.loads(json.dumps(values, default=_to_json, skipkeys=True))
 
 
-def _plain(value: Any) -> object:
+def _to_json(value: Any) -> object:
     """Converts tensors and NumPy values to numbers, and whatever else JSON cannot hold to text."""
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 

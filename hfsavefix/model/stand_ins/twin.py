@@ -20,8 +20,8 @@ from hfsavefix.model import wrappers
 T = TypeVar("T")
 Slots = dict[str, Optional[torch.Tensor]]
 Fill = Callable[[nn.Module], tuple[Slots, Slots]]  # given a module, the parameters and the buffers that its twin gets
-_TORCHS_OWN = frozenset(vars(nn.Module()))
-_HOOKS = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_HOOKS = [name for name in _MODULE_ATTRIBUTES if name.endswith("_hooks")]
 _MARK = "_is_hfsavefix_twin"
 _CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # upstream's writers set fields of these
 
@@ -74,13 +74,13 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
         for name in _HOOKS:
             hooks = attributes.get(name, {})
             keeps = hooks and ("state_dict" in name or not fill)
-            attributes[name] = _models_own(hooks) if keeps else type(hooks)()
+            attributes[name] = _without_fsdp_hooks(hooks) if keeps else type(hooks)()
         for name in _CONFIGS:
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
         if wrappers.is_a(twin, "peft", "PeftModel"):
             attributes.pop("state_dict", None)  # scripts put PEFT's filter there, and filtering twice leaves nothing
-        _make_alone(twin)
+        _let_any_rank_save(twin)
         if fill:  # its tensors are not offloaded
             attributes.pop("hf_device_map", None)
         held = module._modules.items()
@@ -111,7 +111,7 @@ def _do_nothing(*_: object, **__: object) -> None:
     pass
 
 
-def _make_alone(twin: nn.Module) -> None:
+def _let_any_rank_save(twin: nn.Module) -> None:
     """Lets the twin save on any rank. transformers 5 would write only on rank 0, and gather what it sharded."""
     if hasattr(type(twin), "save_pretrained") or hasattr(type(twin), "merge_and_unload"):
         vars(twin)[_MARK] = True
@@ -127,7 +127,7 @@ def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
 
     sentence-transformers' model card runs the model, on the writing rank alone.
     """
-    for name in vars(twin).keys() - _TORCHS_OWN:
+    for name in vars(twin).keys() - _MODULE_ATTRIBUTES:
         helper = vars(twin)[name]
         held = getattr(helper, "__dict__", None)
         if not isinstance(held, dict) or callable(helper):
@@ -153,7 +153,7 @@ def _copy_config(config: T, memo: dict[int, Any]) -> T:
     return config
 
 
-def _models_own(hooks: dict[int, Callable]) -> dict[int, Callable]:
+def _without_fsdp_hooks(hooks: dict[int, Callable]) -> dict[int, Callable]:
     """Keeps the model's own hooks, which shape its state dict. FSDP's would act on the live model."""
     backend = "torch.distributed"
     return type(hooks)({key: hook for key, hook in hooks.items() if not str(hook.__module__).startswith(backend)})
