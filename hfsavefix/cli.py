@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--strict", action="store_true", help="stop on unknown code, or on a bug in hfsavefix")
     for command in (recover, run):
         command.add_argument("--dtype", choices=options.DTYPES, help="cast floating weights")
-        command.add_argument("--max-shard-size", metavar="SIZE", help="of each weight file, such as 5GB")
+        command.add_argument("--max-shard-size", metavar="SIZE", help="limit on each weight file, such as 5GB")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="how long a save waits for the other ranks")
     run.add_argument("--writers", type=int, metavar="N", help="how many ranks write a sharded model (one per node)")
     run.add_argument("--save-at-end", action="store_true", help="also save when train() ends")

@@ -199,7 +199,7 @@ def in_runs(name: str, shape: Sequence[int], runs: Sequence[Stored], dtype: str 
         filled += run.spec.numel
     if filled < spec.numel:
         raise SaveError(
-            f"the shards lack {spec.numel - filled:,} of the {spec.numel:,} elements of {name}. "
+            f"the shards are missing {spec.numel - filled:,} of the {spec.numel:,} elements of {name}. "
             "Are they from one checkpoint?"
         )
     return Weight(spec, cut=Cut((spec.numel,), tuple(chunks)))

@@ -249,7 +249,9 @@ def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[
         wrong = [key for key, alias in chosen.items() if not alias or specs[alias].shape != state[alias].shape]
         if not wrong and own <= state.keys():
             return chosen
-        what = f"lacks, or has another shape for, {some(wrong)}" if wrong else f"also has {some(own - state.keys())}"
+        what = (
+            f"is missing, or has another shape for, {some(wrong)}" if wrong else f"also has {some(own - state.keys())}"
+        )
         problem = problem or (
             f"Compared with {path} on the {type(base).__name__} in {base_config}, the checkpoint {what}. If that is "
             "the wrong config or base, pass the right one with --base."

@@ -55,7 +55,7 @@ def _hint_at_other_files(folder: Path) -> str | None:
     entries = folders.present(folder, ADAPTER_ENTRIES) + folders.model_entries(folder) + folders.other_entries(folder)
     if len(entries) > 1:
         return (
-            f"The folder also has {entries[1].name}, which may be of another save. If that is the one you want, run "
+            f"The folder also has {entries[1].name}, which may be from another save. If that is the one you want, run "
             f"`hfsavefix recover {shlex.quote(str(entries[1]))} DST`."
         )
     unknown = discovery.unknown_in(folder)
@@ -73,11 +73,13 @@ def note_later_steps(folder: Path, base: Path | None, report: Report) -> None:
     except SaveError as error:
         return report.skip("the comparison with the checkpoints", error)
     if found.folder != folder or found.place.is_dir():
-        report.notes.append(f"{found.place} is further on than this model. `hfsavefix recover` would take that.")
+        report.notes.append(
+            f"{found.place} is from a later step than this model. `hfsavefix recover` would take that."
+        )
 
 
 def _note_unknown_step(error: choosing.UnknownStepError, report: Report) -> None:
-    report.notes.append(f"{error.own.place.name} does not record its step, so {error.last.place} may be further on.")
+    report.notes.append(f"{error.own.place.name} does not record its step, so {error.last.place} may be later.")
 
 
 def _recommend(found: Found, folder: Path, base: Path | None, report: Report) -> None:

@@ -50,7 +50,7 @@ def _download(base: str | os.PathLike[str], revision: str | None, **patterns: An
         return Path(huggingface_hub.snapshot_download(os.fspath(base), revision=revision, **patterns))
     except Exception as error:
         reason = describe(error).strip().splitlines()[0]
-        raise SaveError(f"--base {base} is neither a folder nor a model that the Hub serves ({reason}).") from error
+        raise SaveError(f"--base {base} is neither a folder nor a model on the Hub ({reason}).") from error
 
 
 def named_by(adapter_config: dict[str, object]) -> Path | None:

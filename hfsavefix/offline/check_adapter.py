@@ -33,7 +33,7 @@ def check_tensors(config: Path, specs: Mapping[str, Spec], base: Path | None, re
         return report.add("bad-config", f"{config} names no peft_type. Correct the file.", _OTHER_CONFIG)
     halves = {re.sub(r"(\.lora_(?:embedding_)?)([AB])(?=\.weight$|$)", _other_half, name) for name in specs}
     if absent := halves - specs.keys():
-        message = f"The adapter in {config.parent} has one half of a LoRA pair, and lacks {some(absent, 2)}."
+        message = f"The adapter in {config.parent} has one half of a LoRA pair, and is missing {some(absent, 2)}."
         return report.add("missing-tensors", message, "the tensors were filtered by name before they were saved.")
     if report.has("trying the adapter with PEFT", "torch", "transformers", "peft"):
         _try_with_peft(config, specs, base or bases.named_by(values), report)
@@ -46,8 +46,8 @@ def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, r
         has_embeddings = any(spec.shape[0] > last for spec in specs.values() if spec.shape)
         if last >= folders.read_json(base / CONFIG)["vocab_size"] and not has_embeddings:
             report.notes.append(
-                f"{tokenizer} has tokens that the base lacks, and the adapter has no embeddings for them. If the "
-                "embeddings were resized for training, keep them from that run."
+                f"{tokenizer} has tokens that are not in the base, and the adapter has no embeddings for them. If "
+                "the embeddings were resized for training, keep them from that run."
             )
 
 
@@ -65,7 +65,7 @@ def _try_with_peft(config: Path, specs: Mapping[str, Spec], base: Path | None, r
         with quiet():
             try:
                 if base is None or not (base / CONFIG).is_file():
-                    raise NotBuiltError("no config.json of it is at hand. Pass --base")
+                    raise NotBuiltError("the base's config.json was not found. Pass --base")
                 fit, where = adapters.fit_on_base(config, specs, base / CONFIG), f"{where}, on the base in {base},"
             except NotBuiltError as reason:
                 report.skip(_ON_BASE, reason)
@@ -80,7 +80,7 @@ def _try_with_peft(config: Path, specs: Mapping[str, Spec], base: Path | None, r
         report.add("wrong-shape", f"{where} does not fit its config: {fit.wrong_shape}", _OTHER_CONFIG)
     if fit.missing:
         report.add(
-            "missing-tensors", f"{where} lacks {len(fit.missing)} tensors: {some(fit.missing, 2)}.", _OTHER_CONFIG
+            "missing-tensors", f"{where} is missing {len(fit.missing)} tensors: {some(fit.missing, 2)}.", _OTHER_CONFIG
         )
     if fit.unused:
         message = f"{where} has {len(fit.unused)} tensors that PEFT would not load: {some(fit.unused, 2)}."

@@ -18,7 +18,7 @@ from hfsavefix.offline.side_files import MODULES, Files
 
 PIPELINE = "model_index.json"  # diffusers' list of its parts
 TRUNCATED = "a save or a copy was interrupted, or the disk was full."
-EDITED = "it was edited by hand, or cut short."
+EDITED = "it was edited by hand, or truncated."
 _NOT_COPIED = "only some of the model's files were copied."
 _TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
 _SETTINGS = re.compile(
@@ -120,4 +120,4 @@ def _load_generation_config(files: Files, report: Report) -> None:
     except (ImportError, OSError, RuntimeError) as error:
         report.skip("loading the generation config", describe(error))
     except Exception as error:
-        report.add("bad-config", f"{path} is refused ({describe(error)[:200]}). Correct the file.", EDITED)
+        report.add("bad-config", f"transformers rejects {path} ({describe(error)[:200]}). Correct the file.", EDITED)

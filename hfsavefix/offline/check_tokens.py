@@ -49,8 +49,8 @@ def load(folder: Path, report: Report) -> Any:
             is_own = hasattr(transformers, str(kind)) if kind else has_own_type
             if kind == "TokenizersBackend" and not (is_own or values.get("auto_map")):
                 message = (
-                    f"{config} names {kind}, which transformers {transformers.__version__} lacks, so AutoTokenizer "
-                    "raises. Install transformers 5, or set tokenizer_class to PreTrainedTokenizerFast."
+                    f"{config} names {kind}, which is not in transformers {transformers.__version__}, so "
+                    "AutoTokenizer raises. Install transformers 5, or set tokenizer_class to PreTrainedTokenizerFast."
                 )
                 return report.add("bad-config", message, "transformers 5 wrote it.")
             if values.get("auto_map") or not is_own:
@@ -70,7 +70,7 @@ def load(folder: Path, report: Report) -> Any:
         if isinstance(first, ImportError) or (has_vocabulary and "install" in reason) or not config.exists():
             return report.skip(_LOADING, reason[:200])
         message = f"The tokenizer in {folder} does not load ({reason[:200]})."
-        return report.add("damaged-file", message, "a file is missing or cut short, or a newer release wrote it.")
+        return report.add("damaged-file", message, "a file is missing or truncated, or a newer release wrote it.")
     if (folder / "chat_template.jinja").exists() and not getattr(tokenizer, "chat_template", None):
         report.notes.append(
             f"transformers {transformers.__version__} ignores chat_template.jinja. To use it, copy its text "

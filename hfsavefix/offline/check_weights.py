@@ -149,7 +149,7 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
         report.notes.append(f"Not in the file, and rarely needed: {some(found.absent_but_optional)}.")
     if values["architectures"][0] != name:
         report.notes.append(
-            f"config.json names {values['architectures'][0]}, which servers do not know. `recover` mends it."
+            f"config.json names {values['architectures'][0]}, which servers do not know. `recover` fixes it."
         )
     recorded = {str(values[key]) for key in ("dtype", "torch_dtype") if values.get(key)}
     if recorded and not recorded & {spec.dtype for spec in specs.values()} and entry.name in folders.MODEL_ENTRIES:
@@ -157,7 +157,7 @@ def _compare(specs: dict[str, Spec], config: Path, entry: Path, report: Report) 
     files = sorted(set(folders.weight_map(entry).values())) if folders.is_index(entry) else [entry]
     for file in files:
         if file.suffix == ".safetensors" and not architecture.accepts(safetensors.metadata(file)):
-            message = f'{file} lacks the metadata {{"format": "pt"}}, without which this transformers raises.'
+            message = f'{file} is missing the metadata {{"format": "pt"}}, without which this transformers raises.'
             report.add("damaged-file", message, "another tool wrote the file.")
     return {key.removeprefix(prefix): spec for key, spec in clean.items()}
 

@@ -95,12 +95,12 @@ class _Search:
                 if found.stage is None:
                     break
             elif own:
-                self.remarks.append(f"{own.place} is of step {own_step}, and {found.place} is of step {step}.")
+                self.remarks.append(f"{own.place} is from step {own_step}, and {found.place} from step {step}.")
             return found
         if own and own.stage is None:
             self._require_unmixed(own_step)
         if own and (others := [place for place in self.steps if place not in (own.stage, own.place)]):
-            self.remarks.append(f"{others[0]}, because {own.place} is the latest whole save.")
+            self.remarks.append(f"{others[0]}, because {own.place} is the latest complete save.")
         return own
 
     def _why_outdated(self, own: Found) -> str | None:

@@ -63,7 +63,9 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
     needed = [each for name in result.stand_ins if name not in never_saved for each in _inputs(result, name)]
     if missing := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
         names = some({name.rpartition(":")[2] for name in missing})
-        raise SaveError(f"{base} lacks, or has another shape for, {names}. Pass --base with the model you fine-tuned.")
+        raise SaveError(
+            f"{base} is missing, or has another shape for, {names}. Pass --base with the model you fine-tuned."
+        )
     return _without_round_trips(result, steps, saved)
 
 

@@ -38,7 +38,9 @@ def inventory(tensors: dict[str, Weight], config: dict[str, Any], is_borrowed: b
         prefix, found = architecture.reading(model, {name: weight.spec for name, weight in clean.items()}, scratch)
         clean = {name.removeprefix(prefix): weight for name, weight in clean.items()}
         if size := architecture.follow_vocabulary(model, {n: w.spec.shape for n, w in clean.items()}, config):
-            logger.warning(f"vocab_size is set to {size}, as in the embeddings; the tokenizer may lack the new tokens")
+            logger.warning(
+                f"vocab_size is set to {size}, as in the embeddings; the tokenizer may not have the new tokens"
+            )
             model = architecture.build(config)
             _, found = architecture.reading(model, {name: weight.spec for name, weight in clean.items()}, scratch)
     except architecture.NotBuiltError as reason:
@@ -48,7 +50,7 @@ def inventory(tensors: dict[str, Weight], config: dict[str, Any], is_borrowed: b
         return as_named(names.without_wrappers(tensors))
     if found.missing:
         instead = f", and has {some(found.unused, 2)}" if found.unused else ""
-        raise _misfit(f"lacks {some(found.missing)}{instead}", model)
+        raise _misfit(f"is missing {some(found.missing)}{instead}", model)
     if found.wrong_shape:
         raise _misfit(f"has another shape for {some(found.wrong_shape)}", model)
     if dropped := found.unused if is_borrowed else found.surplus:

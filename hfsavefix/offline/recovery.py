@@ -45,7 +45,7 @@ def recover(
             source, base_folder = bases.snapshot(source).absolute(), _base_folder(base)
             found = choosing.find(choosing.best_checkpoint(source) if best else source, base_folder)
             for reason in found.passed_over:
-                logger.warning(f"passed over: {reason}")
+                logger.warning(f"skipped: {reason}")
             logger.info(f"recovering from {found.place} ({found.kind})")
             files, is_adapter = files_of(found, base_folder, target)
             _require_free_target(source, found, files, target, overwrite)
@@ -77,10 +77,10 @@ def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool
         files.pop(ADAPTER_CONFIG, None)
     elif beside := [entry for entry in folders.model_entries(found.folder) if entry != found.place]:
         files.pop(CONFIG, None)  # with it, transformers would look for the base's weights in the result
-        logger.warning(f"passed over: {beside[0]}, which the adapter may need as its base")
+        logger.warning(f"skipped: {beside[0]}, which the adapter may need as its base")
     entries = folders.other_entries(found.folder) + ([] if is_adapter else folders.model_entries(found.folder))
     if others := [entry.name for entry in entries if entry != found.place]:
-        logger.warning(f"passed over: {some(others)}")
+        logger.warning(f"skipped: {some(others)}")
     files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
     if config not in files:
         remedy = "a folder that holds it" if is_adapter else "the model you fine-tuned"
@@ -121,7 +121,7 @@ def _require_undamaged(found: Found, files: Files) -> None:
     check_side_files.check(files, report)
     if not report.ok:
         raise SaveError(
-            f"{report.problems[0].message} Nothing was written. Mend that, or pass --base, which supplies a config, "
+            f"{report.problems[0].message} Nothing was written. Fix that, or pass --base, which supplies a config, "
             "a tokenizer and remote code where the source has none."
         )
 
@@ -160,7 +160,7 @@ def _require_the_active_adapter(source: Path, found: Found) -> None:
     active = (records.base_of_adapter(found.stage, found.folder) or {}).get("active")
     if isinstance(active, list) and active not in ([], ["default"]) and source.is_dir():
         raise SaveError(
-            f"{found.folder} holds several adapters, and the model answered with {some(map(str, active))}. Name the "
+            f"{found.folder} holds several adapters, and was saved with {some(map(str, active))} active. Name the "
             f"subfolder of the one to merge, or {found.place.name} for the default one. To merge several, use "
             "hfsavefix.save(..., merge_lora=True) on the live model."
         )
@@ -190,7 +190,7 @@ def _merging_job(
         problem = f"{place} holds other weights than the base that this adapter was trained on"
         if not base:
             raise SaveError(f"{problem}. Pass --base with that model, or with this folder to merge into it anyway.")
-        logger.warning(f"{problem}. They are merged into, as --base asks")
+        logger.warning(f"{problem}. Merging into it anyway, as --base asks")
     # Some subfolders hold other adapters, and the model card speaks of this one.
     own = {n: p for n, p in files.items() if "/" not in n or not (p.parent / ADAPTER_CONFIG).exists()}
     own = side_files.completed(

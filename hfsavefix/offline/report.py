@@ -61,11 +61,11 @@ class Report:
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
-        verdict = "loads as a complete model" if self.ok else "is NOT a sound, complete model"
+        verdict = "loads as a complete model" if self.ok else "will not load as the trained model"
         if self.ok and any(note.startswith("Skipped") for note in self.notes):
-            verdict = "shows no fault, as far as could be checked"
+            verdict = "has no problems, as far as could be checked"
         elif {problem.code for problem in self.problems} in ({"unknown-format"}, {"no-base"}):
-            verdict = "could not be judged"
+            verdict = "could not be checked"
         lines = [f"{self.path} {verdict}."]
         for problem in self.problems:
             lines += ["", f"Problem: {problem.message}", f"Likely cause: {problem.cause}"]

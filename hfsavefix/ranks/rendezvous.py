@@ -76,7 +76,7 @@ class RendezvousSession(Session):
             logger.warning(f"rank {self.rank} is waiting for the other ranks to call {call}")
         if not concurrent.futures.wait([_open_collectives[self.rank]], timeout - patience).done:
             raise RanksMissingError(
-                f"{session.did_not_join('some ranks', timeout, call)}. To have them named, launch with torchrun. "
+                f"{session.did_not_join('some ranks', timeout, call)}. To see which, launch with torchrun. "
                 "This rank's rendezvous is still open, so the ranks' next collective must be a save"
             )
         return _open_collectives.pop(self.rank).result()

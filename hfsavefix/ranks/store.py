@@ -73,7 +73,7 @@ class StoreSession(Session):
                 if abandoned:
                     self._end(self._outdated)
                 if folder in abandoned:
-                    raise RanksMissingError(f"rank {abandoned[folder]} has given this save up, and begun another")
+                    raise RanksMissingError(f"rank {abandoned[folder]} has abandoned this save and begun another")
                 self._arriving = call, time.monotonic()
                 self.wait("confirm")  # an arrival may be that of a worker which has died since
                 self._arriving = None

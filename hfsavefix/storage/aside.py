@@ -25,4 +25,4 @@ def move(paths: Iterable[Path], source: Path, aside: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         disk.move(path, target)
         old = aside.parent / path.relative_to(source)
-        logger.warning(f"moved {old} to {target.parent}: it is of an earlier save, and would be loaded instead")
+        logger.warning(f"moved {old} to {target.parent}: it is from an earlier save, and would be loaded instead")

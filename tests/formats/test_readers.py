@@ -79,7 +79,7 @@ def test_altered_checkpoints(lab, setup, file):
                 for tensor in choosing.find(folder).tensors.values():
                     assert tensor.read().shape == tensor.spec.shape
         except SaveError as error:
-            assert str(folder) in str(error) or "shards lack" in str(error)
+            assert str(folder) in str(error) or "shards are missing" in str(error)
             assert changes or cut is not None
         else:
             assert cut is None

@@ -208,7 +208,7 @@ def test_files_that_are_not_understood_are_never_called_lost(tmp_path):
             hfsavefix.recover(folder, tmp_path / "saved")
     (actor / "model_world_size_2_rank_0.pt").rename(actor / "last.ckpt")
     report = hfsavefix.check(actor)
-    assert not report.ok and "could not be judged" in str(report) and "last.ckpt" in report.remedy
+    assert not report.ok and "could not be checked" in str(report) and "last.ckpt" in report.remedy
 
 
 @pytest.mark.parametrize("content", [{}, {"transformers_version": "4.39.2", "hidden_size": 16}])

@@ -161,7 +161,7 @@ def test_a_missing_or_wrong_config(lab):
     run, saved = lab.folder / "run", lab.folder / "saved"
     with pytest.raises(hfsavefix.SaveError, match="--base"):
         hfsavefix.recover(run, saved)
-    with pytest.raises(hfsavefix.SaveError, match=r"T5ForConditionalGeneration.*lacks"):
+    with pytest.raises(hfsavefix.SaveError, match=r"T5ForConditionalGeneration.*is missing"):
         hfsavefix.recover(run, saved, base=lab.base(dataclasses.replace(setup, model="t5")))
     assert not saved.exists()
 

@@ -247,12 +247,12 @@ def test_the_highest_recorded_step_wins(tmp_path, saved, save, caplog):
         with pytest.raises(SaveError, match=r"Name one: .*run/model.safetensors DST.*checkpoint-2/model.safetensors"):
             recovered()
         report = hfsavefix.check(run)
-        assert "loads as a complete model" in str(report) and "may be further on" in report.notes[-1]
+        assert "loads as a complete model" in str(report) and "may be later" in report.notes[-1]
         return
     assert recovered() == "run"
 
     train(run, steps=10, every=5)
-    assert recovered() == "checkpoint-10" and f"passed over: {run / 'model.safetensors'}" in caplog.text
+    assert recovered() == "checkpoint-10" and f"skipped: {run / 'model.safetensors'}" in caplog.text
     report = hfsavefix.check(run)
     assert report.ok and report.resumable and "step 10" in str(report) and "checkpoint-10" in report.notes[-1]
 
@@ -392,7 +392,7 @@ def test_a_merged_model_saved_over_its_adapter(copy_of, shelf, saved):
 MISFITS = {
     "more layers": ({"num_hidden_layers": 4}, {}, "would drop"),
     "more layers, remote code": ({"num_hidden_layers": 4}, {"auto_map": {"AutoModel": "a/b--c.D"}}, "4 layers, not 2"),
-    "one pipeline stage": ({"num_hidden_layers": 1}, {}, "lacks"),
+    "one pipeline stage": ({"num_hidden_layers": 1}, {}, "is missing"),
     "biases": ({"attention_bias": True}, {}, "would drop"),
     "a head of its own": ({}, {"tie_word_embeddings": True}, "ties"),
 }
@@ -410,7 +410,7 @@ def test_a_base_that_does_not_fit_is_refused(copy_of, tmp_path, saved, live, con
 def test_some_of_the_experts_are_refused(tmp_path, saved):
     models.create("mixtral").save_pretrained(tmp_path / "source")
     rewrite(tmp_path / "source/model.safetensors", lambda s: {n: t for n, t in s.items() if "experts.2" not in n})
-    with pytest.raises(SaveError, match=r"lacks.*experts"):
+    with pytest.raises(SaveError, match=r"is missing.*experts"):
         hfsavefix.recover(tmp_path / "source", saved)
 
 

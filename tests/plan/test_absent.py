@@ -99,7 +99,7 @@ def test_several_adapters():
 
     model.set_adapter("second")
     hfsavefix.save(model, "saved")
-    assert "answered with second" in refusal(lambda: hfsavefix.recover("saved", "merged", merge_lora=True))
+    assert "with second active" in refusal(lambda: hfsavefix.recover("saved", "merged", merge_lora=True))
     hfsavefix.recover("saved/second", "merged", merge_lora=True)
     assert_same_answers(transformers.LlamaForCausalLM.from_pretrained("merged"), model)
     model.merge_adapter()
