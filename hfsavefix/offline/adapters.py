@@ -250,7 +250,7 @@ def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[
         if not wrong and own <= state.keys():
             return chosen
         what = (
-            f"is missing, or has another shape for, {some(wrong)}" if wrong else f"also has {some(own - state.keys())}"
+            f"has no tensor of the right shape for {some(wrong)}" if wrong else f"also has {some(own - state.keys())}"
         )
         problem = problem or (
             f"Compared with {path} on the {type(base).__name__} in {base_config}, the checkpoint {what}. If that is "

@@ -64,7 +64,7 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
     if missing := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
         names = some({name.rpartition(":")[2] for name in missing})
         raise SaveError(
-            f"{base} is missing, or has another shape for, {names}. Pass --base with the model you fine-tuned."
+            f"{base} has no tensor of the right shape for {names}. Pass --base with the model you fine-tuned."
         )
     return _without_round_trips(result, steps, saved)
 
