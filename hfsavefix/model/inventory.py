@@ -1,4 +1,4 @@
-"""A model's tensors under clean names, listed without moving any data."""
+"""Lists a model's tensors under clean names, without moving any data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.tensors import Shape, Taken, Tensors, Weight
 
-_NEED_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS_WITH_A_MATRIX = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Inventory:
 
     @property
     def sharing(self) -> nn.Module | None:
-        """A twin that shares the live tensors."""
+        """Returns a twin that shares the live tensors."""
         return None if self.live is None else twins.build(self.live)
 
     @property
     def needs_copies(self) -> bool:
-        """Whether upstream's writer cannot have the live tensors of a whole model as they are."""
+        """Returns whether upstream's writer must be given copies of an unsharded model's tensors."""
         is_resolved = any(weight.store for weight in self.weights.values())
         return self.is_on_xla or self._has_bare_ties or bool(self.computed) or is_resolved
 
@@ -56,7 +56,7 @@ class Inventory:
 
     @property
     def _has_bare_ties(self) -> bool:
-        """Tied tensors in a model without `save_pretrained`: safetensors refuses those."""
+        """Returns whether a model without `save_pretrained` has tied tensors, which safetensors refuses."""
         return not hasattr(self.twin, "save_pretrained") and len(self.first_names) < len(self.weights)
 
     def with_state(self, tensors: Tensors) -> tuple[nn.Module, Tensors]:
@@ -71,14 +71,14 @@ class Inventory:
 
     @property
     def first_names(self) -> dict[Weight, str]:
-        """One name of each tie."""
+        """Maps each weight to the first of its tied names."""
         first: dict[Weight, str] = {}
         for name, weight in self.weights.items():
             first.setdefault(weight, name)
         return first
 
     def filled(self, tensors: Tensors) -> nn.Module:
-        """A twin that holds `tensors`, and meta tensors for the rest."""
+        """Returns a twin that holds `tensors`, and meta tensors for the rest."""
         assert self.twin is not None
         values = {self.weights[name]: tensor for name, tensor in tensors.items()}
         weight_of = {id(stand_in): self.weights[name] for name, stand_in in self.stand_ins.items()}
@@ -89,14 +89,17 @@ class Inventory:
             tensor = values[weight].contiguous()
             return tensor.clone() if is_view(tensor) else tensor
 
-        twin, made = _twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)
+        twin, made = _build_twin(self.twin, Taken(), lambda held: weight_of[id(held)], value)
         for name, stand_in in self.stand_ins.items():
             made[self.weights[name]].requires_grad_(stand_in.requires_grad)
         return twin
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """As ZeRO-1/2's parameters are, of one buffer. torch.save would write all of it, and safetensors refuses."""
+    """Returns whether the tensor is part of a larger buffer, as ZeRO-1/2's parameters are.
+
+    torch.save would write the whole buffer, and safetensors refuses such a tensor.
+    """
     return _is_plain_memory(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
@@ -115,15 +118,15 @@ def as_it_is(model: nn.Module) -> Inventory:
 
 def _placeholders(model: nn.Module, tensors: Tensors) -> list[str]:
     empty = (name for name, tensor in tensors.items() if tensor.shape == (0,) and name.endswith(".weight"))
-    return [name for name in empty if type(model.get_submodule(name.removesuffix(".weight"))) in _NEED_A_MATRIX]
+    return [name for name in empty if type(model.get_submodule(name.removesuffix(".weight"))) in _LAYERS_WITH_A_MATRIX]
 
 
 def take(model: nn.Module, taken: Taken) -> Inventory:
-    """This rank holds whole whatever a backend has not taken."""
+    """Lists a model's tensors. Those that no backend has claimed are held whole by this rank."""
     whole: dict[object, Weight] = {}
 
     def held_whole(tensor: torch.Tensor) -> Weight:
-        """Two tensors over the same memory are tied, even if they are two objects."""
+        """Returns one weight for all tensors over the same memory, even if they are separate objects."""
         spec = Spec.of(tensor)
         key: object = id(tensor)
         if has_pending_sign(tensor):
@@ -138,7 +141,7 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
         make = torch.zeros if weight.spec.dtype in DTYPES else torch.empty
         return make((), dtype=weight.spec.torch_dtype, device="cpu").expand(weight.spec.shape)
 
-    twin, made = _twin(model, taken, held_whole, stand_in)
+    twin, made = _build_twin(model, taken, held_whole, stand_in)
     weight_of = {id(tensor): weight for weight, tensor in made.items()}
     stand_ins: Tensors = {}
     for path, module in twin.named_modules(remove_duplicate=False):
@@ -154,7 +157,7 @@ def take(model: nn.Module, taken: Taken) -> Inventory:
     return Inventory(weights, twin, names, stand_ins, _placeholders(twin, stand_ins), live=model)
 
 
-def _twin(
+def _build_twin(
     model: nn.Module,
     taken: Taken,
     weight_of: Callable[[torch.Tensor], Weight],
@@ -189,7 +192,7 @@ def _parameter_like(original: torch.Tensor | None, data: torch.Tensor) -> torch.
 
 
 def _is_plain(tensor: torch.Tensor | None) -> bool:
-    """Whether the bytes that it shows are all there is to save."""
+    """Returns whether the bytes that it shows are all there is to save."""
     return (
         tensor is not None
         and type(tensor).__module__.partition(".")[0] in ("torch", "torch_xla")
@@ -199,7 +202,7 @@ def _is_plain(tensor: torch.Tensor | None) -> bool:
 
 
 def has_pending_sign(tensor: torch.Tensor) -> bool:
-    """A conjugate or negative view. safetensors would write its memory, and so drop the sign."""
+    """Returns whether this is a conjugate or negative view, whose sign safetensors would drop."""
     return tensor.is_conj() or tensor.is_neg()
 
 

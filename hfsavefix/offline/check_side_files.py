@@ -17,8 +17,8 @@ from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import MODULES, Files
 
 PIPELINE = "model_index.json"  # diffusers' list of its parts
-CUT_SHORT = "a save or a copy was interrupted, or the disk was full."
-EDITED = "it was edited by hand, or cut short."
+TRUNCATED = "a save or a copy was interrupted, or the disk was full."
+EDITED = "it was edited by hand, or truncated."
 _NOT_COPIED = "only some of the model's files were copied."
 _TOKENIZER_JSON = re.compile(r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map|chat_template)\.json")
 _SETTINGS = re.compile(
@@ -27,7 +27,7 @@ _SETTINGS = re.compile(
 
 
 def check(files: Files, report: Report) -> Any:
-    """Returns the tokenizer, if there is one that could be loaded."""
+    """Checks the files. Returns the tokenizer, if there is one that could be loaded."""
     for path in files.values():
         _check_file(path, report)
     if any(problem.code == "too-large" for problem in report.problems):
@@ -65,19 +65,20 @@ def _check_file(path: Path, report: Report) -> None:
         elif path.suffix == ".safetensors" or folders.is_any_weight_file(path):
             with contextlib.suppress(UnknownFormatError):
                 folders.read_weights(path)
-        elif path.suffix in (".bin", ".pt", ".pth") and _is_cut_archive(path):
+        elif path.suffix in (".bin", ".pt", ".pth") and _is_truncated_archive(path):
             raise SaveError(f"{path} is truncated.")
     except SaveError as error:
-        report.add_error(error, *(("bad-config", EDITED) if is_settings else ("damaged-file", CUT_SHORT)))
+        code, cause = ("bad-config", EDITED) if is_settings else ("damaged-file", TRUNCATED)
+        report.add_error(error, code, cause)
 
 
-def _is_cut_archive(path: Path) -> bool:
+def _is_truncated_archive(path: Path) -> bool:
     with open(path, "rb") as file:
         return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
 
 
 def _check_parts(files: Files, report: Report) -> None:
-    """A part of a sentence-transformer or of a diffusers pipeline, or a named adapter, lies in a subfolder."""
+    """Checks the subfolders of a sentence-transformer or a diffusers pipeline, and those of named adapters."""
     needs_weights = {name.rpartition("/")[0]: name for name in files if name.endswith(f"/{folders.ADAPTER_CONFIG}")}
     needs_files: dict[str, str] = {}
     with contextlib.suppress(SaveError, OSError, LookupError, TypeError, AttributeError):
@@ -119,4 +120,4 @@ def _load_generation_config(files: Files, report: Report) -> None:
     except (ImportError, OSError, RuntimeError) as error:
         report.skip("loading the generation config", describe(error))
     except Exception as error:
-        report.add("bad-config", f"{path} is refused ({describe(error)[:200]}). Correct the file.", EDITED)
+        report.add("bad-config", f"transformers rejects {path} ({describe(error)[:200]}). Correct the file.", EDITED)

@@ -49,8 +49,8 @@ def load(folder: Path, report: Report) -> Any:
             is_own = hasattr(transformers, str(kind)) if kind else has_own_type
             if kind == "TokenizersBackend" and not (is_own or values.get("auto_map")):
                 message = (
-                    f"{config} names {kind}, which transformers {transformers.__version__} lacks, so AutoTokenizer "
-                    "raises. Install transformers 5, or set tokenizer_class to PreTrainedTokenizerFast."
+                    f"{config} names {kind}, which is not in transformers {transformers.__version__}, so "
+                    "AutoTokenizer raises. Install transformers 5, or set tokenizer_class to PreTrainedTokenizerFast."
                 )
                 return report.add("bad-config", message, "transformers 5 wrote it.")
             if values.get("auto_map") or not is_own:
@@ -70,7 +70,7 @@ def load(folder: Path, report: Report) -> Any:
         if isinstance(first, ImportError) or (has_vocabulary and "install" in reason) or not config.exists():
             return report.skip(_LOADING, reason[:200])
         message = f"The tokenizer in {folder} does not load ({reason[:200]})."
-        return report.add("damaged-file", message, "a file is missing or cut short, or a newer release wrote it.")
+        return report.add("damaged-file", message, "a file is missing or truncated, or a newer release wrote it.")
     if (folder / "chat_template.jinja").exists() and not getattr(tokenizer, "chat_template", None):
         report.notes.append(
             f"transformers {transformers.__version__} ignores chat_template.jinja. To use it, copy its text "
@@ -80,7 +80,10 @@ def load(folder: Path, report: Report) -> Any:
 
 
 def check(entry: Path, top: Path, tokenizer: Any, base: Path | None, report: Report) -> None:
-    """`entry` has passed the other checks. `tokenizer` is the one in `top`, which a named adapter lies below."""
+    """Compares the tokenizer with the embedding in `entry`, which has passed the other checks.
+
+    `tokenizer` is the one in `top`, which a named adapter lies below.
+    """
     is_adapter = entry.name in ADAPTER_ENTRIES
     adapter = _settings(entry.with_name(ADAPTER_CONFIG)) if is_adapter else {}
     base = base or bases.named_by(adapter)
@@ -104,7 +107,7 @@ def check(entry: Path, top: Path, tokenizer: Any, base: Path | None, report: Rep
     beyond = {number: text for text, number in tokens.items() if number >= rows and number not in trained}
     if not beyond:
         return
-    spare = [*_spare(tokenizer), *(value for key, value in config.items() if _PLACEHOLDER.fullmatch(key))]
+    spare = [*_optional_token_ids(tokenizer), *(value for key, value in config.items() if _PLACEHOLDER.fullmatch(key))]
     sizes = f"The tokenizer in {home} has {max(tokens.values()) + 1:,} tokens, and the embedding in {owner} has"
     if in_use := [repr(text) for number, text in beyond.items() if number not in spare]:
         message = f"{sizes} {rows:,} rows, so the model fails on {some(in_use, 3)}."
@@ -118,7 +121,7 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(FILES.fullmatch(path.name) for path in folder.iterdir())
 
 
-def _spare(tokenizer: Any) -> set[int]:
+def _optional_token_ids(tokenizer: Any) -> set[int]:
     """Returns the ids of the special tokens that are emitted only for text that spells them out."""
     emitted = {getattr(tokenizer, f"{role}_id", None) for role in _ROLES}
     with contextlib.suppress(Exception):  # some take only words with their boxes, or tables
@@ -135,7 +138,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _rows_in(entry: Path) -> int:
-    """Of the largest table of tokens. 0 if there is none."""
+    """Returns the number of rows of the largest token embedding, or 0 if there is none."""
     rows = [0]
     with contextlib.suppress(SaveError, OSError):
         for name, stored in folders.read_weights(entry).items():
@@ -147,13 +150,13 @@ def _rows_in(entry: Path) -> int:
 
 
 def _rows_of_base(base: Path, config: Mapping[str, Any]) -> int:
-    """A base from the Hub may be here without its weights."""
+    """Returns the base's vocabulary size. A base from the Hub may be here without its weights."""
     stored = [_rows_in(entry) for entry in folders.model_entries(base)[:1]]
     return 0 if stored == [0] else max([0, *stored, *_vocabulary_sizes(config)])
 
 
 def _vocabulary_sizes(config: Mapping[str, Any]) -> Iterator[int]:
-    """A multimodal config's own `vocab_size` may be left over, and is then not the one that counts."""
+    """Yields the config's vocabulary sizes. A multimodal config's top one may be stale, and is skipped."""
     text = config.get("text_config")
     is_nested = isinstance(text, dict) and "vocab_size" in text
     for key, value in config.items():
@@ -164,8 +167,9 @@ def _vocabulary_sizes(config: Mapping[str, Any]) -> Iterator[int]:
 
 
 def _trained_tokens(adapter: Mapping[str, Any]) -> Iterator[int]:
-    """An adapter with `trainable_token_indices` holds these rows itself."""
+    """Yields the ids in `trainable_token_indices`, whose rows the adapter holds itself."""
     indices = adapter.get("trainable_token_indices") or adapter.get("token_indices")
-    for each in indices.values() if isinstance(indices, dict) else [indices]:
+    by_layer = indices.values() if isinstance(indices, dict) else [indices]
+    for each in by_layer:
         if isinstance(each, list):
             yield from (index for index in each if isinstance(index, int))

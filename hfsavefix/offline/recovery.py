@@ -45,10 +45,10 @@ def recover(
             source, base_folder = bases.snapshot(source).absolute(), _base_folder(base)
             found = choosing.find(choosing.best_checkpoint(source) if best else source, base_folder)
             for reason in found.passed_over:
-                logger.warning(f"passed over: {reason}")
+                logger.warning(f"skipped: {reason}")
             logger.info(f"recovering from {found.place} ({found.kind})")
             files, is_adapter = files_of(found, base_folder, target)
-            _guard(source, found, files, target, overwrite)
+            _require_free_target(source, found, files, target, overwrite)
             _require_undamaged(found, files)
             if options.merge_lora:
                 _require_the_active_adapter(source, found)
@@ -69,7 +69,7 @@ def _base_folder(base: str | os.PathLike[str] | None) -> Path | None:
 
 
 def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool]:
-    """The files that go with the weights, and whether those are an adapter's."""
+    """Returns the files that go with the weights, and whether those are an adapter's."""
     files = {name: path for name, path in found.own_files().items() if not _is_earlier_result(path, target, found)}
     is_adapter = discovery.is_adapter(found, files)
     config = ADAPTER_CONFIG if is_adapter else CONFIG
@@ -77,10 +77,10 @@ def files_of(found: Found, base: Path | None, target: Path) -> tuple[Files, bool
         files.pop(ADAPTER_CONFIG, None)
     elif beside := [entry for entry in folders.model_entries(found.folder) if entry != found.place]:
         files.pop(CONFIG, None)  # with it, transformers would look for the base's weights in the result
-        logger.warning(f"passed over: {beside[0]}, which the adapter may need as its base")
+        logger.warning(f"skipped: {beside[0]}, which the adapter may need as its base")
     entries = folders.other_entries(found.folder) + ([] if is_adapter else folders.model_entries(found.folder))
     if others := [entry.name for entry in entries if entry != found.place]:
-        logger.warning(f"passed over: {some(others)}")
+        logger.warning(f"skipped: {some(others)}")
     files = side_files.completed(files, [*found.homes[1:], *filter(None, [base])], config)
     if config not in files:
         remedy = "a folder that holds it" if is_adapter else "the model you fine-tuned"
@@ -93,7 +93,7 @@ def _is_earlier_result(path: Path, target: Path, found: Found) -> bool:
     return found.folder in target.parents and target in path.parents
 
 
-def _guard(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
+def _require_free_target(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
     if target.resolve() in {path.resolve() for path in (source, found.place, found.folder)}:
         raise SaveError(f"{target} is the source, which is never changed. Choose another folder.")
     if overwrite or not target.is_dir():
@@ -112,7 +112,7 @@ def _require_undamaged(found: Found, files: Files) -> None:
     listed = records.listed(found.stage or found.folder)
     own = {name: path for name, path in files.items() if found.folder in path.parents}
     for name, path in (own | {path.name: path for path in found.weight_files}).items():
-        if name in listed and records.state_of(path, listed[name], deep=True) is records.State.DAMAGED:
+        if name in listed and records.state_of(path, listed[name], deep=True) is records.FileState.DAMAGED:
             raise SaveError(
                 f"{path} differs from what was saved. Copy it again, or recover a checkpoint. If another tool has "
                 "saved there since, delete hfsavefix.json."
@@ -121,7 +121,7 @@ def _require_undamaged(found: Found, files: Files) -> None:
     check_side_files.check(files, report)
     if not report.ok:
         raise SaveError(
-            f"{report.problems[0].message} Nothing was written. Mend that, or pass --base, which supplies a config, "
+            f"{report.problems[0].message} Nothing was written. Fix that, or pass --base, which supplies a config, "
             "a tokenizer and remote code where the source has none."
         )
 
@@ -160,7 +160,7 @@ def _require_the_active_adapter(source: Path, found: Found) -> None:
     active = (records.base_of_adapter(found.stage, found.folder) or {}).get("active")
     if isinstance(active, list) and active not in ([], ["default"]) and source.is_dir():
         raise SaveError(
-            f"{found.folder} holds several adapters, and the model answered with {some(map(str, active))}. Name the "
+            f"{found.folder} holds several adapters, and was saved with {some(map(str, active))} active. Name the "
             f"subfolder of the one to merge, or {found.place.name} for the default one. To merge several, use "
             "hfsavefix.save(..., merge_lora=True) on the live model."
         )
@@ -190,7 +190,7 @@ def _merging_job(
         problem = f"{place} holds other weights than the base that this adapter was trained on"
         if not base:
             raise SaveError(f"{problem}. Pass --base with that model, or with this folder to merge into it anyway.")
-        logger.warning(f"{problem}. They are merged into, as --base asks")
+        logger.warning(f"{problem}. Merging into it anyway, as --base asks")
     # Some subfolders hold other adapters, and the model card speaks of this one.
     own = {n: p for n, p in files.items() if "/" not in n or not (p.parent / ADAPTER_CONFIG).exists()}
     own = side_files.completed(

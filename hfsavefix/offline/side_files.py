@@ -1,4 +1,4 @@
-"""The files beside the weights, bar other weights and the state of training. `copying` picks what a model needs."""
+"""Lists the files beside the weights, except other weights and training state. `copying` picks the needed ones."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Files = dict[str, Path]  # by path inside the model's folder
 MAX_FILES = 10_000
 ARGUMENTS = "training_args.bin"
 MODULES = "modules.json"  # sentence-transformers' list of its parts
-_OF_TRAINING = (
+_TRAINING_FILES = (
     *(".*", "__pycache__", "runs", "wandb", "mlruns", "events.out.*", "zero_to_fp32.py", ARGUMENTS),
     *(
         "checkpoint-*",
@@ -53,12 +53,12 @@ def _is_weights(path: Path) -> bool:
     return folders.is_any_weight_file(path) or _matches(path.name, _OTHER_FORMATS)
 
 
-def is_of_training(path: Path) -> bool:
-    return checkpoints.is_training_state(path.name) or _matches(path.name, _OF_TRAINING)
+def is_training_file(path: Path) -> bool:
+    return checkpoints.is_training_state(path.name) or _matches(path.name, _TRAINING_FILES)
 
 
 def listing(folder: Path) -> Files:
-    """The folder's files, without its own weights. Subfolders keep theirs, unless they are another Trainer save."""
+    """Lists the folder's files without its weights. Subfolders keep theirs, unless they are another Trainer save."""
     files, own_weights, seen = {}, folders.model_entries(folder), {folder.resolve()}
     for entry in filter(folders.is_index, own_weights[:1]):
         with contextlib.suppress(SaveError):
@@ -66,7 +66,7 @@ def listing(folder: Path) -> Files:
     pending = [folder]
     while pending:
         for path in sorted(pending.pop().iterdir()):
-            if (path.parent == folder and _is_weights(path)) or path in own_weights or is_of_training(path):
+            if (path.parent == folder and _is_weights(path)) or path in own_weights or is_training_file(path):
                 continue
             name = path.relative_to(folder).as_posix()
             if not path.is_dir() or (path.is_symlink() and not needed.is_read_by_a_loader(folder, name)):
@@ -80,13 +80,13 @@ def listing(folder: Path) -> Files:
 
 
 def is_part(folder: Path) -> bool:
-    """Whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
+    """Returns whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
     marks = (ARGUMENTS, checkpoints.STATE, manifest.MANIFEST, "global_step*", "pytorch_model_fsdp*", "checkpoint-*")
-    return os.access(folder, os.R_OK) and not is_of_training(folder) and not any(any(folder.glob(m)) for m in marks)
+    return os.access(folder, os.R_OK) and not is_training_file(folder) and not any(any(folder.glob(m)) for m in marks)
 
 
 def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
-    """With the config, the tokenizer and the remote code that `files` lack, from the first folder that has them.
+    """Adds a missing config, tokenizer or remote code to `files`, from the first folder that has it.
 
     Each comes whole, since half of one tokenizer does not fit another. No weights are borrowed.
     """
@@ -96,7 +96,7 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
         spare = {
             path.relative_to(lender).as_posix(): path
             for path in paths
-            if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_of_training(path))
+            if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_training_file(path))
         }
         tokenizer = {name: path for name, path in spare.items() if _matches(name, _TOKENIZER)}
         borrowed = {name: path for name, path in spare.items() if name.endswith("processor_config.json")}
@@ -112,7 +112,7 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
 
 
 def _code_named_by(files: Files) -> dict[str, str]:
-    """The Python files that the configs' `auto_map` expect beside them, each with the config that names it."""
+    """Returns the Python files that the configs' `auto_map` expect beside them, each with the config that names it."""
     named = {}
     for name in filter(lambda name: name.endswith("config.json"), files):
         with contextlib.suppress(SaveError, OSError):
@@ -123,7 +123,7 @@ def _code_named_by(files: Files) -> dict[str, str]:
 
 
 def absent_code(files: Files) -> dict[str, Path]:
-    """The Python files that are named or imported but not there, each with the file that needs it. Nothing is run."""
+    """Returns the missing Python files that are named or imported, each with the file that needs it."""
     pending, seen, absent = list(_code_named_by(files).items()), set(), {}
     while pending:
         name, named_by = pending.pop()

@@ -1,4 +1,4 @@
-"""A count over the ranks, made in the training loop with the group that training uses."""
+"""Counts votes of the ranks in the training loop, with the group that training uses."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def child(process: dict) -> None:
 
 
 def run(job: dict) -> list[int | None]:
-    """Exit codes, with None for a process that had to be killed."""
+    """Runs the job. Returns the exit codes, with None for a process that had to be killed."""
     codes: dict[int, int | None] = {}
     for process in job["processes"]:
         pid = os.fork()
@@ -59,7 +59,8 @@ def run(job: dict) -> list[int | None]:
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     codes[pid] = os.waitstatus_to_exitcode(status)
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if status else deadline
+                    if status:
+                        deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     finally:
         for pid in [pid for pid, code in codes.items() if code is None]:
             with contextlib.suppress(ProcessLookupError):
@@ -69,7 +70,7 @@ def run(job: dict) -> list[int | None]:
 
 
 def fill_caches() -> None:
-    """Each of these takes up to a second at its first use, which every rank would pay again."""
+    """Fills caches that take up to a second at their first use, which every rank would pay again."""
     with contextlib.suppress(Exception):
         sys.modules["deepspeed.ops"].__compatible_ops__.keys()
     with contextlib.suppress(Exception):

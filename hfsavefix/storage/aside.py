@@ -1,4 +1,4 @@
-"""Where an old file goes if a loader would take it in place of a new one. It is never deleted or overwritten."""
+"""Moves old files aside if a loader would take them in place of new ones. They are never deleted or overwritten."""
 
 from __future__ import annotations
 
@@ -25,4 +25,4 @@ def move(paths: Iterable[Path], source: Path, aside: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         disk.move(path, target)
         old = aside.parent / path.relative_to(source)
-        logger.warning(f"moved {old} to {target.parent}: it is of an earlier save, and would be loaded instead")
+        logger.warning(f"moved {old} to {target.parent}: it is from an earlier save, and would be loaded instead")

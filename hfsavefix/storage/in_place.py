@@ -1,4 +1,4 @@
-"""A folder that an override writes to directly, as on stock. What it has written is found and checked afterwards."""
+"""Finds and checks what an override has written directly to a folder, as it does on stock."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from hfsavefix.storage.manifest import MANIFEST
 from hfsavefix.storage.stale import Stale
 from hfsavefix.storage.versions import Versions
 
-_LOOKED_FOR_BELOW = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
+_WATCHED_IN_SUBFOLDERS = (MANIFEST, *folders.ADAPTER_ENTRIES, *folders.MODEL_ENTRIES)
 
 
 class InPlace:
-    """Entering it notes the files that are there. It changes nothing: the override finds the folder as on stock."""
+    """Notes the folder's files on entry. It changes nothing, so the override finds the folder as on stock."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = self.path = folder
@@ -32,18 +32,18 @@ class InPlace:
         pass
 
     def clear(self) -> None:
-        """Nothing here is ours to remove."""
+        """Does nothing, since no file here is ours to remove."""
 
     def _versions(self) -> Versions:
         """Looks at the folder's files, and at the weights one level down, where adapters and modules put theirs."""
-        below = (path for name in _LOOKED_FOR_BELOW for path in self.folder.glob(f"[!_]*/{name}"))
+        below = (path for name in _WATCHED_IN_SUBFOLDERS for path in self.folder.glob(f"[!_]*/{name}"))
         return versions.of(self.folder, (*self.folder.glob("*"), *below))
 
     def changed(self) -> list[Path]:
         return sorted(self.folder / name for name in versions.changed(self._before, self._versions()))
 
     def published(self) -> dict[Path, str]:
-        """The digests of the files that the override has saved through staged writers, and not touched since."""
+        """Returns the digests of the files that the override saved through staged writers and left unchanged."""
         digests = {}
         for listing in (path for path in self.changed() if path.name == MANIFEST):
             with contextlib.suppress(SaveError, OSError):
@@ -54,15 +54,16 @@ class InPlace:
                         digests[path] = str(entry["crc32"])
         return digests
 
-    def by_hand(self) -> list[Path]:
+    def written_directly(self) -> list[Path]:
         published = self.published()
         return [path for path in self.changed() if path not in published and path.name != MANIFEST]
 
     def entry_points(self) -> list[Path]:
-        return [path for path in self.by_hand() if path.name in folders.ADAPTER_ENTRIES + folders.MODEL_ENTRIES]
+        names = folders.ADAPTER_ENTRIES + folders.MODEL_ENTRIES
+        return [path for path in self.written_directly() if path.name in names]
 
     def finish(self, step: int | None, is_partial: bool, spared: Collection[Path]) -> int | None:
-        """Clears away what would shadow weights that were written by hand, and leaves one manifest for the rest.
+        """Clears away what would shadow weights that were written directly, and leaves one manifest for the rest.
 
         Returns the size of the save, if there are such weights in it.
         """

@@ -1,4 +1,4 @@
-"""Whether the process that owns a stage is alive. It may be on another host, or in another container on this one."""
+"""Tells whether the process that owns a stage is alive. It may be on another host, or in another container."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def owning(root: Path) -> Iterator[int]:
         with contextlib.suppress(OSError):
             fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_locked(root):  # on some mounts, locking succeeds and does nothing
-                owner.write(_reach_of_locks(root))
+                owner.write(_lock_scope(root))
         _beat(root)
         try:
             thread.submit(keep_beating)
@@ -55,15 +55,15 @@ def is_dead(root: Path, own_root: Path) -> bool:
 
 
 def has_exited(root: Path) -> bool:
-    """Whether the owner's lock would reach us, and is gone. A process id proves nothing: containers reuse them."""
+    """Returns whether the owner's lock would be visible here, and is gone. Containers reuse process ids."""
     try:
-        return (root / _OWNER).read_bytes() == _reach_of_locks(root) and not _is_locked(root)
+        return (root / _OWNER).read_bytes() == _lock_scope(root) and not _is_locked(root)
     except OSError:
         return False
 
 
 def are_stale(signs: Iterable[Path], own_root: Path) -> bool:
-    """Whether none has changed lately. Our own heartbeat gives the filesystem's time, which a host's may not be."""
+    """Returns whether no sign has changed lately by the filesystem's clock, which our own heartbeat shows."""
     newest = max((path.lstat().st_mtime for path in signs if os.path.lexists(path)), default=0)
     _beat(own_root)
     return (own_root / HEARTBEAT).stat().st_mtime - newest > DEAD_AFTER_SECONDS
@@ -83,7 +83,7 @@ def _is_locked(root: Path) -> bool:
     return False
 
 
-def _reach_of_locks(root: Path) -> bytes:
-    """A lock is sure to be seen only through the same kernel and the same mount."""
+def _lock_scope(root: Path) -> bytes:
+    """Identifies this kernel and mount. A lock is sure to be seen only through the same two."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
     return f"{socket.gethostname()} {root.stat().st_dev} {boot}".encode()

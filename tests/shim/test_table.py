@@ -29,7 +29,7 @@ def hooks_on(trainer):
     """Returns all of ours that is on the Trainer, on what it holds, or on their classes outside the libraries."""
     paths = ("args", "accelerator", "callback_handler", "model", "optimizer", "state", "control")
     owners = {"trainer": trainer, **{f"trainer.{path}": operator.attrgetter(path)(trainer) for path in paths}}
-    owners |= {"jit.callback": each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")}
+    owners["jit.callback"] = next((c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")), None)
     owners["the subclass"] = type(trainer)
     found = {
         f"{path}.{name}"
