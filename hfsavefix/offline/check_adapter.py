@@ -21,7 +21,7 @@ _ON_BASE = "the comparison of the adapter with its base"
 
 
 def check(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
-    """As `check_tensors`, with a hint where the tokenizer has outgrown the base. That is no reason not to recover."""
+    """Runs `check_tensors`, and adds a note if the tokenizer has outgrown the base."""
     check_tensors(config, specs, base, report)
     if base := base or bases.named_by(folders.read_json(config)):
         _note_added_tokens(config.with_name("tokenizer.json"), specs, base, report)
@@ -33,21 +33,21 @@ def check_tensors(config: Path, specs: Mapping[str, Spec], base: Path | None, re
         return report.add("bad-config", f"{config} names no peft_type. Correct the file.", _OTHER_CONFIG)
     halves = {re.sub(r"(\.lora_(?:embedding_)?)([AB])(?=\.weight$|$)", _other_half, name) for name in specs}
     if absent := halves - specs.keys():
-        message = f"The adapter in {config.parent} has one half of a LoRA pair, and lacks {some(absent, 2)}."
+        message = f"The adapter in {config.parent} has one half of a LoRA pair, and is missing {some(absent, 2)}."
         return report.add("missing-tensors", message, "the tensors were filtered by name before they were saved.")
     if report.has("trying the adapter with PEFT", "torch", "transformers", "peft"):
-        _try(config, specs, base or bases.named_by(values), report)
+        _try_with_peft(config, specs, base or bases.named_by(values), report)
 
 
 def _note_added_tokens(tokenizer: Path, specs: Mapping[str, Spec], base: Path, report: Report) -> None:
-    """Backends leave frozen embeddings out of an adapter's checkpoint. Only a hint: not every added token is used."""
+    """Notes added tokens without embeddings. Backends leave frozen ones out, but the tokens may be unused."""
     with contextlib.suppress(SaveError, OSError, LookupError, TypeError, ValueError):
         last = max(token["id"] for token in folders.read_json(tokenizer)["added_tokens"])
         has_embeddings = any(spec.shape[0] > last for spec in specs.values() if spec.shape)
         if last >= folders.read_json(base / CONFIG)["vocab_size"] and not has_embeddings:
             report.notes.append(
-                f"{tokenizer} has tokens that the base lacks, and the adapter has no embeddings for them. If the "
-                "embeddings were resized for training, keep them from that run."
+                f"{tokenizer} has tokens that are not in the base, and the adapter has no embeddings for them. If "
+                "the embeddings were resized for training, keep them from that run."
             )
 
 
@@ -55,7 +55,7 @@ def _other_half(match: re.Match[str]) -> str:
     return match[1] + _OTHER_HALF[match[2]]
 
 
-def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
+def _try_with_peft(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Report) -> None:
     from hfsavefix.offline import adapters
     from hfsavefix.offline.quiet import quiet
     from hfsavefix.saving.plan.architecture import BadConfigError, NotBuiltError
@@ -65,7 +65,7 @@ def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Rep
         with quiet():
             try:
                 if base is None or not (base / CONFIG).is_file():
-                    raise NotBuiltError("no config.json of it is at hand. Pass --base")
+                    raise NotBuiltError("the base's config.json was not found. Pass --base")
                 fit, where = adapters.fit_on_base(config, specs, base / CONFIG), f"{where}, on the base in {base},"
             except NotBuiltError as reason:
                 report.skip(_ON_BASE, reason)
@@ -80,7 +80,7 @@ def _try(config: Path, specs: Mapping[str, Spec], base: Path | None, report: Rep
         report.add("wrong-shape", f"{where} does not fit its config: {fit.wrong_shape}", _OTHER_CONFIG)
     if fit.missing:
         report.add(
-            "missing-tensors", f"{where} lacks {len(fit.missing)} tensors: {some(fit.missing, 2)}.", _OTHER_CONFIG
+            "missing-tensors", f"{where} is missing {len(fit.missing)} tensors: {some(fit.missing, 2)}.", _OTHER_CONFIG
         )
     if fit.unused:
         message = f"{where} has {len(fit.unused)} tensors that PEFT would not load: {some(fit.unused, 2)}."

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from hfsavefix.checkpoints import catalogue
+from hfsavefix.checkpoints import checkpoint
+from hfsavefix.checkpoints.choosing import Purpose, Request, choose, last_first
+from hfsavefix.checkpoints.record import model_in
 from hfsavefix.errors import SaveError, UnknownFormatError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
@@ -19,12 +21,12 @@ class UnknownStepError(SaveError):
 
     def __init__(self, own: Found, last: Found) -> None:
         why = f"{own.place} does not record its step, and is not a copy of {last.place}"
-        super().__init__(rivals.name_one(why, own.place, last.place))
+        super().__init__(rivals.ask_to_choose(why, own.place, last.place))
         self.own, self.last = own, last
 
 
 def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
-    """The best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
+    """Returns the best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
     if path.is_file():
         return discovery.in_file(path)
     if not path.is_dir():
@@ -42,8 +44,9 @@ def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_f
 def best_checkpoint(path: Path) -> Path:
     """The one that the run in `path`, or the checkpoint at `path`, records as its best."""
     is_checkpoint = checkpoints.is_checkpoint(path)
-    held = [catalogue.entry(path)] if is_checkpoint else catalogue.of_the_latest_run(catalogue.entries(path))[0]
-    name = next(filter(None, (catalogue.best_of(each.path) for each in held if each.is_finished)), None)
+    held = [checkpoint.read(path)] if is_checkpoint else last_first(checkpoint.read_all(path))[0]
+    finite_first = sorted(held, key=lambda each: not each.is_finite)
+    name = next(filter(None, (each.best() for each in finite_first if each.is_finished)), None)
     if name is None:
         raise SaveError(f"{path} records no best checkpoint; a run needs metric_for_best_model. Leave out --best.")
     best = (path.parent if is_checkpoint else path) / name
@@ -59,16 +62,16 @@ class _Search:
         self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
         run = checkpoints.run_folder(path)
         numbered = {child: number for child in run.iterdir() if (number := discovery.number_of(child))}
-        own, others = catalogue.of_the_latest_run(catalogue.entries(run))
-        finished = [each for each in own if each.is_finished]
-        usable = [each for each in finished if each.is_finite] or finished
-        self.latest, self.has_diverged = next(iter(usable), None), usable != finished
-        highest = self.latest.step if self.latest else -1
-        skipped = {each.path: "is from before the run was last resumed" for each in usable if each.step > highest}
-        skipped |= {each.path: "holds NaN or infinite weights" for each in finished if each not in usable}
-        skipped |= {each.path: "is from an earlier run" for each in others}
-        higher = [each.path for each in (*finished, *others) if each.step > highest]
-        self.remarks += [f"{place} {skipped[place]}." for place in higher]
+        held = checkpoint.read_all(run)
+        choice = choose(held, Request(Purpose.RECOVER))
+        self.latest = choice.checkpoint
+        self.has_diverged = bool(self.latest and self.latest.is_finite) and any(
+            each.is_finished and not each.is_finite for each in last_first(held)[0]
+        )
+        # An unfinished one is looked into later, which says more.
+        skipped = {each.path: why for each, why in choice.skipped.items() if each.is_finished}
+        higher = [each.path for each in held if self.latest is None or each.step > self.latest.step]
+        self.remarks += [f"{place} {skipped[place]}." for place in higher if place in skipped]
         numbered = {place: number for place, number in numbered.items() if place not in skipped}
         numbered |= {stage: (step, 2**31) for stage in self.stages if (step := records.step_in(stage)) is not None}
         highest_first = sorted(numbered, key=lambda place: (numbered[place], place), reverse=True)
@@ -84,7 +87,7 @@ class _Search:
                 raise
             own = None
             self.remarks.append(str(error))
-        if own and (why := self._why_not(own)):
+        if own and (why := self._why_outdated(own)):
             self.remarks.append(f"{own.place} {why}.")
             own = None
         own_step = self._recorded_step(own) if own else None
@@ -95,28 +98,28 @@ class _Search:
                 if found.stage is None:
                     break
             elif own:
-                self.remarks.append(f"{own.place} is of step {own_step}, and {found.place} is of step {step}.")
+                self.remarks.append(f"{own.place} is from step {own_step}, and {found.place} from step {step}.")
             return found
         if own and own.stage is None:
             self._require_unmixed(own_step)
         if own and (others := [place for place in self.steps if place not in (own.stage, own.place)]):
-            self.remarks.append(f"{others[0]}, because {own.place} is the latest whole save.")
+            self.remarks.append(f"{others[0]}, because {own.place} is the latest complete save.")
         return own
 
-    def _why_not(self, own: Found) -> str | None:
-        """Why the latest checkpoint comes before the model in the folder itself, whatever their steps."""
+    def _why_outdated(self, own: Found) -> str | None:
+        """Returns why the latest checkpoint is preferred to the folder's own model whatever their steps, if it is."""
         run = self.latest and self.latest.run
         if not run or own.stage or not records.describes(self.path, own.weight_files, deep=False):
             return None
-        if run.earlier_model == catalogue.model_in(self.path):
+        if run.earlier_model == model_in(self.path):
             return "was saved before the run last started"
-        may_be_spoilt = self.thorough and self.has_diverged
-        if may_be_spoilt and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
+        may_have_diverged = self.thorough and self.has_diverged
+        if may_have_diverged and not all(verify.is_finite(weight.read()) for weight in own.tensors.values()):
             return "holds NaN or infinite weights"
         return None
 
     def _require_unmixed(self, own_step: int | None) -> None:
-        """Some of a stage's subfolders may be in place, among weights that are not the stage's."""
+        """Raises if an interrupted save has moved only some of its subfolders into place."""
         for stage in self.stages:
             weights = [path for path in map(Path, records.listed(stage)) if folders.is_weight_file(path)]
             has_begun = not all((stage / path).exists() for path in weights)
@@ -135,7 +138,7 @@ class _Search:
         return None
 
     def _own(self) -> Found | None:
-        """The save in the folder itself. One that stopped while publishing has some of its files in a stage."""
+        """Returns the save in the folder itself. One that stopped while publishing has some files in a stage."""
         for stage in sorted(self.stages, key=lambda stage: self.steps.get(stage, 0), reverse=True):
             if found := interrupted.completed(self.path, stage, self.thorough):
                 return found
@@ -145,7 +148,8 @@ class _Search:
                 # A later save of ours would have removed the stage. Another tool's would not.
                 is_foreign = own and not records.describes(self.path, own.weight_files, deep=False)
                 if own and is_foreign and not rivals.are_equal(own.tensors, found.tensors):
-                    raise SaveError(rivals.name_one(f"{found.place} does not record its step", own.place, found.place))
+                    why = f"{found.place} does not record its step"
+                    raise SaveError(rivals.ask_to_choose(why, own.place, found.place))
                 return found
         if own is None or own.place in self.steps:
             return None
@@ -161,10 +165,10 @@ class _Search:
         return records.step_in(record) if is_current else None
 
     def _numbered(self, own: Found | None, own_step: int | None) -> Iterator[tuple[int, Found]]:
-        """The whole saves that have a step, highest first, as far as they can be later than `own`."""
+        """Yields the complete saves that have a step, highest first, while they can be later than `own`."""
         for place, step in self.steps.items():
             # A stage was being published over the folder's own files, so it is the later of the same step.
-            if own_step is not None and step < own_step + (place not in self.stages):
+            if own_step is not None and (step < own_step if place in self.stages else step <= own_step):
                 return
             if own and place == own.stage:
                 continue

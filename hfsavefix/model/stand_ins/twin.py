@@ -20,14 +20,14 @@ from hfsavefix.model import wrappers
 T = TypeVar("T")
 Slots = dict[str, Optional[torch.Tensor]]
 Fill = Callable[[nn.Module], tuple[Slots, Slots]]  # given a module, the parameters and the buffers that its twin gets
-_TORCHS_OWN = frozenset(vars(nn.Module()))
-_HOOKS = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_HOOKS = [name for name in _MODULE_ATTRIBUTES if name.endswith("_hooks")]
 _MARK = "_is_hfsavefix_twin"
 _CONFIGS = ("config", "generation_config", "peft_config", "_peft_config")  # upstream's writers set fields of these
 
 
 def shallow_copy(original: T, kind: type | None = None, /, **replacements: object) -> T:
-    """Unlike `copy.copy`, this runs none of the object's code, and rebinds methods that were set on the instance."""
+    """Copies an object without running any of its code, and rebinds methods that were set on the instance."""
     kind = kind or type(original)
     slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
     # A property would hide its replacement, and a finalizer would release what the original still uses.
@@ -49,13 +49,13 @@ def shallow_copy(original: T, kind: type | None = None, /, **replacements: objec
 
 
 def blank(model: Any) -> Any:
-    """The whole model as its config describes it, on the meta device."""
+    """Returns the whole model as its config describes it, on the meta device."""
     with torch.device("meta"):
         return _class_before_fsdp2(type(model))(_copy_config(model.config, {}))
 
 
 def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, nn.Module] | None = None) -> nn.Module:
-    """Without `fill`, the twin shares the live tensors, and keeps the hooks that it needs to run."""
+    """Returns the model's twin. Without `fill`, it shares the live tensors and keeps the hooks it needs to run."""
     twins: dict[int, nn.Module] = {}
     copied_configs: dict[int, Any] = {}
 
@@ -74,13 +74,13 @@ def build(model: nn.Module, fill: Fill | None = None, substitutes: Mapping[int, 
         for name in _HOOKS:
             hooks = attributes.get(name, {})
             keeps = hooks and ("state_dict" in name or not fill)
-            attributes[name] = _models_own(hooks) if keeps else type(hooks)()
+            attributes[name] = _without_fsdp_hooks(hooks) if keeps else type(hooks)()
         for name in _CONFIGS:
             if name in attributes:
                 attributes[name] = _copy_config(attributes[name], copied_configs)
         if wrappers.is_a(twin, "peft", "PeftModel"):
             attributes.pop("state_dict", None)  # scripts put PEFT's filter there, and filtering twice leaves nothing
-        _make_alone(twin)
+        _let_any_rank_save(twin)
         if fill:  # its tensors are not offloaded
             attributes.pop("hf_device_map", None)
         held = module._modules.items()
@@ -102,7 +102,7 @@ def is_twin(module: nn.Module) -> bool:
 
 
 def mute(twin: nn.Module) -> None:
-    """For a rank without the weights: `save_pretrained` does nothing, on the twin and on its parts."""
+    """Makes `save_pretrained` do nothing on the twin and its parts, for a rank that does not have the weights."""
     for module in filter(is_twin, twin.modules()):
         vars(module)["save_pretrained"] = _do_nothing
 
@@ -111,8 +111,8 @@ def _do_nothing(*_: object, **__: object) -> None:
     pass
 
 
-def _make_alone(twin: nn.Module) -> None:
-    """transformers 5 writes on global rank 0 only, and gathers what it has sharded. A twin is whole, on any rank."""
+def _let_any_rank_save(twin: nn.Module) -> None:
+    """Lets the twin save on any rank. transformers 5 would write only on rank 0, and gather what it sharded."""
     if hasattr(type(twin), "save_pretrained") or hasattr(type(twin), "merge_and_unload"):
         vars(twin)[_MARK] = True
     if vars(twin).get("_tp_size"):
@@ -123,8 +123,11 @@ def _make_alone(twin: nn.Module) -> None:
 
 
 def _redirect_helpers(twin: nn.Module, twins: dict[int, nn.Module]) -> None:
-    """A helper may point back at its model. sentence-transformers' model card runs it, on the writing rank alone."""
-    for name in vars(twin).keys() - _TORCHS_OWN:
+    """Points attributes that refer back to the model at its twin.
+
+    sentence-transformers' model card runs the model, on the writing rank alone.
+    """
+    for name in vars(twin).keys() - _MODULE_ATTRIBUTES:
         helper = vars(twin)[name]
         held = getattr(helper, "__dict__", None)
         if not isinstance(held, dict) or callable(helper):
@@ -150,7 +153,7 @@ def _copy_config(config: T, memo: dict[int, Any]) -> T:
     return config
 
 
-def _models_own(hooks: dict[int, Callable]) -> dict[int, Callable]:
-    """The model's own hooks shape its state dict. FSDP's would act on the live model."""
+def _without_fsdp_hooks(hooks: dict[int, Callable]) -> dict[int, Callable]:
+    """Keeps the model's own hooks, which shape its state dict. FSDP's would act on the live model."""
     backend = "torch.distributed"
     return type(hooks)({key: hook for key, hook in hooks.items() if not str(hook.__module__).startswith(backend)})
