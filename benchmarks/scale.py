@@ -61,7 +61,7 @@ def plan_as_the_publisher(tensors, ranks):
     from hfsavefix.model import schedule
     from hfsavefix.options import Options
     from hfsavefix.ranks.session import Session
-    from hfsavefix.saving.plan import layout, planning
+    from hfsavefix.saving.plan import dtypes, layout, planning
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     mesh, shard = init_device_mesh("cpu", (ranks,)), torch.ones(1024 // ranks, 2048)
@@ -70,7 +70,7 @@ def plan_as_the_publisher(tensors, ranks):
         model[number // 100].register_buffer(f"t{number}", DTensor.from_local(shard, mesh, [Shard(0)]))
     started, alone = time.perf_counter(), Session(0, ranks)
     inventory = claiming.claim(model).inventory(model)
-    plan = planning.shared_out(layout.as_named(planning.cast(inventory, None)), inventory, Options(), "", 64)
+    plan = planning.shared_out(layout.as_named(dtypes.cast(inventory, None)), inventory, Options(), "", 64)
     schedule.agree_on([share.batches for share in plan.shares], inventory.weights, alone, tuple(range(64)))
     return time.perf_counter() - started
 

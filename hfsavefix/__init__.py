@@ -96,18 +96,18 @@ def save(
     """
     import torch
 
-    from hfsavefix.saving.calls import unpatched
+    from hfsavefix.saving.calls import hfsavefix_save
     from hfsavefix.shim import pins, preemption
 
     options = _options.parse(dtype, max_shard_size, timeout, writers=writers)._replace(merge_lora=merge_lora)
     if not isinstance(trainer, torch.nn.Module):
         with preemption.around_a_save(trainer.args.output_dir if path is None else path, trainer):
-            unpatched.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
+            hfsavefix_save.save_trainer(trainer, path, options, processing_class, pins.holds("all ranks enter _save"))
     elif path is None:
         raise ValueError("path is needed to save a model without a Trainer.")
     else:
         with preemption.around_a_save(path):
-            unpatched.save_model_alone(trainer, path, options, processing_class)
+            hfsavefix_save.save_model_alone(trainer, path, options, processing_class)
 
 
 def check(path: str | os.PathLike[str], base: str | os.PathLike[str] | None = None, *, deep: bool = False) -> Report:

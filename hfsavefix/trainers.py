@@ -33,12 +33,12 @@ def is_neuron(trainer: Trainer) -> bool:
 
 
 def has_stock_checkpoints(trainer: Trainer) -> bool:
-    """Neuron and SageMaker write theirs in ways of their own."""
+    """Returns False on Neuron and SageMaker, which write checkpoints in ways of their own."""
     return not (is_neuron(trainer) or on_sagemaker())
 
 
 def is_cut_by_transformers(model: object) -> bool:
-    """By a `DistributedConfig`."""
+    """Returns whether transformers has sharded the model by a `DistributedConfig`."""
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))
 
 
@@ -61,7 +61,7 @@ def zero_settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def fix_for(trainer: Trainer) -> str:
-    """Asked in the order of upstream's own `save_model`."""
+    """Returns the id of the fix for this Trainer's saves. It asks in the order of upstream's own `save_model`."""
     if on_xla():
         return "xla-fsdp"
     if _is_parallel(trainer):
@@ -74,14 +74,14 @@ def fix_for(trainer: Trainer) -> str:
 
 
 def _is_parallel(trainer: Trainer) -> bool:
-    """Whether more is cut than the batch, which FSDP and ZeRO count as."""
+    """Returns whether there is tensor, context, sequence, expert or pipeline parallelism. FSDP and ZeRO are none."""
     config = getattr(trainer.accelerator.state, "parallelism_config", None)
     is_configured = any(getattr(config, f"{way}_size", 1) > 1 for way in ("tp", "cp", "sp"))
     return is_configured or any(map(whole.mark_on_module, model_of(trainer).modules()))
 
 
 def stock_gathers(trainer: Trainer) -> bool:
-    """Whether upstream, as configured, writes whole weights at every checkpoint."""
+    """Returns whether upstream, as configured, writes whole weights at every checkpoint."""
     if trainer.is_fsdp_enabled and not on_xla():
         return "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
     zero = zero_settings(trainer)
@@ -95,7 +95,7 @@ def stock_gathers(trainer: Trainer) -> bool:
 
 
 def model_of(trainer: Trainer) -> nn.Module:
-    """With DeepSpeed's engine around it, unless the script has put another model in its place."""
+    """Returns the model, with DeepSpeed's engine around it unless the script has put another model in its place."""
     model: Any = trainer.model
     engine = trainer.deepspeed
     wrappers.remember(getattr(trainer, "model_wrapped", model))  # without apply(), nothing has seen it made
@@ -103,7 +103,7 @@ def model_of(trainer: Trainer) -> nn.Module:
 
 
 def saves_its_model_as_it_is(trainer: Trainer) -> bool:
-    """True if upstream's `save_model` hands the bare `trainer.model` to `_save`, and gathers nothing."""
+    """Returns whether upstream's `save_model` hands the bare `trainer.model` to `_save`, and gathers nothing."""
     if on_xla() or trainer.is_fsdp_enabled or zero_settings(trainer).get("stage") == 3:
         return False
     model: Any = trainer.model
@@ -120,12 +120,12 @@ def has_stock_writer(trainer: Trainer) -> bool:
 
 
 def has_an_override(trainer: Trainer) -> bool:
-    """Of `_save`, or of the model's `save_pretrained`."""
+    """Returns whether `_save` or the model's `save_pretrained` is overridden."""
     return not (has_stock_writer(trainer) and overrides.saves_as_stock(wrappers.bare(model_of(trainer))))
 
 
 def may_write(trainer: Trainer) -> bool:
-    """optimum-neuron 0.4 answers `should_save` with yes on every rank."""
+    """Returns whether this rank writes. `should_save` is not enough: optimum-neuron 0.4 sets it on every rank."""
     each_node = getattr(trainer.args, "save_on_each_node", False)
     return trainer.args.should_save and (each_node or trainer.accelerator.is_main_process)
 

@@ -13,14 +13,14 @@ def require(paths: Iterable[Path]) -> None:
     absent = [path for path in paths if not path.is_file()]
     if absent:
         raise SaveError(
-            f"{absent[0].parent} lacks {some((path.name for path in absent), 8)}. "
+            f"{absent[0].parent} is missing {some((path.name for path in absent), 8)}. "
             "Copy every rank's files there; each node may hold some."
         )
 
 
 @contextlib.contextmanager
 def understood(folder: Path, kind: str) -> Iterator[None]:
-    """A checkpoint's metadata is a free-form pickle, and a damaged one can fail in any of these ways."""
+    """Reports as damage any of the errors that a checkpoint's metadata, a free-form pickle, can cause."""
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
@@ -28,5 +28,5 @@ def understood(folder: Path, kind: str) -> Iterator[None]:
 
 
 def not_read(folder: Path, kind: str, way_out: str) -> UnknownFormatError:
-    """Not damage, so `recover` stops at it and does not go on to an older checkpoint."""
+    """Returns the error for an unsupported format. It is not damage, so `recover` tries no older checkpoint."""
     return UnknownFormatError(f"{folder} holds {kind}, which hfsavefix does not read. To get the model, {way_out}.")

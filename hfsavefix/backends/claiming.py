@@ -6,10 +6,11 @@ import contextlib
 import functools
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from hfsavefix import backends
-from hfsavefix.backends import fsdp1, state_dicts, whole
+from hfsavefix.backends import state_dicts, whole
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
@@ -36,13 +37,13 @@ class Claim:
 
     @property
     def is_split(self) -> bool:
-        """Whether a save takes every rank."""
+        """Returns whether a save takes every rank."""
         marked = self.unclaimed is not None and self.unclaimed.is_split
         return marked or self.error is not None or any(weight.is_split for weight in self.weights.values())
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """True if upstream's writer can have the bare model as it is: whole, with no wrapper inside, and off XLA."""
+        """Returns whether upstream's writer can have the bare model: whole, with no wrapper inside, off XLA."""
         if self.model is None or self.unclaimed or self.error or self.weights:
             return False
         model = wrappers.bare(self.model)
@@ -56,7 +57,7 @@ class Claim:
         return self.backend.reading(self.model, any(weight.gather for weight in self.weights.values()))
 
     def sample(self) -> list[list[float]]:
-        """A few values of each of this rank's shards, which show whether a model has changed."""
+        """Returns a few values of each of this rank's shards, which show whether a model has changed."""
         return [
             part.reshape(-1)[:8].nan_to_num().tolist() for weight in self.weights.values() for part in weight.local
         ]
@@ -75,23 +76,33 @@ class Claim:
 
 
 def claim(model: nn.Module) -> Claim:
-    """Of the model, or of the wrapper around it that shards it."""
+    """Returns the claim on the model, or on the wrapper around it that shards it."""
     if twin.is_twin(model):
         return Claim(model)
-    wrapper, lacks_its_root = wrappers.around(model), fsdp1.lacks_its_root(model)
-    if wrapper is model and lacks_its_root:
+    wrapper, is_inside_fsdp = wrappers.around(model), _is_inside_an_fsdp_unit(model)
+    if wrapper is model and is_inside_fsdp:
         raise UnknownWrapperError(
             f"This {type(model).__name__} is inside an FSDP wrapper that hfsavefix has not seen, so nothing was "
             "saved. Pass the wrapper to hfsavefix.save(), or call hfsavefix.apply() before the model is wrapped."
         )
     # A wrapper may have left a part of its model alone. XLA's leaves a module that it has flattened no parameters.
     has_parameters = next(model.parameters(), None) is not None
-    is_left_alone = wrapper is not model and has_parameters and not lacks_its_root and whole.claim(model)
+    is_left_alone = wrapper is not model and has_parameters and not is_inside_fsdp and whole.claim(model)
     return _ask_the_backends(model if is_left_alone else wrapper)
 
 
+def _is_inside_an_fsdp_unit(module: nn.Module) -> bool:
+    """Returns whether an FSDP unit outside this module has taken some of its parameters."""
+    if wrappers.is_a(module, "torch", "FullyShardedDataParallel"):
+        return False
+    has_views = vars(module).get("_fsdp_use_orig_params") is False and torch.is_tensor(vars(module).get("weight"))
+    has_shards = any(getattr(parameter, "_fsdp_flattened", False) for parameter in module._parameters.values())
+    has_shards = has_shards and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    return has_views or has_shards or any(map(_is_inside_an_fsdp_unit, module.children()))
+
+
 def _ask_the_backends(model: nn.Module) -> Claim:
-    for backend in backends.ALL:
+    for backend in backends.candidates_for(model):
         try:
             taken = backend.claim(model)
         except UnknownCutError as error:

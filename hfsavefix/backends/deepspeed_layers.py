@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # These permute or transpose what they cut, and their metadata does not say so.
 _IRREGULAR = ("conv_LinearLayer", "Conv_LinearALlreduce", "Yuan_LinearAllreduce", "Yuan_LinearLayer")
 # A live parameter, and which of its values, in which shape, are one of this rank's chunks.
-Source = tuple["torch.Tensor", Callable[["torch.Tensor"], "torch.Tensor"]]
+ChunkSource = tuple["torch.Tensor", Callable[["torch.Tensor"], "torch.Tensor"]]
 reading, rescue, read_checkpoint = zero.reading, zero.rescue, zero.read_checkpoint
 
 
@@ -66,16 +66,20 @@ def _ranks(group: dist.ProcessGroup | None, way: str) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def _weight(shape: Shape, cut: Cut, sources: Sequence[Source], group: dist.ProcessGroup, like: torch.Tensor) -> Weight:
+def _weight(
+    shape: Shape, cut: Cut, sources: Sequence[ChunkSource], group: dist.ProcessGroup, like: torch.Tensor
+) -> Weight:
     spec = Spec(shape, Spec.of(like).dtype)
     if any(hasattr(parameter, "ds_tensor") for parameter, _ in sources):
-        gather, why = partial(_gather_twice, spec, cut, sources, group), "ZeRO-3 has cut their shards again"
+        gather, why = partial(_gather_twice, spec, cut, sources, group), "ZeRO-3 has sharded their shards again"
         return Weight(spec, like, is_split=True, gather=gather, why_gathered=why)
     return Weight(spec, like, True, cut, tuple(view(parameter.detach()) for parameter, view in sources), group)
 
 
-def _gather_twice(spec: Spec, cut: Cut, sources: Sequence[Source], group: dist.ProcessGroup, _: bool) -> torch.Tensor:
-    """Under ZeRO-3, a rank's shard is itself cut over other ranks."""
+def _gather_twice(
+    spec: Spec, cut: Cut, sources: Sequence[ChunkSource], group: dist.ProcessGroup, _: bool
+) -> torch.Tensor:
+    """Gathers a tensor whose shards ZeRO-3 has sharded again over other ranks."""
     import torch
     import torch.distributed as dist
 
@@ -88,7 +92,7 @@ def _gather_twice(spec: Spec, cut: Cut, sources: Sequence[Source], group: dist.P
 
 
 def _tensor_parallel(layer: Any, name: str, parameter: torch.Tensor) -> Weight | None:
-    """None if every rank has it whole."""
+    """Returns the parameter's weight, or None if every rank has it whole."""
     meta = getattr(parameter, "ds_autotp_universal_checkpoint_meta", None)
     if not meta or meta["conversion"].get("unsupported_reason") or type(layer).__name__ in _IRREGULAR:
         raise UnknownCutError(f"DeepSpeed's tensor parallelism in a {type(layer).__name__}")
@@ -118,7 +122,7 @@ def _tensor_parallel(layer: Any, name: str, parameter: torch.Tensor) -> Weight |
 
 
 def _proof_holds(layer: Any, name: str, like: Any) -> bool:
-    """On a byte for each element, since a layer gathers only tensors of its own shape."""
+    """Checks the offsets on a byte for each element, since a layer gathers only tensors of its own shape."""
     import torch
 
     shape = tuple(getattr(like, "ds_shape", like.shape))
@@ -129,7 +133,7 @@ def _proof_holds(layer: Any, name: str, like: Any) -> bool:
 
 
 def _gather_layer(layer: Any, name: str, parameter: torch.Tensor, _: bool) -> torch.Tensor:
-    """DeepSpeed's own gather replaces a parameter's data, so it gets a copy of the layer."""
+    """Runs DeepSpeed's own gather on a copy of the layer, since it replaces a parameter's data."""
     from torch import nn
 
     from hfsavefix.model.stand_ins.twin import shallow_copy
@@ -140,7 +144,7 @@ def _gather_layer(layer: Any, name: str, parameter: torch.Tensor, _: bool) -> to
 
 
 def _take_moe(layer: Any, taken: Taken) -> None:
-    """Each rank numbers its experts from 0. The whole model has them all, as with `ep_size=1`."""
+    """Claims all ranks' experts, numbered as with `ep_size=1`. Each rank numbers its own from 0."""
     import torch.distributed as dist
     from torch import nn
 
@@ -164,7 +168,7 @@ def _take_moe(layer: Any, taken: Taken) -> None:
 
 
 def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
-    """AutoEP has replaced each block of experts with one of its own. Put back the architecture's, which loads."""
+    """Puts back the architecture's blocks of experts, which load, in place of AutoEP's own."""
     from deepspeed.module_inject.auto_ep import AutoEP
 
     from hfsavefix.model.stand_ins import twin
@@ -198,7 +202,7 @@ def _take_auto_ep(model: nn.Module, taken: Taken) -> None:
 
 
 def _repacks_as_expected(layer: Any, experts: nn.Module, spec: Any) -> bool:
-    """AutoEP has no gather. So it packs small experts with known values, and we must find those again."""
+    """Has AutoEP, which has no gather, pack small experts with known values, and checks that we find them again."""
     import torch
     import torch.distributed as dist
     from deepspeed.moe.ep_repack import repack_expert_weights
@@ -262,5 +266,5 @@ def _take_experts(layer: Any, experts: Any, spec: Any, taken: Taken) -> None:
 
 
 def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
-    """They are found as ZeRO's."""
+    """Returns none, since ZeRO's backend finds them."""
     return []

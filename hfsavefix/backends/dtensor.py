@@ -46,7 +46,7 @@ def claim(model: nn.Module) -> Taken | None:
 
 
 def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str], torch.Tensor]:
-    """After a forward pass, FSDP2 may leave low-precision copies in the modules.
+    """Returns the shards of parameters for which a forward pass has left low-precision copies in the modules.
 
     Resharding them would be simpler, but done on one rank alone it puts the ranks' next all-gathers out of step.
     """
@@ -60,7 +60,7 @@ def _shards_behind_gathered_parameters(state: FSDPState) -> dict[tuple[int, str]
     return shards
 
 
-def weight_of(tensor: DTensor, layout_of: Callable[..., placements.Layout | None] = placements.layout) -> Weight:
+def weight_of(tensor: DTensor, layout_of: Callable[..., placements.ShardLayout | None] = placements.layout) -> Weight:
     import torch
 
     spec, local = Spec.of(tensor), tensor._local_tensor
@@ -68,10 +68,10 @@ def weight_of(tensor: DTensor, layout_of: Callable[..., placements.Layout | None
     is_plain = type(local) in (torch.Tensor, torch.nn.Parameter)
     layout = layout_of(spec.shape, tensor.placements, tensor.device_mesh) if is_plain else None
     if layout is None:
-        why = f"only torch can read a {type(local).__name__} that is cut as {tensor.placements}"
+        why = f"only torch can read a {type(local).__name__} that is sharded as {tensor.placements}"
         return Weight(spec, tensor, is_split=True, gather=gather, why_gathered=why)
     if layout.local_boxes and local.shape != layout.local_shape:
-        raise SaveError(f"a shard of shape {list(local.shape)} does not fit {spec} cut as {tensor.placements}")
+        raise SaveError(f"a shard of shape {list(local.shape)} does not fit {spec} sharded as {tensor.placements}")
     held = tuple(local.detach()[box] for box in layout.local_boxes)
     kind = layout.small_shape, tensor.placements, tensor.device_mesh
     proof = Proof(kind, functools.partial(_proof_holds, *kind), gather)
@@ -120,7 +120,7 @@ def read_checkpoint(path: Path) -> dict[str, Weight]:
 
 
 def read_nested(path: Path) -> dict[str, Any]:
-    """As it was before torch flattened it, with a `Weight` for each tensor. For an optimizer's checkpoint."""
+    """Returns an optimizer's checkpoint as it was before torch flattened it, with a `Weight` for each tensor."""
     metadata, nested = _metadata(path), dict[str, Any]()
     leaves: dict[str, Any] = dict(_tensors(path, metadata))
     with checkpoint_files.understood(path, "an FSDP checkpoint"):

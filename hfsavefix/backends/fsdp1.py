@@ -38,18 +38,6 @@ def claim(model: nn.Module) -> Taken | None:
     return Taken(claims) if units else None
 
 
-def lacks_its_root(module: nn.Module) -> bool:
-    """Whether an FSDP unit outside this module has taken some of its parameters."""
-    import torch
-
-    if wrappers.is_a(module, "torch", "FullyShardedDataParallel"):
-        return False
-    has_views = vars(module).get("_fsdp_use_orig_params") is False and torch.is_tensor(vars(module).get("weight"))
-    has_shards = any(getattr(parameter, "_fsdp_flattened", False) for parameter in module._parameters.values())
-    has_shards = has_shards and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-    return has_views or has_shards or any(map(lacks_its_root, module.children()))
-
-
 def _flat_parameters(handle: FlatParamHandle) -> Claims:
     flat = handle.flat_param
     if any(flat._param_extensions):
@@ -68,7 +56,7 @@ def _flat_parameters(handle: FlatParamHandle) -> Claims:
 
 
 def _proof_holds(like: FlatParamHandle) -> bool:
-    """On a unit that is sharded as `like` is. Its parameters span ranks, and their sizes call for padding."""
+    """Checks the offsets on a small unit, sharded as `like` is, whose parameters span ranks and are padded."""
     import torch
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
@@ -97,7 +85,7 @@ def _is_summoned(handle: FlatParamHandle) -> bool:
 
 
 def _shard(handle: FlatParamHandle) -> torch.Tensor:
-    """In full precision. Around a forward pass, the flat parameter is gathered or cast, and the shard is set aside."""
+    """Returns the full-precision shard, which FSDP sets aside while the flat parameter is gathered or cast."""
     flat = handle.flat_param
     aside = getattr(flat, "_local_shard", flat)
     return (flat if Spec.of(flat) == Spec.of(aside) else aside).detach()
@@ -134,7 +122,7 @@ def _in_shards(handle: FlatParamHandle) -> list[Weight]:
 
 
 def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | None, part: slice) -> torch.Tensor | None:
-    """This rank's part of a parameter whose values FSDP has yet to write back into the shard.
+    """Returns this rank's part of a parameter whose values FSDP has yet to write back into the shard.
 
     That is so after `p.data = ema`, and inside `summon_full_params`. Reading it where it lies changes nothing.
     """
@@ -158,7 +146,7 @@ def _assigned(handle: FlatParamHandle, index: int, stride: tuple[int, ...] | Non
 
 
 def weight_of(value: Any) -> Weight | None:
-    """For a `ShardedTensor`. None if it names its holders by their place in a smaller group."""
+    """Returns a `ShardedTensor`'s weight, or None if it names its holders by their place in a smaller group."""
     import torch.distributed as dist
 
     if dist.get_world_size(value._process_group) != dist.get_world_size():
@@ -171,7 +159,7 @@ def weight_of(value: Any) -> Weight | None:
 
 
 def _buffers(unit: FullyShardedDataParallel) -> Claims:
-    """Mixed precision casts buffers in place; they are saved in the dtype they had."""
+    """Claims the buffers that mixed precision has cast in place, so that they are saved in the dtype they had."""
     from torch.distributed.fsdp._common_utils import clean_tensor_name
 
     claims: Claims = {}
@@ -186,7 +174,7 @@ def _buffers(unit: FullyShardedDataParallel) -> Claims:
 
 @contextlib.contextmanager
 def reading(model: nn.Module, gathers: bool) -> Iterator[None]:
-    """If the offsets are in doubt, FSDP gathers the whole model onto rank 0's host alone, as stock's save does."""
+    """Has FSDP gather the whole model onto rank 0's host, as stock's save does, if the offsets are in doubt."""
     import torch
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -200,7 +188,7 @@ def reading(model: nn.Module, gathers: bool) -> Iterator[None]:
 
 
 def _summoned(module: nn.Module, name: str, spec: Spec, is_split: bool, is_wanted: bool) -> torch.Tensor | None:
-    """Rank 0 passes it on, since another node's disk may need it too."""
+    """Broadcasts a summoned parameter from rank 0, since another node's disk may need it too."""
     import torch
     import torch.distributed as dist
 
@@ -230,7 +218,7 @@ def rescue(model: nn.Module, folder: Path) -> None:
 
 
 def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
-    """Its sharded checkpoints have FSDP2's format, and are found there."""
+    """Finds local checkpoints only. Sharded ones have FSDP2's format, and its backend finds them."""
     return [(_LOCAL, folder)] if any(folder.glob("pytorch_model_fsdp*_rank*.bin")) else []
 
 

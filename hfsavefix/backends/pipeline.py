@@ -25,7 +25,7 @@ def claim(model: nn.Module) -> Taken | None:
     if staged is None:
         return None
     if dtensor.claim(model):
-        raise UnknownCutError("pipeline stages that are cut again")
+        raise UnknownCutError("pipeline stages that are sharded again")
     whole = _blank(staged)
     taken = Taken(modules={id(staged): staged})
     for path, module in staged.named_modules():
@@ -74,5 +74,5 @@ def _in_any_layer(name: str) -> str:
 
 
 def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
-    """They have FSDP2's format, and are found there."""
+    """Returns none, since they have FSDP2's format and its backend finds them."""
     return []

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Runs = list[range]  # the indices along one axis that a rank holds, in the order in which it holds them
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     cut: Cut
     group: dist.ProcessGroup | None
     local_shape: Shape
@@ -25,8 +25,8 @@ class Layout(NamedTuple):
     small_shape: Shape  # that leaves the same remainders when it is cut in this way
 
 
-def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layout | None:
-    """None if only torch can tell: for partial sums, and for nested shards that can be read in two ways."""
+def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> ShardLayout | None:
+    """Returns who holds what, or None where only torch can tell: for partial sums and ambiguous nested shards."""
     import torch.distributed as dist
 
     here, ranks = mesh.get_coordinate(), mesh.mesh
@@ -38,7 +38,7 @@ def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layou
     small = _small_shape(shape, cuts, mesh)
     group = mesh.get_group(*cuts) if len(cuts) == 1 else None
     if group is None and 0 not in ranks:  # another mesh has a copy, and sends it
-        return Layout(tensors.all_on(shape, 0), None, (), [], small)
+        return ShardLayout(tensors.all_on(shape, 0), None, (), [], small)
     # Of the copies that the mesh holds, take the one in this rank's group, or else the first.
     holders = ranks[tuple(slice(None) if dim in cuts else here[dim] if group else 0 for dim in range(mesh.ndim))]
     chunks: list[Chunk] = []
@@ -55,11 +55,13 @@ def layout(shape: Shape, placements: tuple[Any, ...], mesh: DeviceMesh) -> Layou
     cut = Cut(shape, tuple(chunks))
     ends = [list(itertools.accumulate(map(len, runs), initial=0)) for runs in own]
     boxes = list(itertools.product(*([slice(a, b) for a, b in zip(axis, axis[1:])] for axis in ends)))
-    return Layout(cut, group, tuple(axis[-1] for axis in ends), boxes if cut.held_by(dist.get_rank()) else [], small)
+    return ShardLayout(
+        cut, group, tuple(axis[-1] for axis in ends), boxes if cut.held_by(dist.get_rank()) else [], small
+    )
 
 
 def _stride(placement: object) -> int:
-    """A strided shard cuts each of this many packs of an axis, such as a fused gate and up projection."""
+    """Returns how many packs of an axis a strided shard splits, such as two for a fused gate and up projection."""
     return int(getattr(placement, "split_factor", 1))
 
 
@@ -84,7 +86,7 @@ def _is_plain(shape: Shape, cuts: dict[int, Any], mesh: DeviceMesh) -> bool:
 
 
 def _part(runs: Runs, count: int, index: int) -> Runs:
-    """As `torch.chunk` cuts them, laid end to end."""
+    """Returns the part that `torch.chunk` would give of these runs, laid end to end."""
     size = -(-sum(map(len, runs)) // count)
     starts = itertools.accumulate(map(len, runs), initial=0)
     parts = (run[max(index * size - at, 0) : max((index + 1) * size - at, 0)] for run, at in zip(runs, starts))
@@ -99,7 +101,7 @@ def _joined(runs: Runs) -> Runs:
 
 
 def as_one_box(value: Any) -> Any:
-    """`torch.distributed.checkpoint` takes each rank's shard for one box, which a packed one is not."""
+    """Reshards a packed DTensor, since `torch.distributed.checkpoint` takes each rank's shard for one box."""
     if not wrappers.is_a(value, "torch", "DTensor"):
         return value
     from torch.distributed.tensor import Shard

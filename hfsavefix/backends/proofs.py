@@ -14,7 +14,7 @@ _PERIOD = 251  # a prime, so no stride divides it; and every smaller number is e
 
 
 def pattern(shape: Shape, dtype: torch.dtype, device: torch.device | str, first: int = 0) -> torch.Tensor:
-    """Values that show where they belong, as trained ones need not: a norm's may all be 1."""
+    """Returns values that show where they belong, as trained ones need not: a norm's may all be 1."""
     import torch
 
     period = (torch.arange(_PERIOD, device="cpu") + first) % _PERIOD
@@ -22,7 +22,7 @@ def pattern(shape: Shape, dtype: torch.dtype, device: torch.device | str, first:
 
 
 def holds(weight: Weight, whole: torch.Tensor | None) -> bool:
-    """Whether this rank's chunks are in `whole`, which the library has made, where their offsets say."""
+    """Returns whether this rank's chunks are where their offsets say in `whole`, which the library has made."""
     import torch
     import torch.distributed as dist
 

@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch import nn
 
-from hfsavefix.backends import dtensor, fsdp1
 from hfsavefix.errors import some
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory, has_pending_sign, is_view
@@ -18,7 +17,7 @@ from hfsavefix.storage import verify
 
 
 def not_weights(inventory: Inventory, state: Mapping | None, may_gather: bool) -> str | None:
-    """What it holds in place of the model's weights, if anything. None stands for the model's own."""
+    """Describes what `state` holds in place of weights, if anything. None stands for the model's own state dict."""
     if state is None:
         # FSDP1's state_dict() gathers by itself, if the other ranks call it too.
         own = {name: weight for name, weight in inventory.weights.items() if weight.tensor is not None}
@@ -59,7 +58,7 @@ def _is_a_shard(value: Any, weight: Weight | None) -> bool:
 
 
 def is_miswritten(value: object) -> bool:
-    """True for a tensor that upstream's writer would get wrong."""
+    """Returns True for a tensor that upstream's writer would get wrong."""
     if not torch.is_tensor(value) or nn.parameter.is_lazy(value):
         return False
     # Until 4.40, it takes all views of one buffer for ties, and ZeRO-1/2 keeps the parameters in one.
@@ -68,7 +67,7 @@ def is_miswritten(value: object) -> bool:
 
 
 def safe_to_write(model: nn.Module, state: Mapping | None) -> dict | None:
-    """With copies of the tensors that upstream's writer would get wrong. None if there are none."""
+    """Returns the state with copies of the tensors that upstream's writer would get wrong, or None without any."""
     if not any(map(is_miswritten, (*model.parameters(), *model.buffers()) if state is None else state.values())):
         return None
     safe, copies = dict(model.state_dict() if state is None else state), {}
@@ -87,7 +86,7 @@ def for_one_attempt(model: nn.Module, state: Mapping) -> dict:
 
 
 def is_the_models_own(inventory: Inventory, state: Mapping) -> bool:
-    """Whether it is what `state_dict()` gives now, and not a copy, a cast or a selection."""
+    """Returns whether `state` is what `state_dict()` gives now, and not a copy, a cast or a selection."""
     is_complete = state.keys() == set(inventory.state or inventory.weights)
     return is_complete and all(_is_live(value, inventory.weights[name]) for name, value in state.items())
 
@@ -102,7 +101,9 @@ def _is_live(value: Any, weight: Weight) -> bool:
 
 
 def shards_in(inventory: Inventory, state: Mapping) -> tuple[dict[str, Weight], str | None]:
-    """Its sharded tensors; and a description of those, if any, whose other parts are nowhere to be found."""
+    """Returns the sharded tensors in `state`, and a description of any whose other parts cannot be found."""
+    from hfsavefix.backends import dtensor, fsdp1
+
     shards, lost = {}, []
     for name in sharded_names(inventory, state):
         value, live = state[name], inventory.weights.get(name)

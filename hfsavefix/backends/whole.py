@@ -36,7 +36,7 @@ def hides_parts(model: nn.Module) -> bool:
 
 
 def mark_on(model: nn.Module, taken: Taken) -> Mark | None:
-    """The plainest sign that this rank does not hold all of the model, apart from what is `taken`."""
+    """Returns the plainest sign that this rank does not hold all of the model, apart from what is `taken`."""
     import torch.distributed as dist
 
     has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

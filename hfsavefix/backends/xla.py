@@ -1,4 +1,4 @@
-"""XLA FSDP v1, and the device's pending work. FSDP v2 is a whole model behind a wrapper."""
+"""XLA FSDP v1. FSDP v2 is a whole model behind a wrapper."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfsavefix.backends import checkpoint_files
+from hfsavefix.backends import checkpoint_files, xla_runtime
 from hfsavefix.errors import UnknownFormatError, some
 from hfsavefix.formats import torch_zip
 from hfsavefix.formats.tensors import Spec, Stored
@@ -21,34 +21,6 @@ if TYPE_CHECKING:
     from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
 _RANK_FILES = "rank*-of-*-pytorch_model.bin"
-
-
-def settle() -> None:
-    """Run the pending graph. It may hold collectives, so every rank must, whether it writes or not."""
-    import torch_xla.core.xla_model as xm
-
-    xm.mark_step()
-
-
-def wait_for_device() -> None:
-    """Let the graphs that have been started finish. Starts none."""
-    import torch_xla.core.xla_model as xm
-
-    xm.wait_device_ops()
-
-
-def place() -> tuple[int, int]:
-    """This rank, and how many there are. Under SPMD, every host takes itself for the only one."""
-    import torch_xla.runtime as xr
-
-    return xr.global_ordinal(), xr.world_size()
-
-
-def is_later_host() -> bool:
-    """Of an SPMD pod."""
-    import torch_xla.runtime as xr
-
-    return getattr(xr, "is_spmd", bool)() and xr.process_index() > 0
 
 
 class _Gatherer:
@@ -72,7 +44,7 @@ class _Gatherer:
             # As in XLA FSDP's forward: a 2-D gather avoids padding on TPUs.
             rows = shard.detach().view(-1, unit._shard_size_multiple) if unit._shard_size_multiple > 1 else shard
             gathered = unit.all_gather_op(rows.detach(), groups=unit.sharding_groups)
-            settle()
+            xla_runtime.settle()
             whole = gathered.cpu().reshape(-1) if is_wanted else None
             if unit.flatten_parameters:
                 self.flat[id(shard)] = whole

@@ -42,7 +42,7 @@ def claim(model: nn.Module) -> Taken | None:
 
 
 def _is_gathered(parameter: Any) -> bool:
-    """As small ones always are, and any inside `GatheredParameters`."""
+    """Returns whether this rank has all of it, as it has of small parameters and inside `GatheredParameters`."""
     return parameter.ds_status.name == "AVAILABLE" and parameter.shape == parameter.ds_shape
 
 
@@ -63,7 +63,7 @@ def _weight(parameter: Any) -> Weight:
 
 
 def _proof_holds(like: Any, ranks: int) -> bool:
-    """On a parameter that does not divide evenly, which DeepSpeed partitions as it did `like`."""
+    """Checks the offsets on a parameter that does not divide evenly, which DeepSpeed partitions as it did `like`."""
     import torch
 
     small: Any = torch.nn.Parameter(proofs.pattern((3 * ranks + 1,), like.dtype, "cpu"), False)
@@ -82,7 +82,7 @@ def gather(parameter: torch.Tensor, is_wanted: bool = True) -> torch.Tensor:
 
 @contextlib.contextmanager
 def reading(model: nn.Module, gathers: bool) -> Iterator[None]:
-    """Settle prefetches before, and bring persistent parameters back after, as DeepSpeed's own saves do."""
+    """Settles prefetches before, and brings persistent parameters back after, as DeepSpeed's own saves do."""
     is_split = any(hasattr(parameter, "ds_tensor") for parameter in model.parameters())
     optimizer = getattr(engine_of(model), "optimizer", None) if is_split else None
     getattr(optimizer, "checkpoint_event_prologue", lambda: None)()

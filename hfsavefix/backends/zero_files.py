@@ -31,7 +31,7 @@ def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
 
 
 def folder_in(checkpoint: Path) -> Path:
-    """The one that DeepSpeed would load."""
+    """Returns the subfolder that DeepSpeed would load."""
     latest = checkpoint / "latest"
     if latest.is_file():
         return folders.inside(checkpoint, latest.read_text(encoding="utf-8").strip(), latest)
@@ -61,7 +61,7 @@ def read_checkpoint(path: Path) -> dict[str, Weight]:
 
 
 def read_optimizer(path: Path) -> tuple[dict[str, Any], dict[str, Any], Any]:
-    """Its state dict, by parameter name as FSDP's is; the engine's own state; and the loss scaler."""
+    """Returns the optimizer's state dict by parameter name, as FSDP's is, the engine's state, and the loss scaler."""
     with checkpoint_files.understood(path, _KIND):
         optimizers = _optimizer_states(path)
         [model] = _model_states(path, 1 if _is_stage_3(optimizers) else None)
@@ -85,12 +85,12 @@ def read_optimizer(path: Path) -> tuple[dict[str, Any], dict[str, Any], Any]:
 
 
 def _covers(values: Flats, masters: Flats) -> bool:
-    """A slot has the padding that the saved master copy may lack."""
+    """Returns whether a slot is as long as the master copy. It may be longer, since it keeps its padding."""
     return all(a.spec.numel >= b.spec.numel for own, its in zip(values, masters) for a, b in zip(own, its))
 
 
 def _shared(slot: str, values: list[Any]) -> Any:
-    """A number of which each rank has a copy, such as the step."""
+    """Returns a number of which each rank has a copy, such as the step."""
     are_numbers = all(not isinstance(value, Stored) or value.spec.numel == 1 for value in values)
     if not are_numbers or len({each.read().item() if isinstance(each, Stored) else each for each in values}) > 1:
         raise SaveError(f"the optimizer's {slot} is quantized or factored, and laid out by shard")
@@ -107,7 +107,7 @@ def _masters(optimizers: list[Any]) -> Flats:
 
 
 def _model_states(folder: Path, ranks: int | None) -> list[Any]:
-    """Below stage 3, one file serves all ranks."""
+    """Reads each rank's model file. Below stage 3, `ranks` is None and one file serves them all."""
     names = [""] if ranks is None else [f"zero_pp_rank_{rank}_" for rank in range(ranks)]
     files = [folder / f"{name}mp_rank_00_model_states.pt" for name in names]
     checkpoint_files.require(files)
@@ -138,7 +138,7 @@ def _by_name(model: Any, optimizers: list[Any], flats: Flats, dtypes: dict[str, 
 
 
 def _stage_3(model: Any, flats: Flats, dtypes: dict[str, str]) -> dict[str, Weight]:
-    """Each rank holds ceil(n / ranks) elements of every parameter, end to end across its flat groups."""
+    """Reads stage 3, where each rank holds ceil(n / ranks) elements of every parameter, end to end in its buffers."""
     weights, offset = {}, 0
     for name, shape in (item for group in model["param_shapes"] for item in group.items()):
         share = -(-math.prod(shape) // len(flats))
@@ -152,7 +152,7 @@ def _stage_3(model: Any, flats: Flats, dtypes: dict[str, str]) -> dict[str, Weig
 
 
 def _stage_1_or_2(model: Any, flats: Flats, paddings: Any, dtypes: dict[str, str]) -> dict[str, Weight]:
-    """Each parameter group is one flat buffer, cut over the ranks."""
+    """Reads stages 1 and 2, where each parameter group is one flat buffer that is sharded over the ranks."""
     weights = {}
     for group, shapes in enumerate(model["param_shapes"]):
         parts, offset = [own[group] for own in flats], 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hfsavefix import backends
-from hfsavefix.backends import checkpoint_files
+from hfsavefix.backends import checkpoint_files, fsdp1, neuron, whole
 from hfsavefix.checkpoints import catalogue
 from hfsavefix.errors import SaveError, UnknownFormatError, some
 from hfsavefix.formats import checkpoints, foreign
@@ -34,7 +34,7 @@ class NoWeightsError(SaveError):
 class Source:
     kind: str
     place: Path  # where the weights are
-    backend: backends.Backend = backends.whole
+    backend: backends.Backend = whole
 
 
 @dataclass
@@ -92,8 +92,8 @@ def sources_in(folder: Path) -> Iterator[Source]:
     if not entries and len(named := named_adapters(folder)) == 1:
         entries = folders.present(named[0], ADAPTER_ENTRIES)
     yield from (Source("weight files", entry) for entry in entries[:1])
-    unread = (backends.fsdp1, backends.neuron)
-    for backend in sorted(backends.ALL, key=lambda backend: (backend is not backends.whole, backend in unread)):
+    unread = (fsdp1, neuron)
+    for backend in sorted(backends.load_all(), key=lambda backend: (backend is not whole, backend in unread)):
         for kind, place in backend.find_checkpoints(folder):
             if not folders.is_weight_file(place):
                 yield Source(kind, place, backend)

@@ -33,8 +33,8 @@ from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
 from hfsavefix.saving import engine
-from hfsavefix.saving.job import FilesExporter, SaveJob
 from hfsavefix.saving.plan import base_settings
+from hfsavefix.saving.request import SaveRequest, into_a_path
 
 
 def recover(
@@ -52,9 +52,9 @@ def recover(
             _require_undamaged(found, files)
             if options.merge_lora:
                 _require_the_active_adapter(source, found)
-                engine.save(_merging_job(found, files, base, target.absolute(), options))
+                engine.save(_merging_request(found, files, base, target.absolute(), options))
             else:
-                engine.save(_job(found, files, is_adapter, base_folder, target.absolute(), options))
+                engine.save(_request(found, files, is_adapter, base_folder, target.absolute(), options))
     except OSError as error:
         raise SaveError(f"Could not recover {source} to {target} ({describe(error)}).") from error
     return found.place
@@ -126,7 +126,9 @@ def _require_undamaged(found: Found, files: Files) -> None:
         )
 
 
-def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target: Path, options: Options) -> SaveJob:
+def _request(
+    found: Found, files: Files, is_adapter: bool, base: Path | None, target: Path, options: Options
+) -> SaveRequest:
     config_file = files[ADAPTER_CONFIG if is_adapter else CONFIG]
     config = folders.read_json(config_file)
 
@@ -139,11 +141,8 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
     if is_adapter:
         inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base))
         options = options._replace(max_shard_bytes=sys.maxsize)
-        exporter, record = (
-            FilesExporter(write, folders.ADAPTER_ENTRIES[0]),
-            records.base_of_adapter(found.stage, found.folder),
-        )
-        return SaveJob(inventory, target, options, exporter, base_record=record)
+        record, file_name = records.base_of_adapter(found.stage, found.folder), folders.ADAPTER_ENTRIES[0]
+        return SaveRequest(inventory, target, options, into_a_path(write), base_record=record, file_name=file_name)
     discovery.require_weights(found.tensors, found.place)
     is_borrowed = config_file.parent not in (found.folder, found.place, found.stage)
     try:
@@ -153,7 +152,7 @@ def _job(found: Found, files: Files, is_adapter: bool, base: Path | None, target
             f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
             f"put the right one in {found.folder}."
         ) from error
-    return SaveJob(inventory, target, options, FilesExporter(write))
+    return SaveRequest(inventory, target, options, into_a_path(write))
 
 
 def _require_the_active_adapter(source: Path, found: Found) -> None:
@@ -166,9 +165,9 @@ def _require_the_active_adapter(source: Path, found: Found) -> None:
         )
 
 
-def _merging_job(
+def _merging_request(
     found: Found, files: Files, base: str | os.PathLike[str] | None, target: Path, options: Options
-) -> SaveJob:
+) -> SaveRequest:
     from hfsavefix.offline import recover_merged
 
     if ADAPTER_CONFIG not in files:
@@ -202,7 +201,7 @@ def _merging_job(
         probe.save_weights(folder, model, state)
         base_settings.write_generation_config(folder, changes.get(base_settings.GENERATION_CONFIG, {}))
 
-    return SaveJob(inventory, target, options, FilesExporter(write))
+    return SaveRequest(inventory, target, options, into_a_path(write))
 
 
 def _scratch(target: Path) -> Path:

@@ -45,7 +45,7 @@ def _has_lora(unit: nn.Module) -> bool:
 
 
 def _is_here(weight: Weight, held: torch.Tensor | None) -> bool:
-    """DTensors do their own arithmetic, unless FSDP2 has left a gathered copy in their place."""
+    """Returns whether PEFT can merge into what this rank holds. A live DTensor does its own arithmetic."""
     is_own_stage = (
         weight.cut is not None and len(weight.cut.chunks) == 1 and any(part is held for part in weight.local)
     )
@@ -54,7 +54,7 @@ def _is_here(weight: Weight, held: torch.Tensor | None) -> bool:
 
 @torch.no_grad()
 def _keep(weight: Weight) -> None:
-    """ZeRO-3 drops a gathered parameter without looking at it."""
+    """Copies a gathered parameter into this rank's shard, since ZeRO-3 drops it without looking at it."""
     if weight.cut and weight.tensor is not None:
         for chunk, shard in zip(weight.cut.held_by(dist.get_rank()), weight.local):
             shard.copy_(weight.tensor.reshape(-1)[chunk.box])

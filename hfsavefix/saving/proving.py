@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Mapping
@@ -12,34 +11,32 @@ from hfsavefix.errors import describe
 from hfsavefix.log import warn_once
 from hfsavefix.model.tensors import Proof, Weight
 from hfsavefix.ranks.session import Session
-from hfsavefix.saving.job import SaveJob
+from hfsavefix.saving.request import SaveRequest
 
 
-def proven(job: SaveJob, session: Session) -> SaveJob:
-    """Collective. The job as it is, or else with the library's gather in place of all its offsets."""
-    given = job.exporter.given
-    weights: Mapping[Any, Weight] = {} if job.claim.unclaimed else job.claim.weights if given is None else given
+def proven(request: SaveRequest) -> SaveRequest:
+    """Collective. Returns the request, with the library's gather in place of all its offsets if they are in doubt."""
+    session, claim, given = request.session, request.claim, request.given
+    weights: Mapping[Any, Weight] = {} if claim.unclaimed else claim.weights if given is None else given.shards
     # A rank that saves alone reads no other rank's part.
     doubt = doubt_about((weight for weight in weights.values() if session.size > 1 or not weight.is_split), session)
     if doubt:
         gathered = functools.cache(functools.partial(_gathered, doubt))  # tied names go on sharing one
-        weights = {place: gathered(weight) for place, weight in weights.items()}
+        weights = {key: gathered(weight) for key, weight in weights.items()}
     if session.rank == 0 and (reasons := {weight.why_gathered for weight in weights.values()} - {""}):
         warn_once(
             f"the backend gathers whole tensors, which is as right but takes more time and memory: {min(reasons)}"
         )
     if not doubt:
-        return job
+        return request
     if given is not None:
-        exporter = copy.copy(job.exporter)
-        exporter.given = weights
-        return dataclasses.replace(job, exporter=exporter)
-    taken = dataclasses.replace(job.claim.taken, weights=dict(weights))
-    return dataclasses.replace(job, claim=dataclasses.replace(job.claim, taken=taken))
+        return dataclasses.replace(request, given=given._replace(shards=weights))
+    taken = dataclasses.replace(claim.taken, weights=dict(weights))
+    return dataclasses.replace(request, claim=dataclasses.replace(claim, taken=taken))
 
 
 def _one_of_each_kind(weights: Iterable[Weight]) -> list[Proof]:
-    """The smallest weight's."""
+    """Returns one proof for each kind of sharding, using its smallest weight."""
     first: dict[Hashable, Proof] = {}
     for weight in sorted(weights, key=lambda weight: weight.spec.numel):
         if weight.proof:
@@ -48,7 +45,7 @@ def _one_of_each_kind(weights: Iterable[Weight]) -> list[Proof]:
 
 
 def doubt_about(weights: Iterable[Weight], session: Session) -> str | None:
-    """Collective. Why their offsets cannot be trusted, if so."""
+    """Collective. Returns why their offsets cannot be trusted, or None if they can."""
     proofs = _one_of_each_kind(weights)
 
     def doubt_of(proof: Proof) -> str | None:

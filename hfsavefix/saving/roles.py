@@ -10,8 +10,7 @@ from pathlib import Path
 
 from hfsavefix.log import logger
 from hfsavefix.ranks import disks
-from hfsavefix.ranks.session import Session
-from hfsavefix.saving.job import Place, SaveJob
+from hfsavefix.saving.request import Destination, SaveRequest
 from hfsavefix.storage.in_place import InPlace
 from hfsavefix.storage.staging import Stage
 
@@ -27,23 +26,24 @@ class Roles:
 
 
 @contextlib.contextmanager
-def elected(job: SaveJob, session: Session) -> Iterator[tuple[Roles, Place]]:
-    """Collective. Yields the roles and this rank's place: its own if it publishes, else the coordinator's."""
-    stage, node = Stage(job.folder), session.rank - _local_rank()
-    offer = [node, str(job.folder), stage.root.name] if job.exporter.may_write else None
+def elected(request: SaveRequest) -> Iterator[tuple[Roles, Destination]]:
+    """Collective. Yields the roles and this rank's destination: its own if it publishes, else the coordinator's."""
+    session, folder = request.session, request.folder
+    stage, node = Stage(folder), session.rank - _local_rank()
+    offer = [node, str(folder), stage.root.name] if request.may_write else None
     stages = dict(session.step("candidates", offer, _first_on_each_node))
     publishers = list(stages)
-    is_in_place = job.exporter.is_override or not stages
-    place: Place = InPlace(job.folder) if is_in_place else stage
+    is_in_place = request.is_override or not stages
+    destination: Destination = InPlace(folder) if is_in_place else stage
     with contextlib.ExitStack() as owned:
         if session.rank in stages:
-            owned.enter_context(place)
+            owned.enter_context(destination)
         if not is_in_place:
-            publishers = disks.find(session, publishers, lambda rank: os.path.exists(job.folder / stages[rank])).firsts
+            publishers = disks.find(session, publishers, lambda rank: os.path.exists(folder / stages[rank])).firsts
         if session.rank not in publishers and not is_in_place:
             owned.close()
-            place = Stage(job.folder, stages[publishers[0]])
-        yield Roles(tuple(publishers), tuple(publishers)), place
+            destination = Stage(folder, stages[publishers[0]])
+        yield Roles(tuple(publishers), tuple(publishers)), destination
 
 
 def _first_on_each_node(offers: dict[int, list]) -> list[tuple[int, str]]:
@@ -55,9 +55,10 @@ def _local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def with_more_writers(job: SaveJob, session: Session, roles: Roles, stage: Path, most: int) -> Roles:
+def with_more_writers(request: SaveRequest, roles: Roles, stage: Path, most: int) -> Roles:
     """Collective. Adds ranks that prove, each with a file, that they can write into the coordinator's `stage`."""
-    if job.options.writers:  # evenly spaced, and so on as many nodes as can be
+    session = request.session
+    if request.options.writers:  # evenly spaced, and so on as many nodes as can be
         spaced = {(roles.coordinator + number * session.size // most) % session.size for number in range(most)}
         is_candidate = session.rank in spaced
     else:
@@ -70,15 +71,17 @@ def with_more_writers(job: SaveJob, session: Session, roles: Roles, stage: Path,
 
     def choose(proofs: dict[int, str]) -> list[int]:
         chosen = [roles.coordinator, *(rank for rank, name in proofs.items() if _can_rename(stage / name))][:most]
-        if job.options.writers and len(chosen) < most:
-            logger.warning(f"{job.folder}: {len(chosen)} of {most} writers see this folder and can write the model")
+        if request.options.writers and len(chosen) < most:
+            logger.warning(
+                f"{request.folder}: {len(chosen)} of {most} writers see this folder and can write the model"
+            )
         return chosen
 
     return Roles(roles.publishers, tuple(session.step("writers", proof, choose, roles.coordinator)))
 
 
 def _can_rename(proof: Path) -> bool:
-    """Publishing will rename that rank's files, which some shared mounts refuse to do for another host."""
+    """Tries to rename another rank's file, as publishing will. Some shared mounts refuse that for another host."""
     try:
         proof.replace(proof.with_suffix(".moved"))
     except OSError:

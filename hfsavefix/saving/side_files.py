@@ -30,7 +30,7 @@ from hfsavefix.model.stand_ins import configs
 from hfsavefix.model.stand_ins import twin as twins
 from hfsavefix.model.stand_ins.trainer import copy_of
 from hfsavefix.model.tensors import Tensors
-from hfsavefix.saving.job import Exporter, Place
+from hfsavefix.saving.request import Destination, SaveRequest
 from hfsavefix.storage import aside, disk
 from hfsavefix.storage.staging import Stage
 
@@ -39,29 +39,36 @@ _MODEL_CARD = "README.md"
 
 @dataclass
 class Obstacle:
+    """Describes a side file that cannot be written, and the replacements that let the rest be saved."""
+
     problem: str
     consequence: str
     for_trainer: dict[str, object] = field(default_factory=dict)
     for_twin: dict[str, object] = field(default_factory=dict)
-    lacks: tuple[str, ...] = ()  # patterns for the files that are not written, if the model needs them
+    missing_files: tuple[str, ...] = ()  # patterns for the files that are not written, if the model needs them
 
 
 @contextlib.contextmanager
 def writing(
-    exporter: Exporter, place: Place, folder: Folder, trainer: Trainer | None = None, **more: Any
+    request: SaveRequest, destination: Destination, trainer: Trainer | None = None, **more: Any
 ) -> Iterator[Any]:
-    """Tells the wrappers whose call this is. Yields the stage's path, or else `folder` as its caller spelled it."""
-    kind = Kind.OVERRIDE if exporter.is_override else Kind.DELEGATED
-    written = list if isinstance(place, Stage) else lambda: [*exporter.spared, *place.changed()]
-    with context.entered(Context(kind, trainer, place.path, written=written, left_out=place.left_out, **more)):
-        yield os.fspath(place.path) if isinstance(place, Stage) else folder
+    """Tells the wrappers whose call this is. Yields the stage's path, or else the folder as its caller spelled it."""
+    kind = Kind.OVERRIDE if request.is_override else Kind.DELEGATED
+    written = list if isinstance(destination, Stage) else lambda: [*request.spared, *destination.changed()]
+    with context.entered(
+        Context(kind, trainer, destination.path, written=written, left_out=destination.left_out, **more)
+    ):
+        yield os.fspath(destination.path) if isinstance(destination, Stage) else request.folder_as_spelled
 
 
-def given(state: Tensors | None) -> dict[str, Tensors]:
+def as_argument(state: Tensors | None) -> dict[str, Tensors]:
+    """Returns the keyword argument that passes these tensors to `save_pretrained`, if there are any."""
     return {} if state is None else {"state_dict": dict(state)}  # transformers 5 empties the dict
 
 
-def write(trainer: Trainer, twin: nn.Module | None, place: Place, save: Callable[[Trainer], object]) -> None:
+def write(
+    trainer: Trainer, twin: nn.Module | None, destination: Destination, save: Callable[[Trainer], object]
+) -> None:
     """Calls `save` on a copy of the Trainer. If a side file makes it fail, sets that one aside and tries again."""
 
     def attempt(found: list[Obstacle]) -> None:
@@ -69,60 +76,63 @@ def write(trainer: Trainer, twin: nn.Module | None, place: Place, save: Callable
         with copy_of(trainer, model=twin, **replacements) as clone:
             save(clone)
 
-    _write(attempt, lambda: obstacles(trainer, twin, place.path), twin, place)
+    _write(attempt, lambda: obstacles(trainer, twin, destination.path), twin, destination)
 
 
-def write_model(twin: nn.Module, place: Place, save: Callable[[], object]) -> None:
-    """The same, without a Trainer."""
-    _write(lambda _: save(), lambda: _config_obstacles(twin, place.path), twin, place)
+def write_model(twin: nn.Module, destination: Destination, save: Callable[[], object]) -> None:
+    """Calls `save`. If a config makes it fail, gives the twin a lenient one and tries again."""
+    _write(lambda _: save(), lambda: _config_obstacles(twin, destination.path), twin, destination)
 
 
-def write_processor(processor: Any, place: Place, folder: Folder) -> None:
-    """Without a Trainer. It is tried elsewhere first, since half of its files would be worse than none."""
-    if obstacle := _processor_obstacle(processor, place.path):
-        _note(obstacle, place)
+def write_processor(processor: Any, destination: Destination, folder: Folder) -> None:
+    """Saves a tokenizer or processor. It is tried in a scratch folder first, since half of it is worse than none."""
+    if obstacle := _processor_obstacle(processor, destination.path):
+        _note(obstacle, destination)
     else:
         processor.save_pretrained(folder)
 
 
 def _write(
-    attempt: Callable[[list[Obstacle]], object], look: Callable[[], list[Obstacle]], twin: Any, place: Place
+    attempt: Callable[[list[Obstacle]], object],
+    look: Callable[[], list[Obstacle]],
+    twin: Any,
+    destination: Destination,
 ) -> None:
     try:
-        stage_the_model_card(twin, place)
+        stage_the_model_card(twin, destination)
         attempt([])
         return
     except Exception as error:
-        found = [] if disk.has_failed(error, place.folder) else look()
+        found = [] if disk.has_failed(error, destination.folder) else look()
         if not found or (not twins.is_twin(twin) and any(obstacle.for_twin for obstacle in found)):
             raise
-    place.clear()
+    destination.clear()
     for obstacle in found:
-        _note(obstacle, place)
+        _note(obstacle, destination)
         vars(twin).update(obstacle.for_twin)
-    stage_the_model_card(twin, place)
+    stage_the_model_card(twin, destination)
     attempt(found)
 
 
-def _note(obstacle: Obstacle, place: Place) -> None:
-    logger.warning(f"{place.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
-    if not obstacle.lacks:
+def _note(obstacle: Obstacle, destination: Destination) -> None:
+    logger.warning(f"{destination.folder}: {obstacle.problem}. {obstacle.consequence}; the weights are not affected.")
+    if not obstacle.missing_files:
         return
-    message = f"The weights ARE saved in {place.folder}, but {obstacle.problem}."
-    if side_names.found_in(place.folder, obstacle.lacks):
-        if isinstance(place, Stage):
-            place.outdated.extend(obstacle.lacks)
+    message = f"The weights ARE saved in {destination.folder}, but {obstacle.problem}."
+    if side_names.found_in(destination.folder, obstacle.missing_files):
+        if isinstance(destination, Stage):
+            destination.outdated.extend(obstacle.missing_files)
             message += f" The one that was there has moved to {aside.NAME}*."
         else:
             message += " The one that is there may be an earlier model's."
-    place.left_out.append(f"{message} Mend that, and call its save_pretrained() on that folder.")
+    destination.left_out.append(f"{message} Fix that, and call its save_pretrained() on that folder.")
 
 
-def stage_the_model_card(twin: nn.Module, place: Place) -> None:
-    """PEFT edits the card that it finds, so the card is part of the save."""
-    if isinstance(place, Stage) and wrappers.is_a(wrappers.bare(twin), "peft", "PeftModel"):
+def stage_the_model_card(twin: nn.Module, destination: Destination) -> None:
+    """Copies the model card into the stage, since PEFT edits the card that it finds."""
+    if isinstance(destination, Stage) and wrappers.is_a(wrappers.bare(twin), "peft", "PeftModel"):
         with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(place.folder / _MODEL_CARD, place.path / _MODEL_CARD)
+            shutil.copyfile(destination.folder / _MODEL_CARD, destination.path / _MODEL_CARD)
 
 
 def _config_obstacles(twin: nn.Module | None, scratch: Path | None) -> list[Obstacle]:
@@ -170,7 +180,7 @@ def _processor_obstacle(processor: object, scratch: Path | None) -> Obstacle | N
         its_tokenizer = side_names.TOKENIZER if hasattr(processor, "tokenizer") else ()
         what, files = "processor", (*side_names.PROCESSOR, *its_tokenizer)
     consequence = "It is left out, and any save but a checkpoint then raises"
-    return Obstacle(f"the {what} cannot be saved ({problem})", consequence, lacks=files)
+    return Obstacle(f"the {what} cannot be saved ({problem})", consequence, missing_files=files)
 
 
 def processor_attribute(trainer: Trainer) -> str:
@@ -178,7 +188,7 @@ def processor_attribute(trainer: Trainer) -> str:
 
 
 def _cannot_save(part: object, scratch: Path | None) -> str | None:
-    """Tries it in `scratch`. Without that no save has failed yet, and the script's own code is not run."""
+    """Returns why a trial save in `scratch` fails. Without that folder, the script's own code is not run."""
     if not hasattr(part, "save_pretrained"):
         return None
     if scratch is None and not str(getattr(part.save_pretrained, "__module__", "")).startswith("transformers."):

@@ -11,12 +11,12 @@ from transformers import Trainer
 from hfsavefix import context, trainers
 from hfsavefix.context import Context, Kind
 from hfsavefix.model import wrappers
-from hfsavefix.saving.calls import save_pretrained
+from hfsavefix.saving import history
 
 
 def train(wrapped: Callable, trainer: Trainer, *args: object, **kwargs: object) -> object:
     if trainer.model is not None:
-        save_pretrained.note_training(trainer.model, trainer)
+        history.note_training(trainer.model, trainer)
     with context.entered(Context(Kind.TRAINING, trainer)):
         return wrapped(trainer, *args, **kwargs)
 

@@ -26,7 +26,7 @@ def save_checkpoint(wrapped: Callable, trainer: Trainer, *args: object, **kwargs
 def save_model(
     wrapped: Callable, trainer: Trainer, output_dir: Folder | None = None, _internal_call: bool = False
 ) -> None:
-    def upstream(clone: Trainer, folder: Folder) -> None:
+    def without_a_push(clone: Trainer, folder: Folder) -> None:
         wrapped(clone, folder, True)
 
     verdict = registry.verdict("neuron-save")
@@ -37,18 +37,18 @@ def save_model(
         return wrapped(trainer, output_dir, _internal_call)
 
     options = registry.options.for_checkpoints() if is_checkpoint else registry.options
-    call = model_saves.Call(trainer, options, upstream, pins.holds("all ranks enter _save"), verdict)
+    upstream = model_saves.Upstream(without_a_push, pins.holds("all ranks enter _save"), verdict)
     folder = trainers.target(trainer, output_dir)
     if is_checkpoint:
         os.makedirs(folder, exist_ok=True)  # xm.save adds the optimizer on each node's master
-    neuron.export(call, folder)
+    neuron.export(upstream, trainer, folder, options)
     if getattr(trainer.args, "push_to_hub", False) and not _internal_call:
-        model_saves.push(trainer, folder, functools.partial(neuron.export, call))
+        model_saves.push(trainer, folder, lambda other: neuron.export(upstream, trainer, other, options))
     return None
 
 
 def create_patched_save_pretrained(wrapped: Callable, *args: object, **kwargs: object) -> object:
-    """Upstream's version leaves new Parameter objects in the model, and the optimizer holding the old ones."""
+    """Puts the model's own parameters back after a save. Upstream leaves new ones, which no optimizer holds."""
     patched = wrapped(*args, **kwargs)
 
     @functools.wraps(patched.__func__)

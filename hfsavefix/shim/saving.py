@@ -17,8 +17,8 @@ from hfsavefix.context import Folder, Kind
 from hfsavefix.formats.fingerprints import FIXED
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.ranks import session
-from hfsavefix.saving import merge_and_unload as merges
-from hfsavefix.saving.calls import checkpoints, direct, loops, pushing
+from hfsavefix.saving import history
+from hfsavefix.saving.calls import checkpoints, pushing, trainer_save
 from hfsavefix.saving.calls import save_model as model_saves
 from hfsavefix.saving.calls import save_pretrained as pretrained_saves
 from hfsavefix.shim import pins, preemption, registry
@@ -26,7 +26,7 @@ from hfsavefix.training import save_at_end
 
 
 def _verdict(trainer: Trainer) -> str | None:
-    """What is known of upstream's save for this Trainer; None if it is to be left alone."""
+    """Returns what is known of upstream's save for this Trainer, or None if it is to be left alone."""
     if trainers.is_neuron(trainer) or trainers.on_sagemaker():
         return None
     verdict = registry.verdict(trainers.fix_for(trainer))
@@ -40,7 +40,7 @@ def save_model(
     _internal_call: bool = False,
     **newer: object,
 ) -> None:
-    def upstream(clone: Trainer, folder: Folder) -> None:
+    def without_a_push(clone: Trainer, folder: Folder) -> None:
         wrapped(clone, folder, True, **newer)
 
     now, path = context.current(), Path((trainer.args.output_dir if output_dir is None else output_dir) or "")
@@ -48,14 +48,15 @@ def save_model(
         verdict = _verdict(trainer)
         if verdict is None:
             return wrapped(trainer, output_dir, _internal_call, **newer)
-        call = model_saves.Call(trainer, registry.options, upstream, pins.holds("all ranks enter _save"), verdict)
+        upstream = model_saves.Upstream(without_a_push, pins.holds("all ranks enter _save"), verdict)
         if now.kind is Kind.LOGGER:
-            return model_saves.save_for_a_logger(call, output_dir)
+            return model_saves.save_for_a_logger(upstream, trainer, output_dir, registry.options)
         if not _internal_call:
-            return model_saves.save(call, output_dir)
+            return model_saves.save(upstream, trainer, output_dir, registry.options)
+        folder = trainers.target(trainer, output_dir)
         if output_dir is not None and checkpoints.is_being_written(trainer):
-            return checkpoints.save(call, trainers.target(trainer, output_dir))
-        return model_saves.export(call, trainers.target(trainer, output_dir))
+            return checkpoints.save(upstream, trainer, folder, registry.options)
+        return model_saves.export(upstream, trainer, folder, registry.options)
 
 
 def direct_save(
@@ -69,7 +70,9 @@ def direct_save(
         if _verdict(trainer) is None:
             return wrapped(trainer, output_dir, state_dict, **newer)
         upstream, all_ranks_enter = partial(wrapped, **newer), pins.holds("all ranks enter _save")
-        return direct.save(upstream, trainer, output_dir, state_dict, all_ranks_enter, save_at_end.folder_of(trainer))
+        return trainer_save.save(
+            upstream, trainer, output_dir, state_dict, all_ranks_enter, save_at_end.folder_of(trainer)
+        )
 
 
 def save_pretrained(wrapped: Callable, model: nn.Module, *args: object, **kwargs: object) -> object:
@@ -90,23 +93,25 @@ def get_state_dict(
         return {name: value for name, value in model.state_dict().items() if not getattr(value, "is_meta", False)}
     state = wrapped(accelerator, model, *args, **kwargs)
     if state is None:
-        pretrained_saves.note_gathered_elsewhere(model)
+        history.note_gathered_on_another_rank(model)
     return state
 
 
 def merge_and_unload(wrapped: Callable, tuner: nn.Module, *args: object, **kwargs: object) -> object:
+    from hfsavefix.saving import merge_and_unload as merges
+
     merged = merges.guarded(tuner, lambda: wrapped(tuner, *args, **kwargs))
-    pretrained_saves.note_training(merged)  # like a model that was tuned in full, it is not the adapter's base
+    history.note_training(merged)  # like a model that was tuned in full, it is not the adapter's base
     return merged
 
 
 def upload_folder(wrapped: Callable, *_: object, **arguments: Any) -> object:
-    """As Trainer imports it. It is a bound method with only keywords, whose `self` wrapt passes on again."""
+    """Wraps the `upload_folder` that Trainer imports: a bound method, whose `self` wrapt passes on again."""
     return wrapped(**pushing.without_stale(arguments))
 
 
 def hf_api(wrapped: Callable, *args: object, **kwargs: object) -> object:
-    """Later releases of Trainer upload through this client, which the rest of transformers shares."""
+    """Returns a copy of the client through which later Trainers upload, since all of transformers shares it."""
     api = wrapped(*args, **kwargs)
     return twin.shallow_copy(api, upload_folder=partial(upload_folder, api.upload_folder))
 
@@ -114,8 +119,10 @@ def hf_api(wrapped: Callable, *args: object, **kwargs: object) -> object:
 def accelerator_save_model(
     wrapped: Callable, accelerator: Any, model: nn.Module, save_directory: Folder, *args: Any, **kwargs: Any
 ) -> object:
+    from hfsavefix.saving.calls import accelerator_save_model as accelerator_saves
+
     def upstream(its_accelerator: Any, its_model: nn.Module, folder: Folder) -> object:
         return wrapped(its_accelerator, its_model, folder, *args, **kwargs)
 
-    is_served = loops.save(upstream, accelerator, model, save_directory, registry.options)
+    is_served = accelerator_saves.save(upstream, accelerator, model, save_directory, registry.options)
     return None if is_served else upstream(accelerator, model, save_directory)

@@ -11,14 +11,14 @@ from pathlib import Path
 from transformers import Trainer
 
 from hfsavefix import bugs, hooks, trainers
-from hfsavefix.backends import claiming, xla
+from hfsavefix.backends import claiming, xla_runtime
 from hfsavefix.errors import describe, some
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.options import Options
 from hfsavefix.saving import side_files
-from hfsavefix.saving.plan import planning
+from hfsavefix.saving.plan import dtypes
 from hfsavefix.storage import disk
 
 
@@ -56,7 +56,7 @@ class _RollCall(hooks.Callback):
             return
         hooks.remove(self.trainer, self)
         if trainers.on_xla():
-            xla.wait_for_device()
+            xla_runtime.wait_for_device()
         with contextlib.suppress(RuntimeError):  # the rank that serves the store has gone, which training will report
             inactive = self.session.inactive_ranks()
             if inactive and inactive.issuperset(range(self.session.rank)):
@@ -84,7 +84,7 @@ def _problems(trainer: Trainer, options: Options) -> Iterator[str]:
     except OSError as error:
         yield f"{folder} is not writable ({describe(error)}). Change output_dir or its permissions"
     inventory = claim.inventory(model)
-    specs, keeps_frozen = planning.cast(inventory, options.dtype), not wrappers.has_adapter(inventory.twin)
+    specs, keeps_frozen = dtypes.cast(inventory, options.dtype), not wrappers.has_adapter(inventory.twin)
     saved = [
         name for name in inventory.first_names.values() if keeps_frozen or inventory.stand_ins[name].requires_grad
     ]

@@ -44,7 +44,7 @@ def save_with_a_wrong_offset(setup, base):
         trainer.save_model("again")
     if setup.backend == "fsdp2":
         trainer.model.save_pretrained("given", state_dict={n: t * 1 for n, t in trainer.model.state_dict().items()})
-    proving.proven = lambda job, session: job
+    proving.proven = lambda request: request
     trainer.save_model("unproven")
     trainer.model_wrapped(**models.batch(setup.model)).loss.backward()  # it can still train
 

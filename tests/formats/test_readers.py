@@ -25,7 +25,7 @@ from hfsavefix.model.tensors import Weight
 from hfsavefix.offline import choosing
 from hfsavefix.options import Options
 from hfsavefix.saving import engine
-from hfsavefix.saving.job import FilesExporter, SaveJob
+from hfsavefix.saving.request import SaveRequest
 from hfsavefix.selftest.setups import Setup
 
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -100,7 +100,7 @@ def test_our_files_and_the_libraries_agree(tmp_path_factory, kinds, max_shard_by
         state[f"t{number}"] = tensor.transpose(0, -1) if transposed and shape else tensor
     weights = {name: Weight(Spec.of(tensor), tensor) for name, tensor in state.items()}
     inventory = Inventory(weights, state=[], as_named=list(state))
-    engine.save(SaveJob(inventory, folder, Options(max_shard_bytes=max_shard_bytes), FilesExporter(lambda *_: None)))
+    engine.save(SaveRequest(inventory, folder, Options(max_shard_bytes=max_shard_bytes), lambda *_: None))
     loaded = {}
     for path in folder.glob("*.safetensors"):
         loaded |= safetensors.torch.load_file(path)

@@ -21,7 +21,7 @@ from hfsavefix.model.tensors import Chunk, Cut, Weight
 from hfsavefix.options import Options
 from hfsavefix.ranks.session import Session
 from hfsavefix.ranks.store import StoreSession
-from hfsavefix.saving.plan import layout, planning
+from hfsavefix.saving.plan import dtypes, layout, planning
 from hfsavefix.selftest import training
 from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
@@ -157,7 +157,7 @@ def play_one_of_1024_ranks():
         local = torch.ones(100 if number == 0 else 1, 256)
         model.register_buffer(f"t{number}", DTensor.from_local(local, mesh, [Shard(0)]))
     inventory = claiming.claim(model).inventory(model)
-    steps = layout.as_named(planning.cast(inventory, None))
+    steps = layout.as_named(dtypes.cast(inventory, None))
     plan = planning.shared_out(steps, inventory, Options(), "", 4)
     session, calls, writers = Session(517, 1024), [], [0, 256, 512, 768]
     session.has_process_group = True
@@ -197,7 +197,7 @@ def agree(size, count):
     cut = tensors.cut_evenly(spec.shape, 0, 1, tuple(range(size)))
     weights = {f"model.layers.{n}.experts.weight": Weight(spec, shard, True, cut, (shard,)) for n in range(count)}
     inventory = Inventory(weights)
-    plan = planning.shared_out(layout.as_named(planning.cast(inventory, None)), inventory, Options(), "", 1)
+    plan = planning.shared_out(layout.as_named(dtypes.cast(inventory, None)), inventory, Options(), "", 1)
 
     def play(rank):
         session = StoreSession(store, rank, size, 120, has_process_group=False)

@@ -296,7 +296,7 @@ def test_state_that_cannot_be_carried_is_refused(lab, case, by_stock):
 def test_a_missing_ranks_file_is_refused(lab):
     lab.run(moves.leg, ZERO2, until=3, fixed=False)
     next(lab.folder.glob("run/*/*/zero_pp_rank_1_*")).unlink()
-    assert "lacks zero_pp_rank_1_mp_rank_00_optim_states.pt" in lab.run(refused, SINGLE).results[0]
+    assert "is missing zero_pp_rank_1_mp_rank_00_optim_states.pt" in lab.run(refused, SINGLE).results[0]
 
 
 @pytest.mark.slow

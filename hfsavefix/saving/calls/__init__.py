@@ -1,1 +1,1 @@
-"""Each front end turns a call into a `SaveJob`. Nothing here patches anything."""
+"""Each call that saves has a module here, which turns it into a `SaveRequest`. Nothing here patches anything."""

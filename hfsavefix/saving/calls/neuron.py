@@ -18,31 +18,31 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.stand_ins.trainer import copy_of
+from hfsavefix.options import Options
 from hfsavefix.saving import engine
 from hfsavefix.saving.calls import save_model
-from hfsavefix.saving.calls.save_model import Call, TrainerExporter
-from hfsavefix.saving.job import FilesExporter, SaveJob
-from hfsavefix.saving.plan import architecture, completeness
+from hfsavefix.saving.calls.save_model import Upstream
+from hfsavefix.saving.plan import architecture
+from hfsavefix.saving.request import SaveRequest, into_a_path
 
 
-def export(call: Call, folder: Folder) -> None:
-    def upstream(_: Trainer, to: Folder) -> None:
-        with copy_of(call.trainer) as clone:
-            call.upstream(clone, to)
+def export(upstream: Upstream, trainer: Trainer, folder: Folder, options: Options) -> None:
+    def on_a_copy(_: Trainer, to: Folder) -> None:
+        with copy_of(trainer) as clone:
+            upstream.save_model(clone, to)
 
-    if writes_shards(call.trainer):
+    if writes_shards(trainer):
         with context.entered(Context(Kind.DELEGATED, folder=Path(folder).absolute())):
-            upstream(call.trainer, folder)
-        return _consolidate(call, Path(folder).absolute())
+            on_a_copy(trainer, folder)
+        return _consolidate(trainer, Path(folder).absolute(), options)
 
     # optimum-neuron's patch moves the weights to the host, which the engine does a few at a time.
-    stock = _as_stock(call.trainer)
+    stock = _as_stock(trainer)
     stock.model = twin.build(trainers.model_of(stock))
     vars(stock.model).pop("save_pretrained", None)
-    as_stock = dataclasses.replace(call, trainer=stock, upstream=upstream)
-    exporter = TrainerExporter(as_stock, folder)
-    exporter.is_collective = True  # as upstream's save is. The master alone writes, as in `xm.save`
-    return save_model.export(as_stock, folder, exporter)
+    request = save_model.request_for(upstream._replace(save_model=on_a_copy), stock, folder, options)
+    # Upstream's save is collective too. The master alone writes, as in `xm.save`.
+    return save_model.run_on_all_ranks(dataclasses.replace(request, is_collective=True), stock)
 
 
 def writes_shards(trainer: Any) -> bool:
@@ -54,7 +54,7 @@ def _shard_count(trainer: Trainer) -> int:
 
 
 def _as_stock(trainer: Trainer) -> Trainer:
-    """From 0.4 NeuronTrainer is no Trainer. The side files still come from Trainer's `_save`."""
+    """Returns a Trainer with the same attributes, whose `_save` writes the side files. From 0.4 Neuron's is none."""
     stock = object.__new__(Trainer)
     vars(stock).update(vars(trainer), is_fsdp_enabled=False, is_deepspeed_enabled=False, deepspeed=None)
     if not hasattr(trainer.args, "save_safetensors"):
@@ -63,9 +63,8 @@ def _as_stock(trainer: Trainer) -> Trainer:
     return stock
 
 
-def _consolidate(call: Call, folder: Path) -> None:
-    """Collective, after upstream has written its shards. They stay, whatever happens."""
-    trainer = call.trainer
+def _consolidate(trainer: Trainer, folder: Path, options: Options) -> None:
+    """Collective. Joins the shards that upstream has written. They stay, whatever happens."""
 
     def write(stage: Path, *_: object) -> None:
         settings = getattr(trainer, "trn_config", None) or getattr(trainer.accelerator.state, "mp_plugin", None)
@@ -75,12 +74,21 @@ def _consolidate(call: Call, folder: Path) -> None:
         for entry in folders.present(stage, folders.MODEL_ENTRIES)[:1]:
             specs = {name: stored.spec for name, stored in folders.read_weights(entry).items()}
             with contextlib.suppress(architecture.NotBuiltError):
-                completeness.require_architecture(folder / folders.CONFIG, specs)
+                architecture.require_match(folder / folders.CONFIG, specs)
 
-    session, exporter = trainers.session_of(trainer, call.options.timeout), FilesExporter(write)
-    exporter.may_write, exporter.is_collective = session.rank == 0, True
+    session = trainers.session_of(trainer, options.timeout)
+    request = SaveRequest(
+        Inventory(),
+        folder,
+        options,
+        into_a_path(write),
+        step=trainer.state.global_step,
+        session=session,
+        is_collective=True,
+        may_write=session.rank == 0,
+    )
     try:
-        engine.save(SaveJob(Inventory(), folder, call.options, exporter, step=trainer.state.global_step), session)
+        engine.save(request)
     except SaveError as error:
         raise SaveError(
             f"{folder} holds shards, but no model yet: {describe(error.__cause__ or error).rstrip('.')}. The shards "

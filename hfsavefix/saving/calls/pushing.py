@@ -17,7 +17,7 @@ from hfsavefix.formats.folder import ADAPTER_CONFIG
 
 
 def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments for Trainer's call of `upload_folder`, such that its one commit also deletes what is stale."""
+    """Returns the arguments for Trainer's call of `upload_folder`, such that its commit also deletes stale files."""
     folder, now = Path(arguments["folder_path"]), context.current()
     present = pushed = _weights_in(folder)
     if now.kind is Kind.CHECKPOINT and now.folder is not None and now.folder.is_dir():
@@ -31,7 +31,7 @@ def without_stale(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def remove_stale(trainer: Trainer) -> None:
-    """After a push that no wrapper has seen, in a commit of its own."""
+    """Deletes the stale files in a commit of its own, after a push that no wrapper has seen."""
     pushed, api = _weights_in(Path(trainer.args.output_dir or "")), HfApi(token=trainer.args.hub_token)
     repository: dict[str, Any] = {
         "repo_id": trainer.hub_model_id,

@@ -1,1 +1,1 @@
-"""What goes to disk: names, conversions, dtypes and files. No data moves here."""
+"""What goes to disk: names, conversions, dtypes and files. Nothing here talks to another rank."""

@@ -1,4 +1,4 @@
-"""The frozen weights under an adapter that its base's files lack, such as a pooler that was drawn at random."""
+"""The frozen weights under an adapter that are missing from its base's files, such as a random pooler."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def from_the_base(adapted: Any) -> list[nn.Parameter]:
     packed = {name for name, each in absent.items() if type(each) is not nn.Parameter or not each.is_floating_point()}
     if packed:
         warn_once(
-            f"{some(packed)} was drawn at random, since the base's files lack it, and an adapter cannot hold it "
-            "once it is quantized. If the model uses it, name its module in llm_int8_skip_modules and in "
+            f"{some(packed)} was drawn at random, since it is missing from the base's files, and an adapter cannot "
+            "hold it once it is quantized. If the model uses it, name its module in llm_int8_skip_modules and in "
             "modules_to_save"
         )
     return [parameter for name, parameter in absent.items() if name not in packed]

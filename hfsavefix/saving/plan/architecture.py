@@ -17,7 +17,8 @@ import torch
 import transformers
 from torch.nn.modules import module as hooks
 
-from hfsavefix.errors import SaveError, describe
+from hfsavefix.errors import SaveError, describe, some
+from hfsavefix.formats import folder as folders
 from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model.names import common_prefixes
@@ -32,7 +33,7 @@ _LEGACY = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
-# Many published models lack these, and work.
+# These are missing from many published models, which work.
 _OPTIONAL = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$)")
 # Buffers that older releases saved.
 RETIRED = re.compile(r"(position_ids|inv_freq|masked_bias|(attn|attention)\.bias)$")
@@ -47,7 +48,7 @@ class BadConfigError(SaveError):
 
 
 def build(values: dict[str, Any]) -> transformers.PreTrainedModel:
-    """Only from classes that transformers itself exports: a model's remote code is never run."""
+    """Builds the model, but only from classes that transformers itself exports. Remote code is never run."""
     names = values.get("architectures")
     name = str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names else None
     if values.get("auto_map"):
@@ -100,7 +101,7 @@ def bounded(config: Path | str) -> Iterator[None]:
 
 
 def config_of(values: dict[str, Any]) -> Any:
-    """The config as the installed transformers reads it."""
+    """Returns the config as the installed transformers reads it."""
     kind = str(values.get("model_type"))
     if values.get("auto_map") or kind not in transformers.CONFIG_MAPPING:
         raise NotBuiltError(f"{kind!r} is not one of this transformers' own model types")
@@ -112,7 +113,7 @@ def config_of(values: dict[str, Any]) -> Any:
 
 
 def _inert(values: dict[str, Any]) -> dict[str, Any]:
-    """Without the settings that make a constructor download a backbone or a kernel."""
+    """Returns the settings without those that make a constructor download a backbone or a kernel."""
     result: dict[str, Any] = {}
     for key, value in values.items():
         if key == "use_pretrained_backbone":
@@ -127,14 +128,14 @@ def release() -> tuple[int, ...]:
 
 
 def accepts(metadata: object) -> bool:
-    """Whether `from_pretrained` opens a safetensors file that has this metadata."""
+    """Returns whether `from_pretrained` opens a safetensors file that has this metadata."""
     if metadata is None:
         return release() >= (4, 47)
     return release() >= (5,) or (isinstance(metadata, dict) and "format" in metadata)
 
 
 def follow_vocabulary(model: torch.nn.Module, shapes: Mapping[str, Shape], values: dict[str, Any]) -> int | None:
-    """A base model's config knows nothing of added tokens. Sets and returns the size of the stored embeddings."""
+    """Sets and returns the size of the stored embeddings, since a base's config knows nothing of added tokens."""
     text = values["text_config"] if "vocab_size" in (values.get("text_config") or {}) else values
     for name, module in model.named_modules():
         shape = shapes.get(f"{name}.weight", ())
@@ -150,7 +151,7 @@ def state_of(model: torch.nn.Module) -> Tensors:
 
 
 def aliases(state: Tensors) -> list[list[str]]:
-    """The names of each tensor: more than one where it is tied."""
+    """Returns the names of each tensor. A tied one has several."""
     names: dict[int, list[str]] = {}
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
@@ -178,7 +179,7 @@ def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> C
 def reading(
     model: transformers.PreTrainedModel, specs: Mapping[str, Spec], scratch: Path | None = None
 ) -> tuple[str, Comparison]:
-    """As `compare`, without the prefix that a user's wrapper put before every name, if that makes them fit."""
+    """Compares as `compare` does, but drops a prefix that a user's wrapper put before every name if they then fit."""
     saved_as, tried = _saved_as(model, scratch), {}
     for prefix in common_prefixes(specs):
         tried[prefix] = _compare(model, saved_as, {name.removeprefix(prefix): spec for name, spec in specs.items()})
@@ -188,7 +189,7 @@ def reading(
 
 
 def _saved_as(model: transformers.PreTrainedModel, scratch: Path | None) -> dict[str, dict[str, Spec]]:
-    """Planned as if untied, to learn the saved name of every alias."""
+    """Returns what each name is saved as. It plans the save as if nothing were tied, so that every alias is there."""
     specs = {name: Spec.of(tensor) for name, tensor in state_of(model).items()}
     try:
         steps = layout.of(model, {name: name for name in specs}, specs, scratch)
@@ -204,7 +205,7 @@ def _is_ignored(model: torch.nn.Module, kind: str) -> Callable[[str], bool]:
 
 
 def finder(model: transformers.PreTrainedModel, stored: Collection[str]) -> Callable[[str], str | None]:
-    """From one of the model's names to the stored one that the loader would take for it."""
+    """Returns a function from one of the model's names to the stored one that the loader would take for it."""
     by_plain_name = {_plain(model, name): name for name in stored}
     return lambda name: name if name in stored else by_plain_name.get(_plain(model, name))
 
@@ -224,7 +225,7 @@ def _compare(
         pairs = {name: (specs[find(name) or name], expected) for name, expected in form.items()}
         return {name: (found, expected) for name, (found, expected) in pairs.items() if found.shape != expected.shape}
 
-    result, may_lack = Comparison(), _is_ignored(model, "missing")
+    result, may_be_missing = Comparison(), _is_ignored(model, "missing")
     for names in aliases(state):
         tensor = state[names[0]]
         forms = [saved_as[name] for name in names if name in saved_as]
@@ -234,7 +235,7 @@ def _compare(
         mismatches = [wrong_shapes(form) for form in forms if all(find(name) for name in form)]
         if mismatches:
             result.wrong_shape.update(mismatches[0] if all(mismatches) else {})
-        elif not may_lack(names[0]):
+        elif not may_be_missing(names[0]):
             is_learnt = isinstance(tensor, torch.nn.Parameter) or "running_" in names[0]
             absent = [name for name in forms[0] if not find(name)]
             (result.missing if is_learnt and not _OPTIONAL.search(names[0]) else result.absent_but_optional).extend(
@@ -249,3 +250,12 @@ def _compare(
         kinds = {re.sub(r"\.\d+\.", ".N.", name) for name in known}
         result.surplus = [name for name in result.unused if re.sub(r"\.\d+\.", ".N.", plain(name)) in kinds]
     return result
+
+
+def require_match(config: Path, specs: Mapping[str, Spec]) -> None:
+    """Raises unless these tensors fill the model that the config file describes."""
+    if not config.is_file():
+        raise NotBuiltError("it has no config.json")
+    found = compare(build(folders.read_json(config)), specs)
+    if found.missing or found.wrong_shape:
+        raise SaveError(f"the result does not match config.json at {some([*found.missing, *found.wrong_shape])}")

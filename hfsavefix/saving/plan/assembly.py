@@ -16,7 +16,7 @@ from hfsavefix.storage.writer import Parts
 
 
 def outputs(steps: Iterable[Step], inventory: Inventory, batches: Iterable[Batch]) -> Iterator[Parts]:
-    """For each batch, what can be written now. Pieces pass straight through, unless a step needs whole tensors."""
+    """Yields, for each batch, what can be written now. Pieces pass straight through unless a step needs them whole."""
     remaining, step = iter(steps), None
     wholes: Tensors = {}
     for batch in batches:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import base_model
@@ -16,6 +15,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import CONFIG
 from hfsavefix.log import warn_once
 from hfsavefix.model import wrappers
+from hfsavefix.saving import history
 
 Settings = dict[str, Any]
 GENERATION_CONFIG = "generation_config.json"
@@ -24,23 +24,17 @@ _OF_THE_RUN = frozenset(
     {"transformers_version", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "architectures"}
     | {"quantization_config", "distributed_config", "compile_config"}
 )
-_changed = WeakIdKeyDictionary()  # by live model, the name that it had when its weights changed
 
 
 def base_folder(model: Any) -> Path | None:
-    """Where a transformers model was loaded from, if that is still on this machine."""
+    """Returns where a transformers model was loaded from, if that is still on this machine."""
     revision = getattr(getattr(model, "config", None), "_commit_hash", None)
     return base_model.on_this_machine(getattr(model, "name_or_path", None), revision)
 
 
-def note_changed(model: Any) -> None:
-    """Notes that a wrapper has seen this model merged or trained, so it differs from the files that it names."""
-    _changed[model] = getattr(model, "name_or_path", None)
-
-
 def _is_changed(model: Any) -> bool:
-    """A script that has saved the changed model may have given it that name since."""
-    is_changed = bool(_changed[model]) and _changed[model] == model.name_or_path
+    """Returns whether the model differs from the files that it names, and warns if so."""
+    is_changed = history.differs_from_its_files(model)
     if is_changed:
         warn_once(
             f"the adapter names {model.name_or_path} as its base, but the model under it has other weights. It "
@@ -51,14 +45,14 @@ def _is_changed(model: Any) -> bool:
 
 
 def record(adapted: Any, live: Any) -> Settings | None:
-    """For the manifest of an adapter: a fingerprint of its base, and the changes to each config. See manifest.md."""
+    """Returns what an adapter's manifest says of its base: a fingerprint, and the changes to each config."""
     model = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
     if not wrappers.has_adapter(adapted) or not isinstance(model, transformers.PreTrainedModel):
         return None
     base = base_folder(model)
     configs = {CONFIG: model.config, GENERATION_CONFIG: getattr(model, "generation_config", None)}
     changes = {name: _changes_to(config, base, name) for name, config in configs.items() if config is not None}
-    is_unsaved = live is not None and any(map(_is_changed, filter(_changed.__contains__, live.modules())))
+    is_unsaved = live is not None and any(map(_is_changed, live.modules()))
     fingerprint = "unsaved" if is_unsaved else base and base_model.fingerprint(base)
     return {"fingerprint": fingerprint, "changes": changes, "active": _active_adapters(adapted)}
 
@@ -69,7 +63,7 @@ def _active_adapters(adapted: Any) -> list[str]:
 
 
 def _changes_to(config: Any, base: Path | None, file_name: str) -> Settings:
-    """The base's file is read by the same class, so what a release merely spells differently is no change."""
+    """Returns the changed settings. The same class reads the base's file, so a release's new spelling is no change."""
     original: Settings = {}
     with contextlib.suppress(Exception):  # without the base, every setting counts
         if base and (base / file_name).is_file():
@@ -103,7 +97,7 @@ def _as_json(value: object) -> Any:
 
 
 def _is_config(value: object) -> bool:
-    """A sub-config, such as a vision tower's, changes key by key. Any other value, such as `id2label`, is one."""
+    """Returns True for a sub-config, which changes key by key. Any other value, such as `id2label`, changes whole."""
     return isinstance(value, dict) and "model_type" in value
 
 

@@ -12,10 +12,19 @@ import transformers
 
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.tensors import FLOATS, Spec
+from hfsavefix.model.inventory import Inventory
+
+
+def cast(inventory: Inventory, dtype: str | None) -> dict[str, Spec]:
+    """Returns each tensor's spec as it is saved. The inputs of a merge keep their dtype."""
+    target = cast_policy(inventory.twin, dtype)
+    specs = {w: Spec(w.spec.shape, target(name, w.spec.dtype)) for w, name in inventory.first_names.items()}
+    exact = {name for computed in inventory.computed.values() for name in computed.inputs}
+    return {name: weight.spec if name in exact else specs[weight] for name, weight in inventory.weights.items()}
 
 
 def cast_policy(model: Any, dtype: str | None) -> Callable[[str, str], str]:
-    """A function from a tensor's name and dtype to the dtype in which it is saved."""
+    """Returns a function from a tensor's name and dtype to the dtype in which it is saved."""
     # A quantized model's floats are scales and packed integers.
     if dtype is None or (getattr(model, "hf_quantizer", None) and not getattr(model, "peft_config", None)):
         return lambda name, current: current
@@ -35,7 +44,7 @@ def cast_policy(model: Any, dtype: str | None) -> Callable[[str, str], str]:
 
 
 def align_config(folder: Path, model: Any, specs: Iterable[Spec], dtype: str | None) -> None:
-    """Upstream records the dtype of the live model's first parameter, whatever it was handed to write."""
+    """Corrects the dtype in config.json. Upstream records that of the first live parameter, whatever it wrote."""
     elements: collections.Counter[str] = collections.Counter()
     for spec in specs:
         if spec.dtype in FLOATS:

@@ -41,7 +41,7 @@ class Step:
         return {name: converted[name] for name in self.outputs}
 
     def undo(self, outputs: Tensors, inputs: Mapping[str, Spec]) -> Tensors:
-        """A conversion only moves elements about. Convert their positions, and we know where each came from."""
+        """Undoes a conversion. That only moves elements, so converting their positions shows where each came from."""
         if self.convert is None:
             return dict(zip(self.inputs, outputs.values()))
         sizes = [inputs[name].numel for name in self.inputs]
@@ -70,7 +70,7 @@ def as_named(specs: Mapping[str, Spec]) -> list[Step]:
 
 
 def in_memory_names(steps: list[Step], saved: Mapping[str, Weight], state: Mapping[str, Spec]) -> dict[str, Weight]:
-    """Stored weights under the names of `state`. transformers 5 renames tensors as it loads them, and fuses some."""
+    """Returns stored weights under the names of `state`. transformers 5 renames and fuses tensors as it loads them."""
     weights = {name: saved[name] for name in state if name in saved}
     for step in (step for step in steps if step.outputs.keys() <= saved.keys()):
         first = saved[next(iter(step.outputs))]
@@ -85,7 +85,7 @@ def _fused(step: Step, saved: Mapping[str, Weight], state: Mapping[str, Spec], n
 
 
 def steps_for(model: nn.Module | None, names: Names, specs: Mapping[str, Spec]) -> list[Step]:
-    """What upstream would make of the tensors that it saves under these names. None of them is read."""
+    """Returns what upstream would make of the tensors that it saves under these names. None of them is read."""
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
     if revert is None or not names:
         return [Step((name,), {saved: specs[name]}) for name, saved in names.items()]
@@ -96,14 +96,14 @@ def steps_for(model: nn.Module | None, names: Names, specs: Mapping[str, Spec]) 
 
 
 def of(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], scratch: Path | None = None) -> list[Step]:
-    """What `model.save_pretrained` would make of these tensors."""
+    """Returns what `model.save_pretrained` would make of these tensors."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         names = probe.saved_names(model, state, Path(folder), partial(probe.save_weights, Path(folder)))
     return steps_for(model, names, specs)
 
 
 class _Traced(torch.Tensor):
-    """A meta tensor that remembers which inputs it was computed from."""
+    """This meta tensor remembers which inputs it was computed from."""
 
     origins: frozenset[str]
 
@@ -121,7 +121,7 @@ def _traced(value: Any) -> list[_Traced]:
 
 
 def _converted(revert: Callable[[Tensors], Tensors], specs: Mapping[str, Spec]) -> list[Step]:
-    """Run v5's conversions on meta tensors, and make one step of each set of inputs that they mix."""
+    """Runs v5's conversions on meta tensors, and makes one step of each set of inputs that they mix."""
     inputs: dict[str, Any] = {}
     for name, spec in specs.items():
         inputs[name] = torch.empty(spec.shape, dtype=spec.torch_dtype, device="meta").as_subclass(_Traced)

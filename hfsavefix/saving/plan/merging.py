@@ -18,7 +18,7 @@ from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.model.tensors import Taken, Tensors, Weight
+from hfsavefix.model.tensors import Mark, Taken, Tensors, Weight
 from hfsavefix.saving.plan import base_settings, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
@@ -48,8 +48,13 @@ def require_mergeable(model: Any) -> None:
             raise SaveError(f"the base is quantized{name and f' ({name})'}, so a merge would not be exact. {OFFLINE}")
 
 
+def require_claimed(unclaimed: Mark | None) -> None:
+    if unclaimed:
+        raise SaveError(f"hfsavefix does not handle {unclaimed.way}. {OFFLINE}")
+
+
 def units_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost layers that PEFT has put into the model."""
+    """Yields the outermost layers that PEFT has put into the model."""
     for child in module.children():
         yield from [child] if _is_pefts(child) else units_of(child)
 
@@ -63,7 +68,7 @@ def base_of(adapted: Any) -> Any:
 
 
 def without_the_adapter(adapted: nn.Module) -> Any:
-    """A twin of the plain model, with the same tensors."""
+    """Returns a twin of the plain model, with the same tensors."""
     base = base_of(adapted)
     # Copies, since a layer that PEFT has wrapped in one place may be used bare in another.
     layers = filter(_is_pefts, base.modules())
@@ -74,7 +79,7 @@ def without_the_adapter(adapted: nn.Module) -> Any:
 
 
 def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
-    """`base_folder` has the base's files, if it is not the one that the model was loaded from."""
+    """Lists the merged model. `base_folder` has the base's files, if the model was not loaded from them."""
     base = base_of(inventory.twin)
     model, name_of = without_the_adapter(base), {id(tensor): name for name, tensor in inventory.stand_ins.items()}
     held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
@@ -115,7 +120,7 @@ def _place(model: nn.Module, name: str) -> tuple[int, str]:
 
 
 def _replace(model: nn.Module, weights: dict[str, Weight], name: str, weight: Weight) -> None:
-    """Under each name by which that module is reached."""
+    """Replaces the weight under each name by which its module is reached."""
     leaf, place, replaced = name.rpartition(".")[2], _place(model, name), weights[name]
     aliases = [each for each, old in weights.items() if old is replaced and each.endswith(leaf)]
     weights.update({each: weight for each in aliases if _place(model, each) == place})
@@ -144,7 +149,7 @@ def _untie(
 
 
 def _active(unit: Any) -> Any:
-    """A module that is trained whole stands in place of the original."""
+    """Returns the module that runs. One that is trained whole stands in place of the original."""
     if not wrappers.is_a(unit, "peft", "ModulesToSaveWrapper"):
         return unit
     active = [unit.active_adapter] if isinstance(unit.active_adapter, str) else unit.active_adapter
@@ -169,7 +174,7 @@ def _changed(unit: nn.Module) -> Tensors:
         raise SaveError("LoRA on torch's MultiheadAttention cannot be merged from its shards")
     has_bias = any(vars(layer).get("lora_bias", {}).values())
     names = {vars(module).get("parameter_name") for module in layer.modules()} - {None}  # as on fused experts
-    changed = names or ("weight", "bias")[: 1 + has_bias]
+    changed = names or (("weight", "bias") if has_bias else ("weight",))
     return {name: tensor for name, tensor in base.named_parameters() if name in changed}
 
 
@@ -180,7 +185,7 @@ def _needed(unit: nn.Module) -> list[torch.Tensor]:
 
 
 def _row_axes(unit: Any, key: int) -> dict[int, int] | None:
-    """For each tensor that runs along the base's rows, its axis. None if a row's result depends on other rows."""
+    """Returns the axis along which each tensor follows the base's rows, or None if rows depend on each other."""
     variants = {type(variant).__name__ for variant in vars(unit).get("lora_variant", {}).values()}
     is_lora = type(unit).__module__ == "peft.tuners.lora.layer" and type(unit).__name__ in ("Linear", "Embedding")
     if not is_lora or id(unit.get_base_layer().weight) != key or variants - {"DoraLinearVariant"}:
@@ -199,7 +204,7 @@ def _row_axes(unit: Any, key: int) -> dict[int, int] | None:
 def _merge(
     unit: nn.Module, names: dict[int, str], axes: dict[int, int], key: int, tensors: Tensors, first_row: int
 ) -> torch.Tensor:
-    """Let a copy of the layer, which holds these values, merge itself."""
+    """Lets a copy of the layer, which holds these values, merge itself."""
     values = {each: tensors[name] for each, name in names.items()}
     for each, axis in axes.items():
         values[each] = values[each].narrow(axis, first_row, len(values[key]))

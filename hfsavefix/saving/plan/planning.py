@@ -13,34 +13,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.log import logger
-from hfsavefix.model import overrides, pieces, wrappers
+from hfsavefix.model import pieces, wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.pieces import Piece
 from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.saving.plan import dtypes, layout, ties, unfrozen
+from hfsavefix.saving.plan import completeness, dtypes, layout, streamable, unfrozen
 from hfsavefix.saving.plan.layout import Step
 from hfsavefix.storage import verify
 
 FILE_BYTES = 5 * 10**9  # unless `max_shard_size` is given
 BATCH_BYTES = 16 * 2**20
 BATCH_ITEMS = 256
-Files = dict[str, dict[str, Spec]]
+FileSpecs = dict[str, dict[str, Spec]]
 
 
 @dataclass(frozen=True)
 class Share:
-    """One writer's part of a save."""
+    """Holds one writer's part of a save."""
 
     steps: list[Step] = field(default_factory=list)
     batches: list[list[Piece]] = field(default_factory=list)  # the steps' inputs, in order
-    files: Files = field(default_factory=dict)  # none if another writer is handed the tensors
+    files: FileSpecs = field(default_factory=dict)  # none if another writer is handed the tensors
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Plan:
     shares: list[Share] = field(default_factory=lambda: [Share()])
 
     @functools.cached_property
-    def files(self) -> Files:
+    def files(self) -> FileSpecs:
         return {file: specs for share in self.shares for file, specs in share.files.items()}
 
     @functools.cached_property
@@ -57,21 +56,21 @@ class Plan:
 
 
 def learn_names(inventory: Inventory, folder: Path, write: probe.Write) -> Names | None:
-    """None unless we can write the very tensors that upstream would. `write` puts the side files in `folder`."""
-    if not can_stream(inventory):
+    """Has `write` put the side files in `folder`. Returns the saved names, or None if we cannot write the same."""
+    if not streamable.can_stream(inventory):
         return None
     if not inventory.weights:
         raise verify.refuse([])
     with _unless_unplannable():
         state: dict[str, Hashable] = {name: inventory.weights[name] for name in inventory.state or ()}
-        state.update({name: name for name in ties.not_remade(inventory.twin, state)})
+        state.update({name: name for name in completeness.ties_to_store(inventory.twin, state)})
         return probe.saved_names(inventory.twin, state, folder, write)
     return None
 
 
 def streamed(inventory: Inventory, options: Options, file_name: str, names: Names, writers: int = 1) -> Plan | None:
-    """None if upstream's conversions need the tensors' values."""
-    inputs = cast(inventory, options.dtype)
+    """Plans a streamed save. Returns None if upstream's conversions need the tensors' values."""
+    inputs = dtypes.cast(inventory, options.dtype)
     with _unless_unplannable():
         steps = [_computing(step, inventory, inputs) for step in layout.steps_for(inventory.twin, names, inputs)]
         steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
@@ -88,8 +87,8 @@ def _unless_unplannable() -> Iterator[None]:
 
 
 def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_name: str, writers: int) -> Plan:
-    """Each writer gets whole files, of about as many bytes as the others. Some get none if there are few tensors."""
-    specs, inputs = layout.specs_of(steps), cast(inventory, options.dtype)
+    """Gives each writer whole files, of about as many bytes as the others. With few tensors, some get none."""
+    specs, inputs = layout.specs_of(steps), dtypes.cast(inventory, options.dtype)
     total, position = sum(spec.nbytes for spec in specs.values()) + 1, 0
     owned: dict[int, list[str]] = {}
     for name, spec in specs.items():
@@ -111,36 +110,16 @@ def shared_out(steps: list[Step], inventory: Inventory, options: Options, file_n
 
 
 def gathered(inventory: Inventory, options: Options, wants_base: bool) -> Plan:
-    """For a writer that takes the tensors in memory. Of an adapter, the frozen base stays where it is."""
-    specs = cast(inventory, options.dtype)
+    """Plans for a writer that takes the tensors in memory. An adapter's frozen base stays where it is."""
+    specs = dtypes.cast(inventory, options.dtype)
     names = inventory.weights if wants_base or not wrappers.has_adapter(inventory.twin) else of_adapters(inventory)
     once = {inventory.weights[name]: name for name in names}.values()  # of each tie
     steps = [_computing(Step((name,), {name: specs[name]}, dict), inventory, specs) for name in once]
     return Plan([Share(steps, _batched(steps, inventory, specs))])
 
 
-def can_stream(inventory: Inventory) -> bool:
-    model = inventory.twin
-    if inventory.state is None or model is None:
-        return inventory.state is not None
-    return is_ordinary(model)
-
-
-def is_ordinary(model: nn.Module) -> bool:
-    """True if transformers' own `save_pretrained` saves it, and it has no adapter and is not quantized."""
-    is_special = wrappers.has_adapter(model) or getattr(model, "hf_quantizer", None) is not None
-    return overrides.is_code_of(model, "save_pretrained", "transformers.modeling_utils") and not is_special
-
-
-def cast(inventory: Inventory, dtype: str | None) -> dict[str, Spec]:
-    target = dtypes.cast_policy(inventory.twin, dtype)
-    specs = {w: Spec(w.spec.shape, target(name, w.spec.dtype)) for w, name in inventory.first_names.items()}
-    exact = {name for computed in inventory.computed.values() for name in computed.inputs}
-    return {name: weight.spec if name in exact else specs[weight] for name, weight in inventory.weights.items()}
-
-
 def _computing(step: Step, inventory: Inventory, specs: Mapping[str, Spec]) -> Step:
-    """The step, made to fetch what its inputs are computed from."""
+    """Returns the step, changed to fetch what its inputs are computed from."""
     computed = {name: found for name in step.inputs if (found := inventory.computed.get(inventory.weights[name]))}
     if not computed:
         return step
@@ -179,7 +158,7 @@ def of_adapters(inventory: Inventory) -> list[str]:
 
 
 def _widest_first(steps: list[Step]) -> list[Step]:
-    """Readers map tensors in place, so each must start at a multiple of its element size."""
+    """Orders the steps by element size, since readers map tensors in place and each must be aligned."""
     parts: dict[int, list[Step]] = {8: [], 4: [], 2: [], 1: []}
     for step in steps:
         for itemsize, part in _split(step, lambda name: step.outputs[name].itemsize).items():  # noqa: B023
@@ -188,7 +167,7 @@ def _widest_first(steps: list[Step]) -> list[Step]:
 
 
 def _split(step: Step, kind_of: Callable[[str], int]) -> dict[int, Step]:
-    """One step for each kind of output. Each of them fetches all the inputs."""
+    """Returns one step for each kind of output. Each of them fetches all the inputs."""
     outputs: dict[int, dict[str, Spec]] = {}
     for name, spec in step.outputs.items():
         outputs.setdefault(kind_of(name), {})[name] = spec
@@ -196,7 +175,7 @@ def _split(step: Step, kind_of: Callable[[str], int]) -> dict[int, Step]:
 
 
 def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]) -> list[list[Piece]]:
-    """Full batches, since writers take theirs in step and the largest sets the pace."""
+    """Divides the inputs into full batches, since writers take theirs in step and the largest sets the pace."""
     batches: list[list[Piece]] = []
     room = 0
     for step, name in ((each, name) for each in steps for name in each.inputs):
@@ -216,7 +195,7 @@ def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]
 
 
 def _files(names: list[str], specs: Mapping[str, Spec], max_bytes: int) -> list[list[str]]:
-    """Consecutive runs within the limit. An oversized tensor stands alone."""
+    """Divides the names into consecutive runs within the limit. An oversized tensor stands alone."""
     files: list[list[str]] = []
     total = 0
     for name in names:

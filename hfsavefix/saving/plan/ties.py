@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
@@ -15,7 +13,7 @@ from hfsavefix.saving.plan import architecture
 
 
 def left_empty(model: Any, stored: Collection[str]) -> dict[str, str]:
-    """The names that the loader would not fill, each with the stored name of the tensor that it is tied to.
+    """Returns the names that the loader would not fill, each with the stored name that it is tied to.
 
     From 4.51 to 4.57 it puts each stored tensor into its own module, and then calls `tie_weights`. That copies in one
     direction only, and knows nothing of ties that a constructor made. Other releases fill a tie from any of its names.
@@ -40,23 +38,16 @@ def left_empty(model: Any, stored: Collection[str]) -> dict[str, str]:
     return {name: source for name, source in sources.items() if after[name].is_meta}
 
 
-def not_remade(model: Any, state: Mapping[str, Hashable]) -> list[str]:
-    """The tied names of a live model that must each be saved, since its config tells the loader not to tie."""
-    counts = collections.Counter(state.values())
-    tied = [name for name, tensor in state.items() if counts[tensor] > 1]
-    is_untied = getattr(getattr(model, "config", None), "tie_word_embeddings", True) is False
-    if not (tied and is_untied and isinstance(model, transformers.PreTrainedModel)):
-        return []
-    with contextlib.suppress(Exception):  # a model that cannot be built from its config is saved as on stock
-        blank, first_names = twin.blank(model), {state[name]: name for name in reversed(tied)}
-        made = {name: group for group in architecture.aliases(architecture.state_of(blank)) for name in group}
-        parted = [name for name in tied if first_names[state[name]] not in made[name]]
-        return tied if parted or left_empty(blank, first_names.values()) else []
-    return []
+def is_remade(model: Any, tied: Mapping[str, Hashable]) -> bool:
+    """Returns whether the loader fills all these names if each tensor is stored under the first of its names only."""
+    blank, first_names = twin.blank(model), {tied[name]: name for name in reversed(list(tied))}
+    made = {name: group for group in architecture.aliases(architecture.state_of(blank)) for name in group}
+    parted = [name for name in tied if first_names[tied[name]] not in made[name]]
+    return not (parted or left_empty(blank, first_names.values()))
 
 
 def overwritten(model: transformers.PreTrainedModel, stored: Collection[str]) -> list[list[str]]:
-    """Groups of stored tensors of which the loader keeps only one. transformers 5 unties those that differ."""
+    """Returns the groups of stored tensors of which the loader keeps one. transformers 5 unties those that differ."""
     if architecture.release() >= (5,):
         return []
     find, groups = architecture.finder(model, stored), []

@@ -68,7 +68,7 @@ def names_of(model: nn.Module, parameters: Collection[torch.Tensor]) -> set[str]
 
 
 def names(model: Any, with_embeddings: bool = True, changed_parameters: Collection[str] | None = None) -> list[str]:
-    """Those that were trained or marked, resized embeddings, and batch norm's statistics.
+    """Returns the base's tensors to save: trained or marked ones, resized embeddings, and batch norm's statistics.
 
     A tie has all its names, since transformers 5 undoes it when it loads an adapter.
     """
@@ -90,7 +90,7 @@ def names(model: Any, with_embeddings: bool = True, changed_parameters: Collecti
 
 
 def of_the_embeddings(model: Any) -> list[str]:
-    """Of a `PeftModel`'s base."""
+    """Returns the names of the embeddings of a `PeftModel`'s base."""
     embeddings = _embeddings(model.get_base_model())
     return [name for name, tensor in _of_the_base(model).items() if id(tensor) in embeddings]
 
@@ -124,16 +124,15 @@ def add_to_the_adapters(folder: Path, model: Any, wanted: list[str], state: Mapp
         for entry in folders.present(place, folders.ADAPTER_ENTRIES):
             stored = folders.read_weights(entry)
             # transformers' own add_adapter() has no PeftModel around the model, but saves under such names.
-            lacks_prefix = not wrappers.is_a(model, "peft", "PeftModel") and min(stored, default="").startswith(
-                "base_"
-            )
-            named = {_PEFT_PREFIX * lacks_prefix + name: value for name, value in own.items()}
+            is_prefixed = min(stored, default="").startswith("base_")
+            prefix = _PEFT_PREFIX if is_prefixed and not wrappers.is_a(model, "peft", "PeftModel") else ""
+            named = {prefix + name: value for name, value in own.items()}
             if stored and (added := {name: named[name].detach().cpu() for name in named.keys() - stored.keys()}):
                 _write(entry, {**{name: tensor.read() for name, tensor in stored.items()}, **added})
 
 
 def _name_under(adapter: str, name: str, model: Any) -> str:
-    """When that adapter is loaded by itself, the layers that only others wrap are bare."""
+    """Returns the name for one adapter's file. When it is loaded alone, the layers that only others wrap are bare."""
     path, wrapped, rest = name.partition(".base_layer.")
     if not wrapped:
         return name

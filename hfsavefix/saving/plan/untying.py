@@ -47,7 +47,7 @@ def untie(model: Any, weights: Mapping[str, Weight]) -> tuple[list[list[str]], f
 
 
 def _ties(model: Any, names: Mapping[str, object]) -> list[list[str]]:
-    """The names of each tensor, in the model that the loader would build from this one's config."""
+    """Returns the names of each tensor in the model that the loader would build from this one's config."""
     try:
         config = type(model.config).from_dict(model.config.to_dict())
         built = twin.blank(twin.shallow_copy(model, config=config))
@@ -55,8 +55,8 @@ def _ties(model: Any, names: Mapping[str, object]) -> list[list[str]]:
     except Exception as error:
         raise _refusal("tensors", f"the model could not be built to see its ties ({describe(error)})") from error
     state = architecture.state_of(built)
-    if lacking := [name for name, _ in built.named_parameters() if name not in names]:
-        raise _refusal("tensors", f"the loader would then ask for {some(lacking)}")
+    if missing := [name for name, _ in built.named_parameters() if name not in names]:
+        raise _refusal("tensors", f"the loader would then ask for {some(missing)}")
     return architecture.aliases({name: tensor for name, tensor in state.items() if name in names})
 
 
