@@ -28,7 +28,7 @@ class TrainerCheckpoint:
         session = trainers.session_of(trainer, timeout)
         self.has_a_record = session.size == 1 or _all_ranks_come(trainer, trial, session)
         self._session = session if self.has_a_record else Session()
-        is_overridden = trainers.has_an_override(trainer) or not overrides.are_trainers(trainer, "save_model")
+        is_overridden = trainers.has_an_override(trainer) or not overrides.are_stock_methods(trainer, "save_model")
         self.may_mark_late = self.has_a_record and is_overridden  # an override may expect to make the folder itself
         self._postponed: list[Callable[[], object]] = []
 
@@ -93,10 +93,10 @@ class TrainerCheckpoint:
 
 def _all_ranks_come(trainer: Trainer, trial: object, session: Session) -> bool:
     """Returns whether every rank makes this call, as when the loop asks for it or upstream has a collective."""
-    is_cut = trainers.is_cut_by_transformers(trainer.model)
+    is_cut = trainers.is_sharded_by_transformers(trainer.model)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_cut or trainers.on_xla():
         return True
-    stores_flos = trial is None and overrides.are_trainers(trainer, "store_flos")
+    stores_flos = trial is None and overrides.are_stock_methods(trainer, "store_flos")
     # Under DDP, a run in which only some ranks have hfsavefix is right as it is.
     return (stores_flos or trainers.is_asked_to_checkpoint(trainer)) and not session.inactive_ranks()
 
@@ -105,5 +105,5 @@ def listing_of(trainer: Trainer, folder: Path, session: Session, label: str = ""
     """Returns the checkpoints in `folder`, as this Trainer's ranks see them."""
     args = trainer.args
     lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
-    has_own_loader = not overrides.are_trainers(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler")
+    has_own_loader = not overrides.are_stock_methods(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler")
     return listing.Listing(folder, listing.TRAINERS, session, lists, args.process_index, has_own_loader, label)

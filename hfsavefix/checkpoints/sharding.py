@@ -103,7 +103,7 @@ def is_for_upstream(trainer: Trainer, checkpoint: Path, saved: Sharding) -> bool
     if saved.format is Format.WEIGHTS_ONLY:
         loads_adapters = trainer.is_fsdp_enabled and wrappers.has_adapter(wrappers.bare(trainers.model_of(trainer)))
         return live.format is Format.PLAIN or loads_adapters or folders.entry_point(checkpoint) is None
-    has_own_files = not overrides.are_trainers(trainer, "_save_optimizer_and_scheduler")
+    has_own_files = not overrides.are_stock_methods(trainer, "_save_optimizer_and_scheduler")
     if saved.format in (Format.PLAIN, Format.FSDP_FULL) and has_own_files and saved.backend in ("", live.backend):
         return True
     if live.format in ZERO:

@@ -33,13 +33,13 @@ from hfsavefix.mirror.mirror import Mirror
 from hfsavefix.mirror.rotation import Rotation
 from hfsavefix.mirror.uploads import CheckpointUpload, Commit, Target, Upload
 from hfsavefix.ranks.session import Session
-from hfsavefix.ranks.voting import ranks_that
+from hfsavefix.ranks.voting import count_votes
 
 
 class MirroredRun:
     def __init__(self, trainer: Trainer, mirror: Mirror, timeout: float | None) -> None:
         self.trainer, self.mirror, self.timeout = trainer, mirror, timeout
-        self.vote = functools.partial(ranks_that, trainer=trainer)
+        self.vote = functools.partial(count_votes, trainer=trainer)
         self.folder, self.prefix = Path(trainer.args.output_dir or "").absolute(), ""
         self.leads = trainer.args.local_process_index == 0
         self.pending: Path | None = None  # the newest checkpoint, until its upload begins

@@ -107,7 +107,7 @@ def unlisted(model: nn.Module) -> Inventory:
     return Inventory(twin=twins.build(model), live=model)
 
 
-def as_it_is(model: nn.Module) -> Inventory:
+def without_twin(model: nn.Module) -> Inventory:
     """Lists an unsharded model without a twin. It stands in for itself, so nothing of it may be changed."""
     held = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     tensors = {name: tensor for name, tensor in held if not nn.parameter.is_lazy(tensor)}

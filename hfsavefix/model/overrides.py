@@ -14,7 +14,7 @@ def is_code_of(owner: object, method: str, module: str) -> bool:
     return code is not None and code.co_filename == getattr(sys.modules.get(module), "__file__", None)
 
 
-def are_trainers(trainer: object, *methods: str) -> bool:
+def are_stock_methods(trainer: object, *methods: str) -> bool:
     """Returns whether all of these methods are still those of transformers' `Trainer`."""
     return all(is_code_of(trainer, method, "transformers.trainer") for method in methods)
 

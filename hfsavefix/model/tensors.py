@@ -33,7 +33,7 @@ class Taken:
     modules: dict[int, nn.Module] = field(default_factory=dict)
 
 
-class UnknownCutError(SaveError):
+class UnknownShardingError(SaveError):
     """A backend has sharded this model in a way that hfsavefix cannot gather. The message names the way."""
 
 

@@ -120,11 +120,11 @@ class Session:
         finally:
             self._run(entered.close)
 
-    def pass_word(self, word: bool, listens: bool) -> bool | None:
+    def announce_gathered(self, word: bool, listens: bool) -> bool | None:
         """Publishes rank 0's `word` without blocking it. A rank that `listens` waits for that, or gets None."""
         return None
 
-    def sign_in(self) -> None:
+    def mark_active(self) -> None:
         """Says that hfsavefix is active on this rank. Waits for nobody."""
 
     def inactive_ranks(self) -> set[int]:

@@ -186,7 +186,7 @@ class StoreSession(Session):
             while lingers and self.rank == 0 and self.store.add(key, 0) < self.size and time.monotonic() < deadline:
                 time.sleep(0.001)
 
-    def pass_word(self, word: bool, listens: bool) -> bool | None:
+    def announce_gathered(self, word: bool, listens: bool) -> bool | None:
         """Numbers its keys anew after each meeting, so that a value which nobody read misleads no later call."""
         since = f"hfsavefix/words/{session.meetings[self.rank]}"
         _announcements[self.rank, since] += 1
@@ -202,7 +202,7 @@ class StoreSession(Session):
             raise RanksMissingError(session.did_not_join("rank 0", self.timeout, "save_pretrained()"))
         return None
 
-    def sign_in(self) -> None:
+    def mark_active(self) -> None:
         self._append(_ACTIVE, f"{self.rank} ")
 
     def inactive_ranks(self) -> set[int]:

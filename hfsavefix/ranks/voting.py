@@ -6,7 +6,7 @@ import torch
 from transformers import Trainer
 
 
-def ranks_that(agree: bool, trainer: Trainer) -> int:
+def count_votes(agree: bool, trainer: Trainer) -> int:
     """Collective. Returns how many ranks have passed True."""
     if trainer.args.world_size == 1:
         return int(agree)

@@ -70,7 +70,7 @@ def _derived(saved: SavedState, trainer: Trainer, live: Inventory, stepped: list
 def _as_the_trainer_groups(trainer: Trainer, model: nn.Module) -> Groups:
     """An override of `create_optimizer` is asked, on a copy. Under DeepSpeed's own optimizer, nothing calls it."""
     trained = {id(parameter): name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if overrides.are_trainers(trainer, "create_optimizer"):
+    if overrides.are_stock_methods(trainer, "create_optimizer"):
         decayed = set(trainer.get_decay_parameter_names(model))
         return [[name for name in trained.values() if (name in decayed) is decays] for decays in (True, False)]
     asked = twin.shallow_copy(trainer, model=model, model_wrapped=model, optimizer=None)

@@ -20,7 +20,7 @@ _OPTIMIZER, _SCHEDULER = "optimizer_0", "scheduler.pt"  # as under FSDP
 
 def is_needed(model: object) -> bool:
     """Returns whether this model's checkpoints are ours to write and to read."""
-    if not trainers.is_cut_by_transformers(model):
+    if not trainers.is_sharded_by_transformers(model):
         return False
     try:
         from transformers.distributed import checkpoint

@@ -55,7 +55,7 @@ class BatchCheck:
 
     def __init__(self, trainer: Trainer, checkpoint: Path, saved: SavedBatch) -> None:
         self.trainer, self.checkpoint, self.saved = trainer, checkpoint, saved
-        self.has_own_loader = not overrides.are_trainers(trainer, "get_train_dataloader")
+        self.has_own_loader = not overrides.are_stock_methods(trainer, "get_train_dataloader")
         self.has_set_the_batch = False
 
     def before_the_loader(self) -> None:

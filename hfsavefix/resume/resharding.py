@@ -35,7 +35,7 @@ class Resharding:
         if sharding.is_for_upstream(trainer, self.checkpoint, self.saved):
             return False
         # Without a backend, Trainer makes the optimizer only later. It is needed to refuse before anything is loaded.
-        if trainer.optimizer is None and overrides.are_trainers(trainer, "create_optimizer_and_scheduler"):
+        if trainer.optimizer is None and overrides.are_stock_methods(trainer, "create_optimizer_and_scheduler"):
             with bugs.theirs():
                 trainer.create_optimizer()
         self._begun = self._checked_by_all(with_state=trainer.optimizer is not None)
@@ -78,7 +78,7 @@ class Resharding:
         record = records.read(self.checkpoint) if self.saved.format is Format.PLAIN and not trainers.on_xla() else None
         if record is None or sharding.of_run(trainer).format is not Format.PLAIN:
             return False
-        if not overrides.are_trainers(trainer, "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"):
+        if not overrides.are_stock_methods(trainer, "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"):
             return False
         now = facts.parameter_names(trainers.model_of(trainer), trainer.optimizer)
         own, theirs = ([name for group in groups for name in group] for groups in (now, record.parameters))

@@ -32,7 +32,7 @@ def has_its_own_way(trainer: transformers.Trainer) -> bool:
     """Returns whether the script saves or loads weights in its own way, so that their files may hold anything."""
     model = wrappers.bare(trainers.model_of(trainer))
     return not (
-        overrides.are_trainers(trainer, *_SAVERS_AND_LOADERS)
+        overrides.are_stock_methods(trainer, *_SAVERS_AND_LOADERS)
         and all(overrides.is_code_of(model, name, _TORCH) for name in ("state_dict", "load_state_dict"))
         and overrides.saves_as_stock(model)
         and not _has_load_hooks(model)
@@ -65,7 +65,7 @@ def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is
         return False
     claim = claiming.claim(model)
     # PEFT loads an adapter into the model itself, so a quantized base, which has no twin, is no obstacle.
-    source = inventories.as_it_is(bare) if has_adapter and claim.is_plain else claim.inventory(model)
+    source = inventories.without_twin(bare) if has_adapter and claim.is_plain else claim.inventory(model)
     split = [weight for weight in source.weights.values() if weight.is_split and not weight.store]
     if not source.weights or not all(renames and wrappers.is_a(w.tensor, "torch", "DTensor") for w in split):
         return False

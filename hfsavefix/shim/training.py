@@ -14,7 +14,7 @@ from hfsavefix import bugs, context
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.model import wrappers
 from hfsavefix.resume import distributed_optimizer
-from hfsavefix.saving.calls import save_pretrained
+from hfsavefix.saving import history
 from hfsavefix.shim import hooks, registry, unwrapping
 from hfsavefix.shim.table import During
 from hfsavefix.training import run as runs
@@ -40,7 +40,7 @@ def train(
 ) -> object:
     run = _start(trainer, resume_from_checkpoint)
     if trainer.model is not None:
-        save_pretrained.note_training(trainer.model, trainer)
+        history.note_training(trainer.model, trainer)
     try:
         with hooks.installed(During.TRAINING, run):
             return run.train(functools.partial(wrapped, trainer, run.plan.argument, *args, **kwargs))

@@ -16,7 +16,7 @@ from transformers import Trainer, set_seed
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import torch_zip
 from hfsavefix.model import wrappers
-from hfsavefix.ranks.voting import ranks_that
+from hfsavefix.ranks.voting import count_votes
 
 GeneratorStates = dict[str, Any]  # plain, so that JSON can hold it
 
@@ -59,5 +59,5 @@ def seed_unless_saved(trainer: Trainer, checkpoint: Path) -> None:
                 torch.set_rng_state(torch_zip.read(file)["cpu"].read())
     # Each rank draws the whole order of rows, and takes its share. So they must draw the same.
     must_agree = args.world_size > 1 and are_used_by(trainer.callback_handler.train_dataloader)
-    if must_agree and ranks_that(is_missing, trainer):
+    if must_agree and count_votes(is_missing, trainer):
         restore(broadcast_object_list([state()])[0])

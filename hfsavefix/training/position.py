@@ -20,7 +20,7 @@ from transformers.trainer_utils import has_length
 
 from hfsavefix.checkpoints import interruptions
 from hfsavefix.log import logger
-from hfsavefix.ranks.voting import ranks_that
+from hfsavefix.ranks.voting import count_votes
 from hfsavefix.resume.plan import ResumePlan
 from hfsavefix.training import generators, stream
 
@@ -94,7 +94,7 @@ class Position:
             self.plan.checkpoint
         )
         is_missing = not (file.is_file() and is_wanted)
-        if self.epoch_start is not None and not ranks_that(is_missing, self.trainer):
+        if self.epoch_start is not None and not count_votes(is_missing, self.trainer):
             self.epoch_start = json.loads(file.read_text(encoding="utf-8"))
             generators.restore(self.epoch_start)
 

@@ -53,7 +53,7 @@ class TrainingRun:
         is_served = trainers.has_stock_checkpoints(trainer)
         is_protected = is_served and "safe-checkpoint" in fixes.on
         session = trainers.session_of(trainer, None)
-        session.sign_in()
+        session.mark_active()
 
         self.mirror: MirroredRun | None = None
         self.plan = ResumePlan(resume_from_checkpoint)

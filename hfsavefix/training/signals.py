@@ -20,7 +20,7 @@ from hfsavefix import context, trainers
 from hfsavefix.context import Context, Kind
 from hfsavefix.log import logger
 from hfsavefix.model import wrappers
-from hfsavefix.ranks.voting import ranks_that
+from hfsavefix.ranks.voting import count_votes
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _exits: list[Terminated] = []
@@ -43,9 +43,9 @@ def require_running() -> None:
 
 def agreed(received: int | None, trainer: Trainer) -> int | None:
     """Collective. Returns the signal that some rank has received, if any has."""
-    if not ranks_that(received is not None, trainer):
+    if not count_votes(received is not None, trainer):
         return None
-    return signal.SIGTERM if ranks_that(received == signal.SIGTERM, trainer) else signal.SIGUSR1
+    return signal.SIGTERM if count_votes(received == signal.SIGTERM, trainer) else signal.SIGUSR1
 
 
 class Handlers:
