@@ -120,15 +120,15 @@ class Session:
         finally:
             self._run(entered.close)
 
-    def announce_gathered(self, word: bool, listens: bool) -> bool | None:
-        """Publishes rank 0's `word` without blocking it. A rank that `listens` waits for that, or gets None."""
+    def announce_gathered(self, has_tensors: bool, listens: bool) -> bool | None:
+        """Says whether rank 0 `has_tensors`, without blocking it. A rank that `listens` waits for that, or gets None."""
         return None
 
     def mark_active(self) -> None:
         """Says that hfsavefix is active on this rank. Waits for nobody."""
 
     def inactive_ranks(self) -> set[int]:
-        """Returns the ranks that have not signed in. It is empty if none has, or if there is no store."""
+        """Returns the ranks that have not called `mark_active`. It is empty if none has, or if there is no store."""
         return set()
 
     @contextlib.contextmanager

@@ -186,14 +186,14 @@ class StoreSession(Session):
             while lingers and self.rank == 0 and self.store.add(key, 0) < self.size and time.monotonic() < deadline:
                 time.sleep(0.001)
 
-    def announce_gathered(self, word: bool, listens: bool) -> bool | None:
+    def announce_gathered(self, has_tensors: bool, listens: bool) -> bool | None:
         """Numbers its keys anew after each meeting, so that a value which nobody read misleads no later call."""
         since = f"hfsavefix/words/{session.meetings[self.rank]}"
         _announcements[self.rank, since] += 1
         key, deadline = f"{since}/{_announcements[self.rank, since]}", time.monotonic() + self.timeout
         with contextlib.suppress(RuntimeError):  # rank 0 has exited, and its store with it
             if self.rank == 0:
-                self._set(key, json.dumps(word))
+                self._set(key, json.dumps(has_tensors))
             while listens and time.monotonic() < deadline:
                 if heard := self._peek(key):
                     return json.loads(heard)

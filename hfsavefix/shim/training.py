@@ -15,7 +15,7 @@ from hfsavefix.errors import SaveError, describe
 from hfsavefix.model import wrappers
 from hfsavefix.resume import distributed_optimizer
 from hfsavefix.saving import history
-from hfsavefix.shim import hooks, registry, unwrapping
+from hfsavefix.shim import hooks, preloading, registry, unwrapping
 from hfsavefix.shim.table import During
 from hfsavefix.training import run as runs
 from hfsavefix.training.run import TrainingRun
@@ -41,6 +41,8 @@ def train(
     run = _start(trainer, resume_from_checkpoint)
     if trainer.model is not None:
         history.note_training(trainer.model, trainer)
+        with bugs.optional("import what the last save will need"):
+            preloading.for_the_end_of(trainer, run.options)
     try:
         with hooks.installed(During.TRAINING, run):
             return run.train(functools.partial(wrapped, trainer, run.plan.argument, *args, **kwargs))

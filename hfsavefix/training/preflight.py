@@ -30,7 +30,7 @@ def warn_of_problems(trainer: Trainer, options: Options) -> None:
 
 
 class RollCall:
-    """Warns of ranks without hfsavefix. Once a step has ended, every other rank has signed in."""
+    """Warns of ranks without hfsavefix. Once a step has ended, every other rank has marked itself active."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
