@@ -6,9 +6,10 @@ and it takes no jobs in an `atexit` handler.
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -51,3 +52,24 @@ def uninterrupted(function: Callable[[], T]) -> T:
     """Runs `function` to its end in another thread, since Ctrl-C and signal handlers reach only the main one."""
     with Worker() as worker:
         return worker.submit(function).result()
+
+
+def for_each(function: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Calls `function` on the items, several at once. After an error it begins no more, and raises that."""
+    left, has_failed = iter(list(items)), threading.Event()
+
+    def work() -> None:
+        for item in left:  # which all threads share
+            if has_failed.is_set():
+                return
+            try:
+                function(item)
+            except BaseException:
+                has_failed.set()
+                raise
+
+    with contextlib.ExitStack() as entered:
+        futures = [entered.enter_context(Worker()).submit(work) for _ in range(threads)]
+        entered.callback(has_failed.set)  # for Ctrl-C
+        for future in futures:
+            future.result()

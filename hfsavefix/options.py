@@ -24,6 +24,7 @@ class Options(NamedTuple):
     progress: bool = True
     auto_resume: bool = False
     mirror: str | None = None
+    mirror_since: float = 0  # when the process first asked for a mirror
     rescue_in: Path | None = None  # where the backend's own checkpoint goes if a save fails
 
     def for_checkpoints(self) -> Options:

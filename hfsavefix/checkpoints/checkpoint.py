@@ -18,9 +18,9 @@ from hfsavefix.checkpoints.record import Marker, Record, Run
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
-from hfsavefix.formats.checkpoints import MARKER, PREVIOUS, STATE, Damage, Problem
+from hfsavefix.formats.checkpoints import PREVIOUS, STATE, Damage, Problem
 
-UNFINISHED = Problem(f"was not finished ({MARKER} is still there)", Damage.TORN)
+UNFINISHED = Problem("was not finished", Damage.TORN)
 
 
 @dataclass(frozen=True)

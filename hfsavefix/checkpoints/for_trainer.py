@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -85,6 +86,9 @@ class TrainerCheckpoint:
             accumulation=int(args.gradient_accumulation_steps),
             global_batch=facts.global_batch(trainer, trainer._train_batch_size),
             loaders_global_batch=facts.global_batch(trainer, facts.loaders_batch_size(trainer)),
+            experiment=lineage.experiment_of(trainer),
+            output_dir=os.path.normpath(args.output_dir or ""),
+            is_first=lineage.is_first(trainer, trainer.state.global_step),
             ended_at=trainer.state.global_step if self._has_ended and self._has_ended() else 0,
             optimizer=optimizers.class_of(trainer.optimizer),
             parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,6 +20,8 @@ class _Start:
 
     resumed: Checkpoint | None = None
     named: str = ""
+    experiment: dict[str, Any] = dataclasses.field(default_factory=dict)
+    first_step: int | None = None  # of its checkpoints
     runs: dict[Path, Run] = dataclasses.field(default_factory=dict)  # by the folder that it writes to
 
 
@@ -28,6 +31,22 @@ _starts = WeakIdKeyDictionary()  # by Trainer or Accelerator, which may be unhas
 def note_start(owner: object, resumed: Path | None, named: str = "") -> None:
     """`named` is the path that the script passes at every start under `auto_resume`."""
     _starts[owner] = _Start(None if resumed is None else checkpoint.read(resumed), named)
+
+
+def note_experiment(owner: object, experiment: dict[str, Any]) -> None:
+    _starts[owner].experiment = experiment
+
+
+def experiment_of(owner: object) -> dict[str, Any]:
+    return _starts.setdefault(owner, _Start()).experiment
+
+
+def is_first(owner: object, step: int) -> bool:
+    """Returns whether the checkpoint that is being written is the first of its run."""
+    start = _starts.setdefault(owner, _Start())
+    if start.first_step is None:
+        start.first_step = step
+    return start.resumed is None and step == start.first_step
 
 
 def run_of(owner: object, folder: Path) -> Run:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
@@ -56,9 +56,14 @@ class Record:
     optimizer: str = ""  # the name of its class
     parameters: list[list[str | None]] = field(default_factory=list)  # the optimizer's, by group and position
     finite: bool = True  # no trained weight is NaN
+    experiment: dict[str, Any] = field(default_factory=dict)  # see `experiment.py`; empty if unknown
+    output_dir: str = ""  # as the script has spelled it
+    is_first: bool = False  # of its run, which has trained nothing that an earlier checkpoint holds
+    outcome: dict[str, Any] = field(default_factory=dict)  # under `auto_resume`: what `train()` returned after it
     ended_at: int = 0  # under `auto_resume`: the step at which the run finished or stopped early, if it has
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
     tails: dict[str, str] = field(default_factory=dict)  # of the largest, and of the state. See `is_outdated`
+    checksums: dict[str, str] = field(default_factory=dict)  # in a mirror: the CRC-32 of each file
     spare_files: list[str] = field(default_factory=list)  # the other weights and configs that upstream wrote
     disks: dict[str, list[str]] = field(default_factory=dict)  # if there are several: by first rank, the files on each
 
@@ -81,6 +86,7 @@ class Marker:
     last: str = ""  # the file that upstream writes last
     tails: dict[str, str] = field(default_factory=dict)  # of that file, once upstream has written it
     finite: bool = True  # a kill just after upstream's last write leaves no record to say so
+    fetched: bool = False  # it is coming from a mirror, so each file that is there is whole
 
 
 def model_in(folder: Path) -> str:
@@ -164,8 +170,12 @@ def parsed(values: dict, folder: Path) -> Record | None:
     return None
 
 
+def as_json(record: Record) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **asdict(record)}
+
+
 def write(folder: Path, record: Record) -> None:
-    _replace(folder / RECORD, folders.json_bytes({"format_version": FORMAT_VERSION, **asdict(record)}))
+    _replace(folder / RECORD, folders.json_bytes(as_json(record)))
 
 
 def read_marker(folder: Path) -> Marker | None:

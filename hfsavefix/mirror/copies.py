@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
+from hfsavefix import background
 from hfsavefix.checkpoints import record as records
-from hfsavefix.checkpoints.checkpoint import Checkpoint
+from hfsavefix.checkpoints.checkpoint import UNFINISHED, Checkpoint
 from hfsavefix.checkpoints.record import Record
-from hfsavefix.formats.checkpoints import MARKER, RECORD
-from hfsavefix.mirror.store import Store, partial_name
+from hfsavefix.formats import checkpoints
+from hfsavefix.formats.checkpoints import MARKER, RECORD, STATE, Damage, Problem
+from hfsavefix.mirror.store import FILES_AT_ONCE, Store, partial_name, within
 
-_FOLDER = re.compile(r"(checkpoint-\d+)(\.again-[0-9a-f]+)?")
+_FOLDER = re.compile(r"checkpoint-\d+(\.again-[0-9a-f]+)?")
 _RECEIPT = re.compile(r"_uploaded-[0-9a-f]+-\d+\.json")
 
 
@@ -20,83 +23,107 @@ def receipt_name(nonce: str, rank: int) -> str:
     return f"_uploaded-{nonce}-{rank}.json"
 
 
-def name_for_a_second_write(name: str, nonce: str) -> str:
-    """The first may be the only complete checkpoint there, so it stays until this one is."""
-    return f"{name}.again-{nonce}"
-
-
 @dataclasses.dataclass(frozen=True)
 class Copy:
-    folder: str  # relative to the mirror
-    name: str  # of the checkpoint
-    sizes: dict[str, int]  # of all that the folder holds
-    record: Record | None
+    """One folder of the mirror that is named as a checkpoint. Someone else may have put it there."""
+
+    folder: str  # from the top of the store
+    sizes: dict[str, int]  # of all that it holds
+    record: Record | None = None
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Returns the name of the checkpoint on a disk."""
+        return self.folder.rpartition("/")[2].partition(".")[0]
 
     @property
     def step(self) -> int:
         return int(self.name.partition("-")[2])
 
     @property
-    def receipts(self) -> list[str]:
-        return sorted(filter(_RECEIPT.fullmatch, self.sizes))
+    def is_ours(self) -> bool:
+        return any(map(_RECEIPT.fullmatch, self.sizes))
+
+    @property
+    def is_finished(self) -> bool:
+        return UNFINISHED not in self.problems
+
+    @property
+    def nonce(self) -> str:
+        """Returns the id of the write that it is a copy of, or nothing without a record."""
+        return self.record.nonces[-1] if self.record else ""
 
     @property
     def files(self) -> dict[str, int]:
-        """The checkpoint's own."""
+        """Returns the sizes of the checkpoint's own files."""
         return {name: size for name, size in self.sizes.items() if is_mirrored(name)}
 
-    @property
-    def is_complete(self) -> bool:
-        """People edit JSON files, so their size does not count."""
-        return self.record is not None and all(
-            self.sizes.get(name) == size or (name.endswith(".json") and self.sizes.get(name))
-            for name, size in self.record.files.items()
-        )
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        assert self.record
-        return self.record.run.start, self.record.step, len(self.record.nonces), len(self.folder)
-
-    def checkpoint(self, local_folder: Path) -> Checkpoint:
-        assert self.record
-        return Checkpoint(local_folder / self.name, self.record.step, self.record.run, True, self.record.finite)
+    def as_checkpoint(self, local_folder: Path) -> Checkpoint:
+        """Describes it as if it had been fetched into this folder."""
+        run, is_finite = (self.record.run, self.record.finite) if self.record else (None, True)
+        return Checkpoint(local_folder / self.name, self.step, run, self.is_finished, is_finite, lambda: self.problems)
 
 
 def is_mirrored(name: str) -> bool:
-    """Of a file in a checkpoint. Hub pushes skip the same. The record travels by itself."""
+    """Returns whether this file of a checkpoint is copied. Hub pushes skip the same. The record travels by itself."""
     parts = PurePosixPath(name).parts
     is_plain = bool(parts) and parts[0] != "/" and ".." not in parts
     return is_plain and name not in (RECORD, MARKER) and not name.startswith("_") and not name.endswith(".part")
 
 
-def read(store: Store, folder: str, sizes: dict[str, int] | None = None) -> Copy:
-    sizes = store.sizes(folder) if sizes is None else sizes
-    record = records.parsed(store.read(f"{folder}/{RECORD}"), Path(folder)) if RECORD in sizes else None
-    name = folder.rpartition("/")[2].partition(".")[0]
-    return Copy(folder, name, sizes, record if record and record.nonces else None)
+def read(store: Store, folder: str) -> Copy:
+    copy = Copy(folder, store.sizes(folder))
+    if RECORD in copy.sizes:
+        content = store.read(f"{folder}/{RECORD}")
+        record = None if content is None else records.parsed(content, Path(folder))
+        if record is None or not record.nonces:
+            return dataclasses.replace(copy, problems=(Problem(f"has an unreadable {RECORD}", Damage.LOST),))
+        return dataclasses.replace(copy, record=record, problems=_problems(copy.sizes, record))
+    if any((store.read(f"{folder}/{name}") or {}).get("committed") for name in _receipts(copy.sizes)):
+        return dataclasses.replace(copy, problems=tuple(checkpoints.missing([RECORD])))
+    is_stocks = not copy.is_ours and STATE in copy.sizes and MARKER not in copy.sizes
+    return copy if is_stocks else dataclasses.replace(copy, problems=(UNFINISHED,))
 
 
-def listed(store: Store, prefix: str) -> list[Copy]:
-    """`prefix` is empty, or ends with a slash."""
-    by_folder: dict[str, dict[str, int]] = {}
-    for path, size in store.sizes(prefix.rstrip("/")).items():
-        folder, _, name = path.partition("/")
-        if name and _FOLDER.fullmatch(folder):
-            by_folder.setdefault(prefix + folder, {})[name] = size
-    return [read(store, folder, sizes) for folder, sizes in by_folder.items()]
+def _problems(sizes: dict[str, int], record: Record) -> tuple[Problem, ...]:
+    """People edit JSON files, so the size of those does not count."""
+    present = record.files.keys() & sizes.keys()
+    resized = [n for n in present if sizes[n] != record.files[n] and not (n.endswith(".json") and sizes[n])]
+    problems = tuple(checkpoints.missing(record.files.keys() - present))
+    return (checkpoints.truncated(resized), *problems) if resized else problems
 
 
-def complete(copies: list[Copy]) -> dict[str, Copy]:
-    """By the checkpoint's name, the latest last."""
-    ordered = sorted((copy for copy in copies if copy.is_complete), key=lambda copy: copy.order)
-    return dict(sorted({copy.name: copy for copy in ordered}.items(), key=lambda item: item[1].order))
+def read_all(store: Store, prefix: str, folders: Iterable[str]) -> list[Copy]:
+    """Reads those of the `folders` below `prefix` that are named as checkpoints."""
+    found: list[Copy] = []
+    named = [within(prefix, folder) for folder in folders if _FOLDER.fullmatch(folder)]
+    background.for_each(lambda folder: found.append(read(store, folder)), named, FILES_AT_ONCE)
+    return sorted((copy for copy in found if copy.sizes), key=lambda copy: (copy.step, copy.folder))
 
 
-def delete(store: Store, copy: Copy, receipts: list[str], spared: frozenset[str] = frozenset()) -> None:
-    """What these receipts list, and so nothing that someone else has put there."""
+def latest_of_each(copies: Iterable[Copy]) -> dict[str, Copy]:
+    """Returns, by name, the finished copy of each checkpoint that a resume would take, if a step has several."""
+
+    def order(copy: Copy) -> tuple[object, ...]:
+        write = (copy.record.run.start, len(copy.record.nonces)) if copy.record else (0, 0)
+        return not copy.problems, write, -len(copy.folder)
+
+    return {copy.name: copy for copy in sorted(copies, key=order) if copy.is_finished}
+
+
+def delete(store: Store, folder: str, spared: Collection[str] = ()) -> None:
+    """Deletes the record and what the receipts list, and so nothing that someone else has put there."""
+    sizes = store.sizes(folder)
+    receipts = [name for name in _receipts(sizes) if name not in spared]
+    if receipts and RECORD in sizes:
+        store.remove(f"{folder}/{RECORD}")
     for receipt in receipts:
-        for name in set(store.read(f"{copy.folder}/{receipt}").get("files", ())) - spared:
-            for each in filter(copy.sizes.__contains__, (name, partial_name(name))):
-                store.remove(f"{copy.folder}/{each}")
-        store.remove(f"{copy.folder}/{receipt}")
+        listed = set((store.read(f"{folder}/{receipt}") or {}).get("files", ())) - set(spared)
+        present = [each for name in listed for each in (name, partial_name(name)) if each in sizes]
+        background.for_each(lambda name: store.remove(f"{folder}/{name}"), present, FILES_AT_ONCE)
+        store.remove(f"{folder}/{receipt}")
+
+
+def _receipts(names: Iterable[str]) -> list[str]:
+    return sorted(filter(_RECEIPT.fullmatch, names))

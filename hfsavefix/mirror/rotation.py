@@ -1,57 +1,55 @@
-"""Deletes a mirror's old checkpoints, once a newer one is complete. A new machine's disk cannot say which to keep."""
+"""Deletes from the mirror what this run has uploaded and rotated away locally, once a newer checkpoint is there."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
-from hfsavefix.formats.checkpoints import RECORD
+from hfsavefix.checkpoints import choosing
+from hfsavefix.checkpoints.checkpoint import Checkpoint
 from hfsavefix.mirror import copies
 from hfsavefix.mirror.copies import Copy
-from hfsavefix.mirror.store import Store
 
 
 class Rotation(NamedTuple):
-    prefix: str  # of the run's folder in the mirror
+    """What the run's own rotation has done by now."""
+
+    run_id: str
+    on_disk: Collection[str]  # the names of the local checkpoints
+    never_on_disk: Collection[
+        str
+    ]  # those that an earlier start has left in the mirror, if an override decides on them
     limit: int | None  # `save_total_limit`
     best: str | None
 
 
-def rotate(store: Store, rotation: Rotation, nonce: str) -> None:
-    """`nonce` is that of the checkpoint that has just been uploaded."""
-    held = copies.listed(store, rotation.prefix)
-    complete = copies.complete(held)
-    newest = next((copy for copy in complete.values() if copy.record and copy.record.nonces[-1] == nonce), None)
-    if newest is None:
-        return
-    kept = [complete[name] for name in {newest.name, *_kept(list(complete.values())[::-1], rotation)}]
-    for copy in held:
-        # A torn one of a later step may be under way on another node.
-        if copy.receipts and copy not in kept and (copy.is_complete or copy.step < newest.step):
-            _delete(store, copy)
-    for copy in kept:
-        if copy.receipts and copy.folder != rotation.prefix + copy.name:
-            _rename(store, copy, rotation.prefix + copy.name)
+def to_delete(held: Collection[Copy], rotation: Rotation) -> list[Copy]:
+    latest = copies.latest_of_each(held)
+    complete = {name: copy for name, copy in latest.items() if not copy.problems}
+    in_order = choosing.last_first(copy.as_checkpoint(Path()) for copy in complete.values())[0]
+    if not in_order:
+        return []
+    kept = {*rotation.on_disk, *rotation.never_on_disk, *_within_the_limit(in_order, rotation)}
+
+    def is_obsolete(copy: Copy) -> bool:
+        if not copy.is_finished:  # one of a later step may be another job's, and still under way
+            return copy.step <= in_order[0].step
+        if copy.record is None or copy.record.run.id != rotation.run_id:
+            return False
+        is_replaced = copy.name in complete and complete[copy.name] is not copy
+        return is_replaced or (bool(rotation.limit) and copy.name not in kept)
+
+    return [copy for copy in held if copy.is_ours and is_obsolete(copy)]
 
 
-def _kept(latest_first: list[Copy], rotation: Rotation) -> set[str]:
-    """As Trainer has it: the limit counts the best one, but that is never the only one."""
-    finite = [copy for copy in latest_first if copy.record and copy.record.finite]
+def _within_the_limit(last_first: list[Checkpoint], rotation: Rotation) -> set[str]:
+    """Counts as Trainer does, since a new machine's disk has not got the earlier ones. The best is never alone."""
+    finite = [each for each in last_first if each.is_finite]
     kept = {
-        copy.name for copy in latest_first if copy in (*latest_first[:1], *finite[:1]) or copy.name == rotation.best
+        each.path.name
+        for each in last_first
+        if each in (last_first[0], *finite[:1]) or each.path.name == rotation.best
     }
-    others = [copy.name for copy in latest_first if copy.name not in kept]
-    limit = rotation.limit or 0
-    return kept.union(others[: max(limit - len(kept), 0)] if limit > 0 else others)
-
-
-def _delete(store: Store, copy: Copy) -> None:
-    store.remove(f"{copy.folder}/{RECORD}")
-    copies.delete(store, copy, copy.receipts)
-
-
-def _rename(store: Store, copy: Copy, folder: str) -> None:
-    """A second write takes the plain name, within the store."""
-    store.remove(f"{folder}/{RECORD}")
-    for name in (*copy.receipts, *copy.files, RECORD):
-        store.copy(f"{copy.folder}/{name}", f"{folder}/{name}")
-    _delete(store, copy)
+    others = [each.path.name for each in last_first if each.path.name not in kept]
+    return kept.union(others[: max((rotation.limit or 0) - len(kept), 0)])

@@ -1,7 +1,8 @@
-"""Which disk uploads which file of a checkpoint: the first that has it."""
+"""Which node uploads which file of a checkpoint. The nodes that share a disk share its files."""
 
 from __future__ import annotations
 
+import collections
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from hfsavefix.checkpoints import record as records
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.mirror import copies
+from hfsavefix.ranks.disks import Disks
 from hfsavefix.ranks.session import Session
+from hfsavefix.storage import versions
 
 
 class Shares(NamedTuple):
@@ -18,32 +21,38 @@ class Shares(NamedTuple):
     by_rank: dict[int, list[str]]  # rank 0 is always there, since it commits
 
 
-def of(checkpoint: Path, is_first_on_its_disk: bool, session: Session) -> Shares | None:
-    """Collective. None unless it has a record, and the disks together have all that this lists."""
-    offer = _on_this_disk(checkpoint) if is_first_on_its_disk else None
-    decided = session.step(f"shares of {checkpoint.name}", offer, _shared_out)
+def of(checkpoint: Path, disks: Disks, session: Session) -> Shares | None:
+    """Collective. Returns None unless it has a record, and the disks together have all that this lists."""
+    offer = _on_this_disk(checkpoint) if session.rank in disks.firsts else None
+    decided = session.step(f"shares of {checkpoint.name}", offer, lambda offers: _shared_out(offers, disks))
     return None if decided is None else Shares(decided[0], dict(decided[1]))
 
 
-def _on_this_disk(checkpoint: Path) -> tuple[dict[str, Any], list[str]] | None:
+def _on_this_disk(checkpoint: Path) -> tuple[dict[str, Any], dict[str, int]] | None:
     record = None if interruptions.is_interrupted(checkpoint) else records.read(checkpoint)
     if record is None:
         return None
-    names = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
-    whole = [
-        name
-        for name in sorted(filter(copies.is_mirrored, names))
-        if name not in record.files or not checkpoints.is_truncated(checkpoint / name, record.files[name])
-    ]
+    whole = {
+        name: version.size
+        for name, version in versions.of(checkpoint, checkpoint.rglob("*")).items()
+        if copies.is_mirrored(name)
+        and not (name in record.files and checkpoints.is_truncated(checkpoint / name, record.files[name]))
+    }
     return folders.read_json(checkpoint / checkpoints.RECORD), whole
 
 
-def _shared_out(offers: dict[int, Any]) -> tuple[dict[str, Any], list[tuple[int, list[str]]]] | None:
+def _shared_out(offers: dict[int, Any], disks: Disks) -> tuple[dict[str, Any], list[tuple[int, list[str]]]] | None:
     if not offers:
         return None
-    record, given, by_rank = offers[min(offers)][0], set[str](), {0: list[str]()}
-    for rank, (its_record, names) in sorted(offers.items()):
-        if its_record["nonces"][-1:] == record["nonces"][-1:]:  # else that disk has another write
-            by_rank[rank] = [name for name in names if name not in given]
-            given.update(names)
+    record, given = offers[min(offers)][0], set[str]()
+    by_rank: dict[int, list[str]] = {0: []}
+    loads: collections.Counter[int] = collections.Counter()
+    for first, (its_record, sizes) in sorted(offers.items()):
+        if its_record["nonces"][-1:] != record["nonces"][-1:]:  # that disk has another write
+            continue
+        for name in sorted(sizes.keys() - given, key=lambda name: (-sizes[name], name)):
+            rank = min(disks.sharing_with(first), key=loads.__getitem__)
+            by_rank.setdefault(rank, []).append(name)
+            loads[rank] += sizes[name]
+        given.update(sizes)
     return (record, list(by_rank.items())) if given >= record["files"].keys() else None

@@ -121,7 +121,7 @@ class Session:
             self._run(entered.close)
 
     def announce_gathered(self, has_tensors: bool, listens: bool) -> bool | None:
-        """Says whether rank 0 `has_tensors`, without blocking it. A rank that `listens` waits for that, or gets None."""
+        """Says whether rank 0 `has_tensors`, without blocking it. A rank that `listens` gets that, or None."""
         return None
 
     def mark_active(self) -> None:

@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import transformers.trainer
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from hfsavefix import trainers
-from hfsavefix.checkpoints import checkpoint, committing, for_trainer, replacing, sharding
+from hfsavefix.checkpoints import checkpoint, committing, experiment, for_trainer, replacing, sharding
 from hfsavefix.checkpoints import record as records
 from hfsavefix.checkpoints.checkpoint import UNFINISHED
 from hfsavefix.checkpoints.choosing import Purpose, Request
 from hfsavefix.checkpoints.listing import TRAINERS, Listing
+from hfsavefix.checkpoints.record import Record
 from hfsavefix.checkpoints.sharding import Format, Sharding
+from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.formats import folder as folders
 from hfsavefix.log import logger
@@ -44,6 +46,7 @@ class ResumePlan:
     named: str = ""  # the path that the script passes at every start
     is_automatic: bool = False  # the checkpoint is the run's own last one
     run_has_ended: bool = False  # at another step than Trainer would see, so no step is to be trained
+    outcome: dict[str, Any] = dataclasses.field(default_factory=dict)  # what `train()` has returned after it
 
 
 def path_in(argument: object) -> Path | None:
@@ -76,8 +79,8 @@ def agree(trainer: Trainer, argument: object, is_the_last: bool, options: Option
         if "resume-anywhere" in fixes.on:
             plan = _with_its_sharding(plan, trainer, session)
         if plan.is_automatic:
-            has_ended = session.step("ended", None, lambda _: _has_ended(plan, trainer))
-            return dataclasses.replace(plan, run_has_ended=has_ended)
+            has_ended, outcome = session.step("ended", None, lambda _: _end_of(plan, trainer))
+            return dataclasses.replace(plan, run_has_ended=has_ended, outcome=outcome)
         return plan
 
 
@@ -93,6 +96,8 @@ def _with_the_runs_own(trainer: Trainer, argument: object, is_the_last: bool, se
     if is_the_last and UNFINISHED in listed.at(Path(named)).problems:
         named = ""
     if own := listed.take(Request(Purpose.AUTO_RESUME, starts_from="" if is_the_last else named)):
+        if session.rank == 0 and (record := records.read(own.contents)):
+            experiment.require_the_same(trainer, record, str(own.path))
         _put_back(own.path, listed)
         return ResumePlan(str(own.path), own.path, named=named, is_automatic=True)
     if session.rank == 0 and not named:
@@ -149,16 +154,25 @@ def _with_its_sharding(plan: ResumePlan, trainer: Trainer, session: Session) -> 
     return dataclasses.replace(plan, sharding=saved, batch=SavedBatch(*batch), rows_were_seeded=was_seeded)
 
 
-def _has_ended(plan: ResumePlan, trainer: Trainer) -> bool:
-    """Returns whether the run has stopped early or for good. More steps revive only one that ran out of steps."""
+def _end_of(plan: ResumePlan, trainer: Trainer) -> tuple[bool, dict[str, Any]]:
     assert plan.checkpoint is not None and plan.state is not None
-    record, state, args = records.read(plan.checkpoint), plan.state, trainer.args
-    if record is None or not record.ended_at or record.step == state["max_steps"]:
+    record = records.read(plan.checkpoint) or Record()
+    return _has_ended(record, plan.state, trainer.args), record.outcome
+
+
+def _has_ended(record: Record, state: dict[str, Any], args: TrainingArguments) -> bool:
+    """Returns whether the run has stopped early or for good. More steps revive only one that ran out of steps."""
+    if not record.ended_at or record.step == state["max_steps"]:
         return False
     is_longer = (
         args.max_steps > record.ended_at if args.max_steps > 0 else args.num_train_epochs > state["num_train_epochs"]
     )
     if record.ended_at >= state["max_steps"] and is_longer:
         return False
+    if record.step != record.ended_at and not args.load_best_model_at_end:  # release 0.3 let Trainer delete the last
+        raise SaveError(
+            f"this run has ended at step {record.ended_at}, and only its checkpoint of step {record.step} is left, so "
+            "a save would replace the final model with that. To go on from it all the same, drop auto_resume."
+        )
     logger.info(f"this run has ended at step {record.ended_at}: no step is trained. To go on, drop auto_resume")
     return True

@@ -19,7 +19,11 @@ def main() -> None:
     for setup in setups:
         harness.start(setup, int(os.environ["HFSAVEFIX_RANK"]), result.parent, job["gpus"])
     module, _, function = job["function"].partition(":")
-    value = getattr(importlib.import_module(module), function)(*setups, **job["arguments"])
+    try:
+        value = getattr(importlib.import_module(module), function)(*setups, **job["arguments"])
+    finally:
+        if mirror := sys.modules.get("hfsavefix.mirror.mirror"):
+            mirror.finish_all()  # a forked rank runs no exit hooks
     result.write_text(json.dumps(value, default=str))
     for setup in setups:
         harness.stop(setup, result.parent)

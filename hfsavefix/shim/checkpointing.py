@@ -74,7 +74,10 @@ def rotate_checkpoints(wrapped: Callable, *args: object, **kwargs: object) -> No
 def sort_checkpoints(wrapped: Callable, *args: object, **kwargs: object) -> list[str]:
     """Edits the list from which rotation deletes. It is a method before transformers 5, and a function since."""
     now, ordered = context.current(), wrapped(*args, **kwargs)
-    return rotation.offered(ordered, now.folder) if now.kind is Kind.CHECKPOINT and now.folder else ordered
+    if now.kind is Kind.CHECKPOINT and now.folder:
+        return rotation.offered(ordered, now.folder)
+    run = runs.of(now.trainer)
+    return run.auto_resume.spare_the_last(ordered) if run and run.auto_resume and not now.is_checkpoint else ordered
 
 
 def get_last_checkpoint(wrapped: Callable, folder: Folder) -> str | None:

@@ -24,15 +24,11 @@ def around_a_save(
         signals.require_running()
     if options.mirror is None or not isinstance(folder, (str, os.PathLike)):
         return contextlib.nullcontext()
-    from hfsavefix.mirror import mirror, saves
+    from hfsavefix.mirror import calls, mirror
 
-    return saves.save(mirror.of(options.mirror), Path(folder).resolve(), trainer, meets, options.timeout)
-
-
-def save_side_files(wrapped: Callable, owner: object, *args: object, **kwargs: object) -> object:
-    """Wraps the `save_pretrained` of tokenizers, processors and configs."""
-    with around_a_save(args[0] if args else kwargs.get("save_directory")):
-        return wrapped(owner, *args, **kwargs)
+    return calls.save(
+        mirror.of(options.mirror, options.mirror_since), Path(folder).resolve(), trainer, meets, options.timeout
+    )
 
 
 def start_a_worker(wrapped: Callable, *_: object) -> None:

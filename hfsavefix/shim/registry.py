@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType
@@ -75,6 +76,9 @@ def apply(skip: Iterable[str], strict: bool, new_options: Options) -> None:
             raise SaveError(f"{problem}. Upgrade hfsavefix, install a supported release, or drop strict=True.")
         if any(_chosen.get(fix) != UNKNOWN for fix in unknown):
             logger.warning(f"{problem}. Upstream will save unsharded models first, and be checked.")
+    if new_options.mirror:
+        is_the_same = new_options.mirror == options.mirror
+        new_options = new_options._replace(mirror_since=options.mirror_since if is_the_same else time.time())
     options, _is_applied, bugs.strict = new_options, True, strict
     _chosen.clear()
     _chosen.update(chosen)

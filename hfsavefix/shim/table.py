@@ -62,16 +62,6 @@ _SHARDING_WRAPPERS = (
     "deepspeed.runtime.engine:DeepSpeedEngine",
 )
 _MODELS = ("transformers.modeling_utils:PreTrainedModel", "peft.peft_model:PeftModel")
-_SIDE_FILES = (
-    "transformers.tokenization_utils_base:PreTrainedTokenizerBase",
-    "transformers.processing_utils:ProcessorMixin",
-    "transformers.configuration_utils:PretrainedConfig",
-    "transformers.configuration_utils:PreTrainedConfig",
-    "transformers.generation.configuration_utils:GenerationConfig",
-    "transformers.feature_extraction_utils:FeatureExtractionMixin",
-    "transformers.image_processing_utils:ImageProcessingMixin",
-    "transformers.image_processing_base:ImageProcessingMixin",
-)
 
 _SAVING = ("ddp-unwrap", "fsdp-sharded", "zero3-gather", "parallel-save", "xla-fsdp", "safe-write")
 _LOADING = ("ddp-unwrap", "load-best", "fsdp-resume", "safe-checkpoint", "resume-anywhere")
@@ -125,7 +115,7 @@ WRAPS = (
         is_pinned=False,  # it is only handed an equal state that JSON can hold
     ),
     Wrap(f"{TRAINER}._sorted_checkpoints", "checkpointing:sort_checkpoints", _CHECKPOINT),
-    Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort_checkpoints", _CHECKPOINT),
+    Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort_checkpoints", _CHECKPOINT, (_UTILS, IN_TRAINER)),
     Wrap(f"{_UTILS}:rotate_checkpoints", "checkpointing:rotate_checkpoints", _CHECKPOINT, (IN_TRAINER,)),
     Wrap(f"{_UTILS}:get_last_checkpoint", "checkpointing:get_last_checkpoint", _CHECKPOINT, (_UTILS, IN_TRAINER)),
     Wrap(f"{_ACCELERATOR}.save_state", "loops:save_state", _CHECKPOINT),
@@ -165,11 +155,7 @@ WRAPS = (
         ("neuron-save",),
         ("optimum.neuron.accelerate.accelerator",),
     ),
-    # Only with `auto_resume` or `mirror`. These only surround a call, so they need no pins.
-    *(
-        Wrap(f"{owner}.save_pretrained", "preemption:save_side_files", (), options=_PREEMPTION)
-        for owner in _SIDE_FILES
-    ),
+    # Only with `auto_resume`. It only follows the call, so it needs no pin.
     Wrap(
         "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
         "preemption:start_a_worker",

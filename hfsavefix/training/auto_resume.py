@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from transformers import EarlyStoppingCallback, Trainer
 
-from hfsavefix.checkpoints import record as records
+from hfsavefix import trainers
 from hfsavefix.errors import SaveError
 from hfsavefix.log import logger
 from hfsavefix.training import signals
@@ -33,6 +32,13 @@ def require_possible(trainer: Trainer) -> None:
 
 def _folder(trainer: Trainer) -> Path:
     return Path(trainer.args.output_dir or "")
+
+
+def _is_within_a_generation(trainer: Trainer) -> bool:
+    """TRL's GRPO and RLOO train several steps on one set of completions, which no checkpoint holds."""
+    args = trainer.args
+    cycle = (getattr(args, "steps_per_generation", None) or 0) * getattr(args, "num_iterations", 1)
+    return cycle > 0 and getattr(trainer, "_step", 0) % cycle != 0
 
 
 class AutoResume:
@@ -87,11 +93,11 @@ class AutoResume:
         stops = self.trainer.control.should_training_stop
         if not ends_an_epoch and (stops or is_epochs_last_step):  # the loop ends the epoch next
             return
+        if not (ends_an_epoch or stops) and _is_within_a_generation(self.trainer):
+            return
         number = signals.agreed(self.handlers.received, self.trainer)
         if (number or stops) and self.saved != (state.global_step, self.has_stopped_early):
             self._save_out_of_turn(log_evaluate_and_save)
-        if stops and has_ended:
-            self._record_the_end_in_the_best()
         if number and stops and not has_ended and not self.handlers.has_told_the_script:
             self.handlers.received = None  # the script ends here anyway, and the next start would not know that
         elif number:
@@ -109,13 +115,11 @@ class AutoResume:
         self.trainer.control.should_save = True
         log_evaluate_and_save()  # it has done the rest
 
-    def _record_the_end_in_the_best(self) -> None:
-        """With a limit of one, Trainer ends by deleting every checkpoint but the best."""
-        state, args = self.trainer.state, self.trainer.args
-        if args.save_total_limit == 1 and state.best_model_checkpoint and args.process_index == 0:
-            best = Path(state.best_model_checkpoint)
-            if best.resolve().parent == _folder(self.trainer).resolve() and (record := records.read(best)):
-                records.write(best, dataclasses.replace(record, ended_at=state.global_step))
+    def spare_the_last(self, names: list[str]) -> list[str]:
+        """Keeps the last for the next start. With a limit of one, Trainer ends by deleting all but the best."""
+        if self.trainer.args.save_total_limit != 1 or not self.trainer.state.best_model_checkpoint:
+            return names
+        return [name for name in names if Path(name).name != trainers.checkpoint_name(self.trainer)]
 
     def _exit(self, number: int) -> None:
         if hasattr(self.trainer, "_finish_current_push"):

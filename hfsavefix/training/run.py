@@ -10,15 +10,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer, TrainerControl
+from transformers.trainer_utils import TrainOutput
 
-from hfsavefix import context, trainers
-from hfsavefix.checkpoints import lineage
+from hfsavefix import bugs, context, trainers
+from hfsavefix.checkpoints import experiment, lineage
+from hfsavefix.checkpoints import record as records
 from hfsavefix.context import Context, Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.options import ActiveFixes, Options
@@ -27,12 +30,12 @@ from hfsavefix.resume import plan as plans
 from hfsavefix.resume.global_batch import BatchCheck
 from hfsavefix.resume.plan import ResumePlan
 from hfsavefix.resume.resharding import Resharding
-from hfsavefix.training import auto_resume, preflight, save_at_end, signals
+from hfsavefix.training import auto_resume, outcome, preflight, save_at_end, signals
 from hfsavefix.training.auto_resume import AutoResume
 from hfsavefix.training.position import Position
 
 if TYPE_CHECKING:
-    from hfsavefix.mirror.of_trainer import MirroredRun
+    from hfsavefix.mirror.run import MirroredRun
     from hfsavefix.training.xla_gradients import XlaGradients
 
 _under_way = WeakIdKeyDictionary()  # by Trainer, which may be unhashable
@@ -62,10 +65,16 @@ class TrainingRun:
         if is_served:
             is_the_last = options.auto_resume and plans.names_the_last(trainer, resume_from_checkpoint)
             if options.mirror:
-                self.mirror = self._fetch_from(options.mirror, resume_from_checkpoint)
+                self.mirror = self._fetch_from(options.mirror, resume_from_checkpoint, is_the_last)
             self.plan = plans.agree(trainer, resume_from_checkpoint, is_the_last, options, fixes)
         plan = self.plan
+        if self.mirror:
+            self.mirror.require_continued(plan.checkpoint)
         lineage.note_start(trainer, plan.checkpoint, plan.named)
+        if is_protected:
+            with bugs.optional("describe the experiment"):
+                resumed = plan.checkpoint and records.read(plan.checkpoint)
+                lineage.note_experiment(trainer, experiment.continued(experiment.of(trainer), resumed or None))
 
         self.resharding: Resharding | None = None
         self.batch_check: BatchCheck | None = None
@@ -86,12 +95,17 @@ class TrainingRun:
         if self.options.auto_resume:
             auto_resume.require_possible(self.trainer)
 
-    def _fetch_from(self, url: str, argument: object) -> MirroredRun:
-        from hfsavefix.mirror import mirror, of_trainer
+    def _fetch_from(self, url: str, argument: object, is_the_last: bool) -> MirroredRun:
+        from hfsavefix.mirror import mirror
+        from hfsavefix.mirror.run import MirroredRun
 
-        is_automatic = self.options.auto_resume
-        run = of_trainer.MirroredRun(self.trainer, mirror.of(url), self.options.timeout)
-        run.begin(plans.path_in(argument), resumes=is_automatic or bool(argument), is_automatic=is_automatic)
+        run = MirroredRun(self.trainer, mirror.of(url, self.options.mirror_since), self.options.timeout)
+        named = plans.path_in(argument)
+        if self.options.auto_resume:
+            starts_from = "" if is_the_last or named is None else os.fspath(argument)  # type: ignore[call-overload]
+            run.begin(named, starts_from, True, functools.partial(experiment.require_the_same, self.trainer))
+        else:
+            run.begin(named, "", bool(argument), None)
         return run
 
     def _xla_gradients(self) -> XlaGradients | None:
@@ -110,8 +124,21 @@ class TrainingRun:
             if "safe-write" in self.fixes.on:
                 preflight.warn_of_problems(self.trainer, self.options)
             result = upstream()
+            if self.auto_resume and isinstance(result, TrainOutput):
+                result = self._with_its_outcome(result)
             if self.options.save_at_end:
                 save_at_end.save(self.trainer)
+        return result
+
+    def _with_its_outcome(self, result: TrainOutput) -> TrainOutput:
+        trainer, plan = self.trainer, self.plan
+        if plan.outcome and plan.state and plan.state.get("global_step") == trainer.state.global_step:
+            return outcome.restored(trainer, result, plan.outcome)
+        if trainer.args.process_index == 0:
+            with bugs.optional("record the run's final figures"):
+                figures = outcome.record(trainer, result)
+                if self.mirror:
+                    self.mirror.outcome = trainers.checkpoint_name(trainer), figures
         return result
 
     @contextlib.contextmanager
@@ -198,7 +225,7 @@ class TrainingRun:
         """Runs after each step and each epoch. The loop ends the epoch before it stops."""
         action = functools.partial(log_evaluate_and_save, *args, **kwargs)
         if self.mirror:
-            action = functools.partial(self.mirror.between_steps, action, self._has_ended_an_epoch)
+            action = functools.partial(self.mirror.between_steps, action)
         if self.auto_resume:
             action = functools.partial(self.auto_resume.between_steps, action, self._has_ended_an_epoch)
         action()
