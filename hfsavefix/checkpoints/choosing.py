@@ -27,7 +27,7 @@ class Request:
     purpose: Purpose
     named: Checkpoint | None = None  # for RESUME: the one whose path the script has passed
     named_is_highest: bool = False  # so the script may have looked for the last one, as stock does
-    has_own_loader: bool = False  # which knows best what files it needs
+    loads_in_its_own_way: bool = False  # so the script knows best what files it needs
     starts_from: str = ""  # for AUTO_RESUME: the path that the script passes at every start
 
 
@@ -74,7 +74,7 @@ def _to_resume(held: Sequence[Checkpoint], request: Request) -> Choice:
     last, skipped = _last_without(Damage.UNLOADABLE, held)
     if last is None:
         return Choice(None, skipped, Refusal.NONE_IS_COMPLETE)
-    if last.has(Damage.LOST) and not request.has_own_loader:
+    if last.has(Damage.LOST) and not request.loads_in_its_own_way:
         return Choice(last, skipped, Refusal.LAST_HAS_LOST_FILES)
     return Choice(last, skipped)
 
@@ -129,8 +129,8 @@ def _reasons(
 def last_first(held: Iterable[Checkpoint]) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """Returns the checkpoints that a resume may take, the last first, and those of runs that another has replaced.
 
-    A later start comes before the checkpoints that it found in the folder. It says nothing of one with a higher step
-    than any that it found, which stock has written since, or which was copied in. There the step decides, as on stock.
+    The checkpoints of a later `train()` outrank those that it found in the folder, even with a lower step. One with a
+    higher step than any that it found was written by stock since, or copied in. There the step decides, as on stock.
     """
     held = sorted(held, key=lambda each: each.step, reverse=True)
     runs = {each.run for each in held if each.run}

@@ -142,7 +142,7 @@ def to_load(accelerator: Any, given: Folder | None, timeout: float | None) -> Fo
         session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if meets else Session(accelerator.process_index)
         # accelerate loads only what the script has prepared, and raises if any of that is missing.
         listed = listing.Listing(
-            run, listing.ACCELERATES, session, rank=accelerator.process_index, has_own_loader=True
+            run, listing.ACCELERATES, session, rank=accelerator.process_index, loads_in_its_own_way=True
         )
         with committing.meeting(session, "load_state()", run):
             taken = listed.take_to_resume(None)

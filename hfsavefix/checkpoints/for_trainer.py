@@ -27,15 +27,17 @@ class TrainerCheckpoint:
         """Under `auto_resume`, `has_ended` tells the record whether this is the run's last step."""
         self.trainer, self.folder, self._has_ended = trainer, trainers.checkpoint_folder(trainer, trial), has_ended
         session = trainers.session_of(trainer, timeout)
-        self.has_a_record = session.size == 1 or _all_ranks_come(trainer, trial, session)
-        self._session = session if self.has_a_record else Session()
+        self.all_ranks_commit = session.size == 1 or _all_ranks_come(trainer, trial, session)
+        self._session = session if self.all_ranks_commit else Session()
         is_overridden = trainers.has_an_override(trainer) or not overrides.are_stock_methods(trainer, "save_model")
-        self.may_mark_late = self.has_a_record and is_overridden  # an override may expect to make the folder itself
+        self.may_mark_late = (
+            self.all_ranks_commit and is_overridden
+        )  # an override may expect to make the folder itself
         self._postponed: list[Callable[[], object]] = []
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[None]:
-        """Surrounds upstream's `_save_checkpoint`. Collective if the checkpoint `has_a_record`."""
+        """Surrounds upstream's `_save_checkpoint`. Collective if `all_ranks_commit`."""
         with committing.meeting(self._session, "_save_checkpoint()", self.folder):
             with self._marked(), context.entered(Context(Kind.CHECKPOINT, self.trainer, self.folder, self._postponed)):
                 yield
@@ -46,7 +48,7 @@ class TrainerCheckpoint:
     @contextlib.contextmanager
     def _marked(self) -> Iterator[None]:
         trainer, args = self.trainer, self.trainer.args
-        if not self.has_a_record:
+        if not self.all_ranks_commit:
             with committing.marked(self.folder) if args.should_save else contextlib.nullcontext():
                 yield
             return
@@ -109,5 +111,7 @@ def listing_of(trainer: Trainer, folder: Path, session: Session, label: str = ""
     """Returns the checkpoints in `folder`, as this Trainer's ranks see them."""
     args = trainer.args
     lists = args.local_process_index == 0 or args.should_save  # each node may have its own disk
-    has_own_loader = not overrides.are_stock_methods(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler")
-    return listing.Listing(folder, listing.TRAINERS, session, lists, args.process_index, has_own_loader, label)
+    loads_in_its_own_way = not overrides.are_stock_methods(
+        trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler"
+    )
+    return listing.Listing(folder, listing.TRAINERS, session, lists, args.process_index, loads_in_its_own_way, label)

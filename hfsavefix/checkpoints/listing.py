@@ -27,15 +27,15 @@ class Listing:
     folder: Path
     pattern: str
     session: Session
-    lists: bool = True  # this rank does, for its node
+    lists_for_its_node: bool = True
     rank: int | None = None  # whose files it asks for; None for those of all
-    has_own_loader: bool = False  # which knows best what files it needs
+    loads_in_its_own_way: bool = False  # so the script knows best what files it needs
     label: str = ""  # tells its steps from those of another listing in the same meeting
     _problems: dict[Path, list[Problem]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def held(self) -> list[Checkpoint]:
-        found = checkpoint.read_all(self.folder, self.pattern) if self.lists else []
+        found = checkpoint.read_all(self.folder, self.pattern) if self.lists_for_its_node else []
         offer = [
             (each.path.name, each.step, each.run and dataclasses.asdict(each.run), each.is_finished, each.is_finite)
             for each in found
@@ -60,7 +60,7 @@ class Listing:
 
     def take_to_resume(self, asked: Path | None) -> Checkpoint | None:
         """Takes the checkpoint for a script that has asked for this path or, with None, for the last one."""
-        held, request = self.held, Request(Purpose.RESUME, has_own_loader=self.has_own_loader)
+        held, request = self.held, Request(Purpose.RESUME, loads_in_its_own_way=self.loads_in_its_own_way)
         # Scripts look for the newest themselves, and on separate disks their answers can differ.
         offer = None if asked is None else [(asked.name, asked.is_dir())]
         wishes = self.session.step(f"{self.label}asked", offer, _union)
@@ -89,9 +89,9 @@ class Listing:
         found = checkpoint.read(path)
         is_recorded, record = found.run is not None, records.read(found.contents)
         # A record lists the files of a whole disk. Ranks that had one of their own may now share a node.
-        looks = self.lists or not is_recorded or (record is not None and str(self.rank) in record.disks)
+        looks = self.lists_for_its_node or not is_recorded or (record is not None and str(self.rank) in record.disks)
         problems = checkpoint.problems_of(path, self.rank, self.session.size) if looks else []
-        if self.has_own_loader and not is_recorded:  # the names of the files then say nothing
+        if self.loads_in_its_own_way and not is_recorded:  # the names of the files then say nothing
             return [problem for problem in problems if problem.damage != Damage.LOST]
         return problems
 

@@ -28,7 +28,7 @@ def hidden_in(message: str, url: str) -> str:
     logins = _LOGIN.findall(url)
     secrets = {*logins, *_QUERY.findall(_LOGIN.sub("", url))}
     for password in (login.partition(":")[2] or login for login in logins):
-        secrets |= {password, *re.split(r"[/:@?#]", password)}  # a driver may have taken it apart there
+        secrets |= {password, *re.split(r"[/:@?#]", unquote(password))}  # a driver may have taken it apart there
     secrets |= set(map(unquote, secrets))
     secrets |= {value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) > 5}
     for secret in sorted(filter(None, secrets), key=len, reverse=True):

@@ -32,6 +32,8 @@ from hfsavefix.ranks.session import Session
 from hfsavefix.resume import global_batch, row_order
 from hfsavefix.resume.global_batch import SavedBatch
 
+_FIXES = ("safe-checkpoint", "resume-anywhere")  # without either, the ranks do not meet
+
 
 @dataclasses.dataclass(frozen=True)
 class ResumePlan:
@@ -43,9 +45,9 @@ class ResumePlan:
     batch: SavedBatch = dataclasses.field(default_factory=SavedBatch)
     rows_were_seeded: bool = False
     # With `auto_resume`:
-    named: str = ""  # the path that the script passes at every start
+    starts_from: str = ""  # the path that the script passes at every start
     is_automatic: bool = False  # the checkpoint is the run's own last one
-    run_has_ended: bool = False  # at another step than Trainer would see, so no step is to be trained
+    run_has_ended: bool = False  # it has stopped early, so no step is trained, though Trainer would go on
     outcome: dict[str, Any] = dataclasses.field(default_factory=dict)  # what `train()` has returned after it
 
 
@@ -66,7 +68,8 @@ def names_the_last(trainer: Trainer, argument: object) -> bool:
 
 def agree(trainer: Trainer, argument: object, is_the_last: bool, options: Options, fixes: ActiveFixes) -> ResumePlan:
     """Collective, unless the run starts afresh. `is_the_last` is what `names_the_last` has said before any fetch."""
-    if not (options.auto_resume or argument is True or path_in(argument)):
+    is_asked = argument is True or path_in(argument) is not None
+    if not (options.auto_resume or (is_asked and any(fix in fixes.on for fix in _FIXES))):
         return ResumePlan(argument)
     session, plan = trainers.session_of(trainer, options.timeout), ResumePlan(argument)
     call = f"train() with {'auto_resume' if options.auto_resume else 'resume_from_checkpoint'}"
@@ -93,16 +96,16 @@ def _with_the_runs_own(trainer: Trainer, argument: object, is_the_last: bool, se
     named = os.fspath(argument) if isinstance(argument, (str, os.PathLike)) else ""
     named, is_the_last = session.tell("named", (named, is_the_last), 0)  # each node may have looked by itself
     listed = for_trainer.listing_of(trainer, _output_dir(trainer), session, "own ")
-    if is_the_last and UNFINISHED in listed.at(Path(named)).problems:
+    if is_the_last and UNFINISHED in listed.at(listed.folder / Path(named).name).problems:
         named = ""
     if own := listed.take(Request(Purpose.AUTO_RESUME, starts_from="" if is_the_last else named)):
         if session.rank == 0 and (record := records.read(own.contents)):
             experiment.require_the_same(trainer, record, str(own.path))
         _put_back(own.path, listed)
-        return ResumePlan(str(own.path), own.path, named=named, is_automatic=True)
+        return ResumePlan(str(own.path), own.path, starts_from=named, is_automatic=True)
     if session.rank == 0 and not named:
         logger.info(f"{listed.folder} has no checkpoint, so the run starts afresh")
-    return ResumePlan(named or None, named=named)
+    return ResumePlan(named or None, starts_from=named)
 
 
 def _with_the_one_asked_for(plan: ResumePlan, trainer: Trainer, session: Session) -> ResumePlan:
@@ -118,11 +121,14 @@ def _with_the_one_asked_for(plan: ResumePlan, trainer: Trainer, session: Session
 
 def _put_back(chosen: Path, listed: Listing) -> None:
     session = listed.session
-    for turn, is_mine in (("rank 0", session.rank == 0), ("each node", listed.lists)):  # two may share a disk
+    for turn, is_mine in (
+        ("rank 0", session.rank == 0),
+        ("each node", listed.lists_for_its_node),
+    ):  # two may share a disk
         if is_mine:
             replacing.put_back(chosen, replacing.TRAINERS)
         session.wait(f"put back by {turn}")
-    if session.rank == 0 and not listed.has_own_loader and not checkpoints.has_optimizer_state(chosen):
+    if session.rank == 0 and not listed.loads_in_its_own_way and not checkpoints.has_optimizer_state(chosen):
         logger.warning(f"{chosen} is missing the state of the optimizer or of the schedule, so neither is restored")
 
 

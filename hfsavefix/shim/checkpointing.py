@@ -39,7 +39,7 @@ def save_checkpoint(
     checkpoint = TrainerCheckpoint(trainer, trial, registry.options.timeout, has_ended)
     with checkpoint.protected(), hooks.installed(During.CHECKPOINT, checkpoint):
         result = write()
-    if run and checkpoint.has_a_record:
+    if run and checkpoint.all_ranks_commit:
         run.note_checkpoint(folder)
     return result
 

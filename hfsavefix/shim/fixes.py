@@ -10,11 +10,8 @@ from hfsavefix.shim.table import FSDP, NEURON_TRAINERS, TRAINER, WRAPS
 class Fix(NamedTuple):
     fault: str
     needs: str = "transformers"  # the package without which the fault cannot occur
-    also_pins: tuple[str, ...] = ()  # functions that hold the fault or get a hook, and are not wrapped
+    also_pins: tuple[str, ...] = ()  # functions that hold the fault, but are not wrapped
 
-
-_JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
-_JIT_EVENTS = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")
 
 FIXES = {
     "ddp-unwrap": Fix("a model wrapped by DDP or torch.compile is saved with prefixed keys"),
@@ -42,10 +39,7 @@ FIXES = {
     "safe-write": Fix("a crash, a stale file or a bad side file costs the model"),
     "save-pretrained": Fix("save_pretrained and merge_and_unload take a sharded model's placeholders for its weights"),
     "load-best": Fix("load-best and resume skip tensors that saving renamed"),
-    "safe-checkpoint": Fix(
-        "a run that is killed during a checkpoint cannot resume, or goes on differently",
-        also_pins=tuple(f"{_JIT}.{event}" for event in _JIT_EVENTS),
-    ),
+    "safe-checkpoint": Fix("a run that is killed during a checkpoint cannot resume, or goes on differently"),
     "fsdp-resume": Fix(
         "FSDP resumes with an empty optimizer, or without its adapter",
         "accelerate",

@@ -1,4 +1,4 @@
-"""Installs and removes the hooks that `table.HOOKS` lists. A pickle or a deep copy of their owner has none of them."""
+"""Installs and removes the hooks that `table.HOOKS` lists. A pickle or a deep copy has the original methods."""
 
 from __future__ import annotations
 

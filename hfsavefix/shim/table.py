@@ -1,6 +1,6 @@
-"""Every patch that hfsavefix makes: `WRAPS` on the libraries' functions, and `HOOKS` on a live Trainer.
+"""Every function or method that hfsavefix replaces: `WRAPS` in the libraries, and `HOOKS` on a live Trainer.
 
-No class of the user's is patched. Beyond these, `auto_resume` installs its handlers for SIGTERM and SIGUSR1.
+No class of the user's is patched. docs/architecture.md lists the few values that the wrappers and hooks set.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class Wrap(NamedTuple):
 
 
 class During(enum.Enum):
-    """When a hook is in place. Each value names the object at which the paths of its hooks start."""
+    """When a hook is in place, and so at which object its paths start."""
 
-    TRAINING = "training.run.TrainingRun"  # one call of `train()`
-    CHECKPOINT = "checkpoints.for_trainer.TrainerCheckpoint"  # one call of `_save_checkpoint()`
-    EXIT = "training.run.TrainingRun, after a signal"  # from a stop under `auto_resume` until the process ends
+    TRAINING = enum.auto()  # one call of `train()`; a `TrainingRun`
+    CHECKPOINT = enum.auto()  # one call of `_save_checkpoint()`; a `TrainerCheckpoint`
+    EXIT = enum.auto()  # from a stop under `auto_resume` until the process ends; the `TrainingRun`
 
 
 class Hook(NamedTuple):
@@ -41,7 +41,7 @@ class Hook(NamedTuple):
     during: During
     attribute: str
     replacement: str  # a method, which is called with the original first, or else a value
-    only_if: tuple[str, ...] = ()  # if given, one of these must be set
+    only_if: tuple[str, ...] = ()  # more paths. If there are any, one must lead to a true value
 
 
 IN_TRAINER = "transformers.trainer"
@@ -53,6 +53,7 @@ NEURON_TRAINERS = (
     "optimum.neuron.trainers.transformers:NeuronTrainer",
 )
 _UTILS = "transformers.trainer_utils"
+_JIT = "transformers.trainer_jit_checkpoint:JITCheckpointCallback"
 _LOGGERS = "transformers.integrations.integration_utils"
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 _FSDP_IN = (FSDP, "accelerate.utils", "accelerate.accelerator", IN_TRAINER)
@@ -118,6 +119,10 @@ WRAPS = (
     Wrap(f"{_UTILS}:sort_checkpoints", "checkpointing:sort_checkpoints", _CHECKPOINT, (_UTILS, IN_TRAINER)),
     Wrap(f"{_UTILS}:rotate_checkpoints", "checkpointing:rotate_checkpoints", _CHECKPOINT, (IN_TRAINER,)),
     Wrap(f"{_UTILS}:get_last_checkpoint", "checkpointing:get_last_checkpoint", _CHECKPOINT, (_UTILS, IN_TRAINER)),
+    Wrap(f"{_JIT}.on_step_begin", "jit:within_a_step", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_pre_optimizer_step", "jit:within_a_step", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_step_end", "jit:at_step_end", _CHECKPOINT),
+    Wrap(f"{_JIT}.on_epoch_end", "jit:at_epoch_end", _CHECKPOINT),
     Wrap(f"{_ACCELERATOR}.save_state", "loops:save_state", _CHECKPOINT),
     Wrap(f"{_ACCELERATOR}.load_state", "loops:load_state", _CHECKPOINT),
     # Resume and load-best
@@ -175,12 +180,8 @@ HOOKS = (
     # `auto_resume` and `mirror`
     Hook(_TRAINING, "trainer._maybe_log_save_evaluate", "between_steps", ("auto_resume", "mirror")),
     Hook(_TRAINING, "trainer.args.eval_on_start", "auto_resume.eval_on_start", ("plan.is_automatic",)),
-    Hook(During.EXIT, "trainer.save_model", "refuse_to_save"),
-    # `enable_jit_checkpoint`
-    Hook(_TRAINING, "jit.callback.on_step_begin", "jit.within_a_step", ("jit",)),
-    Hook(_TRAINING, "jit.callback.on_pre_optimizer_step", "jit.within_a_step", ("jit",)),
-    Hook(_TRAINING, "jit.callback.on_step_end", "jit.at_step_end", ("jit",)),
-    Hook(_TRAINING, "jit.callback.on_epoch_end", "jit.at_epoch_end", ("jit",)),
+    Hook(_TRAINING, "trainer.save_model", "save_unless_stopped", ("auto_resume",)),
+    Hook(During.EXIT, "trainer.save_model", "save_unless_stopped"),
     # XLA FSDP v1
     Hook(_TRAINING, "trainer.accelerator.prepare_optimizer", "xla_gradients.prepare_optimizer", ("xla_gradients",)),
     Hook(_TRAINING, "trainer.accelerator.clip_grad_norm_", "xla_gradients.clip_grad_norm", ("xla_gradients",)),

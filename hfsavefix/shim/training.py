@@ -38,33 +38,38 @@ def init(wrapped: Callable, trainer: Any, model: Any = None, *args: Any, **kwarg
 def train(
     wrapped: Callable, trainer: Trainer, resume_from_checkpoint: object = None, *args: object, **kwargs: object
 ) -> object:
-    run = _start(trainer, resume_from_checkpoint)
-    if trainer.model is not None:
-        history.note_training(trainer.model, trainer)
-        with bugs.optional("import what the last save will need"):
-            preloading.for_the_end_of(trainer, run.options)
-    try:
-        with hooks.installed(During.TRAINING, run):
-            return run.train(functools.partial(wrapped, trainer, run.plan.argument, *args, **kwargs))
-    except Terminated:
-        registry.until_revert.enter_context(hooks.installed(During.EXIT, run))
-        if run.auto_resume:
-            registry.until_revert.callback(run.auto_resume.handlers.remove)
-        raise
+    options, has_begun = registry.options, False
 
+    def upstream(run: TrainingRun) -> object:
+        nonlocal has_begun
+        has_begun = True
+        return wrapped(trainer, run.plan.argument, *args, **kwargs)
 
-def _start(trainer: Trainer, resume_from_checkpoint: object) -> TrainingRun:
-    options = registry.options
     try:
-        return TrainingRun(trainer, resume_from_checkpoint, options, registry.active_fixes())
+        return _train(TrainingRun(trainer, resume_from_checkpoint, options, registry.active_fixes()), upstream)
     except Exception as error:
-        if not (bugs.is_a_bug(error) and (options.auto_resume or options.mirror)):
+        if has_begun or not (bugs.is_a_bug(error) and (options.auto_resume or options.mirror)):
             raise
         # Stock would start afresh, and rotate the run's checkpoints away.
         raise SaveError(
             f"a bug in hfsavefix has raised {describe(error)} before training. Please report it. To go on, drop "
             "auto_resume and mirror, and pass resume_from_checkpoint."
         ) from error
+
+
+def _train(run: TrainingRun, upstream: Callable[[TrainingRun], object]) -> object:
+    if run.trainer.model is not None:
+        history.note_training(run.trainer.model, run.trainer)
+        with bugs.optional("import what the last save will need"):
+            preloading.for_the_end_of(run.trainer, run.options)
+    try:
+        with hooks.installed(During.TRAINING, run):
+            return run.train(functools.partial(upstream, run))
+    except Terminated:
+        registry.until_revert.enter_context(hooks.installed(During.EXIT, run))
+        if run.auto_resume:
+            registry.until_revert.callback(run.auto_resume.handlers.remove)
+        raise
 
 
 def skip_first_batches(wrapped: Callable, dataloader: object, num_batches: int = 0, **newer: object) -> object:

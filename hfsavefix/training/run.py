@@ -54,7 +54,7 @@ class TrainingRun:
         self.trainer, self.options, self.fixes = trainer, options, fixes
         self._has_ended_an_epoch = False
         is_served = trainers.has_stock_checkpoints(trainer)
-        is_protected = is_served and "safe-checkpoint" in fixes.on
+        self.is_protected = is_served and "safe-checkpoint" in fixes.on
         session = trainers.session_of(trainer, None)
         session.mark_active()
 
@@ -70,8 +70,8 @@ class TrainingRun:
         plan = self.plan
         if self.mirror:
             self.mirror.require_continued(plan.checkpoint)
-        lineage.note_start(trainer, plan.checkpoint, plan.named)
-        if is_protected:
+        lineage.note_start(trainer, plan.checkpoint, plan.starts_from)
+        if self.is_protected:
             with bugs.optional("describe the experiment"):
                 resumed = plan.checkpoint and records.read(plan.checkpoint)
                 lineage.note_experiment(trainer, experiment.continued(experiment.of(trainer), resumed or None))
@@ -81,9 +81,8 @@ class TrainingRun:
         if plan.checkpoint and plan.sharding:
             self.resharding = Resharding(trainer, plan.checkpoint, plan.sharding, options.timeout)
             self.batch_check = BatchCheck(trainer, plan.checkpoint, plan.batch)
-        self.position = Position(trainer, plan) if is_protected else None
+        self.position = Position(trainer, plan) if self.is_protected else None
         self.auto_resume = AutoResume(trainer) if options.auto_resume else None
-        self.jit = signals.jit_checkpoint_of(trainer) if is_protected else None
         self.xla_gradients = self._xla_gradients() if "xla-fsdp" in fixes.chosen else None
         self.roll_call = preflight.RollCall(session) if "safe-write" in fixes.on and session.size > 1 else None
 
@@ -174,7 +173,7 @@ class TrainingRun:
         if event == "on_train_begin":
             if self.batch_check:
                 self.batch_check.require_the_same(plan.run_has_ended)
-            if self.position and plan.checkpoint and plan.state:
+            if self.is_protected and plan.checkpoint and plan.state:
                 best.find_again(trainer, plan.checkpoint, plan.state.get("best_model_checkpoint"))
         elif event in ("on_epoch_begin", "on_epoch_end"):
             self._has_ended_an_epoch = event == "on_epoch_end"
@@ -230,6 +229,7 @@ class TrainingRun:
             action = functools.partial(self.auto_resume.between_steps, action, self._has_ended_an_epoch)
         action()
 
-    def refuse_to_save(self, save_model: Callable, *args: object, **kwargs: object) -> None:
-        """Raises `Terminated` again. An override may never reach a wrapper that would."""
+    def save_unless_stopped(self, save_model: Callable, *args: object, **kwargs: object) -> object:
+        """Raises `Terminated` again after a stop. An override may never reach a wrapper that would."""
         signals.require_running()
+        return save_model(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGUSR1, under `auto_resume` and under transformers' `enable_jit_checkpoint`.
+"""SIGTERM and SIGUSR1, under `auto_resume` and under transformers' `enable_jit_checkpoint` (see `shim/jit.py`).
 
 A handler only takes a note. Between two steps the ranks find out in `agreed` whether any has one, so all of them
 checkpoint the same step.
@@ -10,16 +10,13 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from transformers import Trainer, TrainerControl, TrainerState
+from transformers import Trainer
 
-from hfsavefix import context, trainers
-from hfsavefix.context import Context, Kind
 from hfsavefix.log import logger
-from hfsavefix.model import wrappers
 from hfsavefix.ranks.voting import count_votes
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -100,44 +97,6 @@ class Handlers:
     def has_told_the_script(self) -> bool:
         """Returns whether the script has a handler, through which a signal may be why it stops."""
         return any(map(callable, self._theirs.values()))
-
-
-class JitCheckpoint:
-    """transformers' callback has its own handler, and would checkpoint in the middle of a step, each rank by itself.
-
-    These are the hooks on its events. They let it act only at the end of a step.
-    """
-
-    def __init__(self, trainer: Trainer, callback: Any) -> None:
-        self.trainer, self.callback = trainer, callback
-        self._stopped_at: int | None = None
-
-    def within_a_step(self, event: Callable, *args: object, **kwargs: object) -> None:
-        """Does nothing, so the request stays open."""
-
-    def at_step_end(self, event: Callable, *args: object, **kwargs: object) -> object:
-        manager, trainer = self.callback.jit_manager, self.trainer
-        if not agreed(signal.SIGTERM if manager.is_checkpoint_requested else None, trainer):
-            return None
-        manager.is_checkpoint_requested, self._stopped_at = True, trainer.state.global_step
-        with context.entered(Context(Kind.CHECKPOINT, trainer, trainers.checkpoint_folder(trainer, None))):
-            return event(*args, **kwargs)
-
-    def at_epoch_end(
-        self, event: Callable, args: object, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> object:
-        if self._stopped_at == state.global_step:
-            control.should_save = False  # stopping ends the epoch, whose save would tear the checkpoint just written
-            return None
-        # A step has ended here too. Several ranks have not agreed, and go on to the next.
-        return event(args, state, control, **kwargs) if self.trainer.args.world_size == 1 else None
-
-
-def jit_checkpoint_of(trainer: Trainer) -> JitCheckpoint | None:
-    for callback in trainer.callback_handler.callbacks:
-        if wrappers.is_a(callback, "transformers", "JITCheckpointCallback") and callback.jit_manager:
-            return JitCheckpoint(trainer, callback)
-    return None
 
 
 def shield_a_worker() -> None:

@@ -82,7 +82,7 @@ def test_a_named_checkpoint_is_an_order_unless_it_cannot_be_loaded(named, is_hig
 
 
 def test_a_scripts_own_loader_may_do_without_files():
-    assert outcome([at(2), at(4, NO_OPTIMIZER)], Request(Purpose.RESUME, has_own_loader=True)) == 4
+    assert outcome([at(2), at(4, NO_OPTIMIZER)], Request(Purpose.RESUME, loads_in_its_own_way=True)) == 4
 
 
 @pytest.mark.parametrize(("run", "expected"), [(FROM_A_PATH, 12), (FIRST, None)])

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import random
 import shutil
 import signal
 import time
@@ -12,33 +11,22 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import SINGLE, TRANSFORMERS, moves, preemption, read_json, refusal, seeds, stores, tensors, warnings_in
-from support.preemption import assert_is_the_unbroken_model, script, wait_for
+from support import SINGLE, TRANSFORMERS, moves, preemption, read_json, refusal, stores, tensors, warnings_in
+from support.preemption import RECORD, assert_ends_right, error_in, script, wait_for, wipe
 
 import hfsavefix
 from hfsavefix.selftest import scripts
 from hfsavefix.selftest.setups import Setup
 
-RECORD = "hfsavefix-checkpoint.json"
 IN_A_FOLDER = pytest.mark.parametrize("store", ["folder"], indirect=True)
 IN_A_BUCKET = pytest.mark.parametrize("store", ["minio"], indirect=True)
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
 BEST.update({"metric_for_best_model": "loss", "greater_is_better": True})  # so the first step's is the best
 
 
-def wipe(lab, pattern="run"):
-    for disk in lab.folder.glob(pattern):
-        shutil.rmtree(disk)
-
-
 def once_mirrored(store, step, then):
     """At the next step, waits until this checkpoint is in the mirror."""
     return [[step + 1, "wait_for_the_mirror", f"{store.url}/checkpoint-{step}/{RECORD}"], [step + 1, *then]]
-
-
-def assert_ends_right(lab, setup, store, **settings):
-    assert_is_the_unbroken_model(lab, setup, store.download(lab.folder / "downloaded"), **settings)
-    assert hfsavefix.check(lab.folder / "downloaded", deep=True).ok
 
 
 @pytest.mark.stacks("4.39", cases=["folder"])
@@ -54,10 +42,12 @@ def test_the_same_script_goes_on_with_an_empty_disk_and_other_ranks(lab, store):
 
 
 @pytest.mark.slow
-def test_a_torn_upload_is_passed_over_and_then_cleared_away(lab, store):
+def test_a_torn_upload_is_skipped_and_then_cleared_away(lab, store):
     events = once_mirrored(store, 2, ["term", 0])
     assert lab.start(script, SINGLE, events=events, **store.options).codes == [143]
-    store.write("checkpoint-3/optimizer.pt", b"cut short")
+    (receipt,) = store.names("checkpoint-3/_uploaded-*")
+    store.write(f"checkpoint-3/{receipt}", store.read(f"checkpoint-3/{receipt}").replace(b"committed", b"unknown"))
+    store.remove(f"checkpoint-3/{RECORD}")
     wipe(lab)
     assert lab.run(script, SINGLE, **store.options).results == [[3, 4, 5, 6, 7, 8]]
     assert_ends_right(lab, SINGLE, store)
@@ -66,16 +56,15 @@ def test_a_torn_upload_is_passed_over_and_then_cleared_away(lab, store):
 
 @pytest.mark.slow
 @IN_A_FOLDER
-def test_without_auto_resume_it_serves_resume_from_checkpoint_and_warns_a_run_that_starts_afresh(lab, store):
+def test_without_auto_resume_it_serves_resume_from_checkpoint_and_refuses_a_run_that_starts_afresh(lab, store):
     settings = {**store.options, "auto_resume": False}
     assert lab.start(script, SINGLE, events=once_mirrored(store, 2, ["kill", 0]), **settings).codes == [-9]
     wipe(lab)
     assert lab.run(script, SINGLE, resume=True, **settings).results == [[3, 4, 5, 6, 7, 8]]
     wipe(lab)
-    afresh = lab.run(script, SINGLE, max_steps=2, **settings)
-    assert "the mirror has checkpoint-8, but this run starts afresh" in afresh.logs[0]
-    wipe(lab)
-    assert lab.run(script, SINGLE, resume=True, max_steps=3, **settings).results == [[3]]
+    before = store.contents()
+    assert "this run starts at step 0" in error_in(lab.start(script, SINGLE, save_total_limit=1, **settings))
+    assert store.contents() == before
 
 
 @pytest.mark.slow
@@ -122,8 +111,12 @@ def test_nodes_with_separate_disks(lab, store, backend):
 
 @pytest.mark.slow
 @IN_A_FOLDER
-def test_a_first_checkpoint_that_loses_a_disk_before_its_upload_is_set_aside(lab, store):
+def test_only_a_first_checkpoint_that_loses_a_disk_before_its_upload_is_set_aside(lab, store):
     two_nodes, settings = Setup("ddp", ranks_per_node=1), {**store.options, "separate_disks": True}
+    lab.start(script, two_nodes, events=[[5, "kill", 0]], delay=30, save_total_limit=1, **settings)
+    wipe(lab, "node-0")
+    assert "has no complete checkpoint" in error_in(lab.start(script, two_nodes, **settings))
+    wipe(lab, "node-*")
     lab.start(script, two_nodes, events=[[3, "kill", 0]], delay=30, **settings)
     wipe(lab, "node-0")
     assert lab.run(script, two_nodes, **settings).results[0][0] == 1
@@ -143,10 +136,11 @@ def test_a_checkpoint_that_only_one_disk_has_reaches_the_others_through_the_mirr
 
 @pytest.mark.slow
 @IN_A_FOLDER
-def test_nodes_that_share_a_disk_upload_each_file_once(lab, store):
+def test_nodes_that_share_a_disk_share_its_files(lab, store):
     setup = Setup("zero3", ranks_per_node=1)
     assert lab.start(script, setup, events=[[3, "term", 0]], **store.options).codes == [143] * 2
-    assert len(store.names("checkpoint-3/_uploaded-*")) == 1
+    first, second = (set(read_json(path)["files"]) for path in Path(store.root).glob("checkpoint-3/_uploaded-*"))
+    assert first and second and first.isdisjoint(second)
     wipe(lab)
     assert lab.run(script, setup, **store.options).results == [[4, 5, 6, 7, 8]] * 2
     assert_ends_right(lab, setup, store)
@@ -170,9 +164,7 @@ def test_a_store_that_goes_away_and_comes_back(lab, store):
 
 
 def lose_the_store(setup, base, mirror, env):
-    from hfsavefix.mirror import queue
-
-    queue.PAUSES = (0.01,)
+    preemption.be_impatient()
     hfsavefix.apply(mirror=mirror)
     trainer = moves.build(setup, base, save_strategy="steps", save_steps=2)
     if trainer.is_world_process_zero():
@@ -188,7 +180,7 @@ def test_training_outlives_the_store_and_the_final_save_raises_on_every_rank(lab
     for step, message in run.results:
         assert step == moves.STEPS
         assert "The local folder is complete" in message
-    assert ["It will be tried again" in line for line in warnings_in(run.logs[0])] == [True, False]
+    assert "It will be tried again" in warnings_in(run.logs[0])[0] and "is missing checkpoint-6" in run.logs[0]
     assert hfsavefix.check(lab.folder / "run", deep=True).ok
 
 
@@ -280,9 +272,11 @@ def written_twice(setup, base, mirror, env, delay):
         os.kill(os.getpid(), signal.SIGKILL)
 
     hfsavefix.apply(mirror=mirror)
-    trainer = moves.build(setup, base, save_strategy="steps", save_steps=4, save_total_limit=1)
+    trainer = moves.build(setup, base, save_strategy="steps", save_steps=4, save_total_limit=1, max_steps=8)
     trainer.add_callback(Twice())
-    trainer.add_callback(scripts.AtStep(5, lambda: time.sleep(1.5) or die()))
+    for step in (4, 5, 6):  # an upload begins only between two steps
+        trainer.add_callback(scripts.AtStep(step, lambda: time.sleep(0.5)))
+    trainer.add_callback(scripts.AtStep(7, die))
     trainer.train()
 
 
@@ -325,7 +319,7 @@ def test_each_phase_has_its_place_with_all_that_it_saves_even_if_earlier_ones_ar
 @pytest.mark.slow
 @pytest.mark.skipif(TRANSFORMERS < (4, 47), reason="needs save_strategy='best'")
 @IN_A_FOLDER
-def test_the_last_checkpoint_is_mirrored_before_trainer_deletes_it(lab, store):
+def test_the_last_checkpoint_is_mirrored_though_it_is_not_the_best(lab, store):
     settings = {**store.options, **BEST, "save_strategy": "best", "save_total_limit": 1}
     lab.run(script, SINGLE, **settings)
     wipe(lab)
@@ -340,6 +334,7 @@ def test_a_run_that_dies_before_its_first_checkpoint_leaves_output_dir_empty(lab
 
 
 def refused(setup, base, mirror, env):
+    preemption.be_impatient()
     os.environ.update(env)
     hfsavefix.apply(mirror=mirror)
     trainer = moves.build(setup, base)
@@ -372,38 +367,3 @@ def test_credentials_appear_nowhere(lab, store):
     texts = [str(each) for run in runs for each in (*run.logs, *run.results)]
     texts += [path.read_text() for path in store.download(lab.folder / "downloaded").rglob("*.json")]
     assert not any(secret in text for text in texts for secret in ("wrong-secret", stores.SECRET, stores.KEY))
-
-
-BACKENDS = ("ddp", "fsdp2", "zero3")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "seed"),
-    [(name, seed) for number, name in enumerate(BACKENDS) for seed in seeds("HFSAVEFIX_PREEMPTIONS", [number])],
-)
-def test_one_command_is_repeated_until_the_run_ends(request, lab, backend, seed):
-    """`HFSAVEFIX_PREEMPTIONS=50` runs so many seeds on each backend."""
-    draw = random.Random(f"{backend} {seed}")
-    store = stores.Bucket(request.getfixturevalue("minio")) if seed % 3 == 0 else stores.Folder(lab.folder)
-    settings = {
-        **store.options,
-        "save_total_limit": draw.choice([1, 1, 2, None]),
-        "save_steps": draw.choice([1, 2, 3]),
-    }
-    for start in range(5):
-        ranks = draw.choice([2, 2, 3, 4])
-        per_node = draw.choice([None, 1, 2] if ranks % 2 == 0 else [None, 1])
-        step, delay = draw.randint(1, preemption.STEPS), draw.choice([0, 0, 0.03])
-        signals = [[step, draw.choice(["term", "usr1"]), draw.randrange(ranks)], [step, "kill", draw.random() * 0.8]]
-        events = draw.choice([signals[:1], signals[1:], signals]) if start < 4 else []
-        place = {"separate_disks": True, "delay": delay, "events": events}
-        run = lab.start(script, Setup(backend, ranks, per_node), **place, **settings)
-        print(f"{ranks} ranks, {per_node} on each node, {events}: {run.codes}")
-        if set(run.codes) == {0}:
-            break
-        assert -signal.SIGKILL in run.codes or set(run.codes) in ({143}, {138}), run.checked()
-        wipe(lab, draw.choice(["node-*", "node-*", "node-0", "node-1", "nothing"]))
-    run.checked()
-    assert_ends_right(lab, Setup(backend), store)
-    print(f"verdict: {backend}: right")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 import wrapt
-from support import CHECKPOINTS, SINGLE, TRANSFORMERS, trained
+from support import CHECKPOINTS, SINGLE, trained
 
 import hfsavefix
 from hfsavefix.selftest import training
@@ -31,7 +31,6 @@ def hooks_on(trainer):
     """Returns all of ours that is on the Trainer, on what it holds, or on their classes outside the libraries."""
     paths = ("args", "accelerator", "callback_handler", "model", "optimizer", "state", "control")
     owners = {"trainer": trainer, **{f"trainer.{path}": operator.attrgetter(path)(trainer) for path in paths}}
-    owners["jit.callback"] = next((c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")), None)
     owners["the subclass"] = type(trainer)
     found = {
         f"{path}.{name}"
@@ -60,11 +59,11 @@ def train_with_every_hook(setup, base):
     def handlers():
         return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
 
-    stock_handlers, jit = handlers(), {"enable_jit_checkpoint": True} if TRANSFORMERS >= (5,) else {}
+    stock_handlers = handlers()
     hfsavefix.apply()
     trained(setup, base, max_steps=1, **CHECKPOINTS)
     hfsavefix.apply(auto_resume=True, mirror="mirror")
-    trainer = training.build(setup, base, Looks, **CHECKPOINTS, **jit)
+    trainer = training.build(setup, base, Looks, **CHECKPOINTS)
     trainer.train()
     assert hooks_on(trainer) == set() and handlers() == stock_handlers
 

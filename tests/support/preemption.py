@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import os
+import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -19,6 +21,7 @@ from hfsavefix.selftest import models, training
 from . import moves
 
 STEPS = 8
+RECORD = "hfsavefix-checkpoint.json"
 
 
 def wait_for(condition, seconds=60):
@@ -97,8 +100,65 @@ def slow_down(seconds):
     Store.put = lambda *arguments: time.sleep(seconds) or put(*arguments)
 
 
-def script(setup, base, events=(), env=None, resume=None, separate_disks=False, delay=0, patience=None, **settings):
+def be_impatient():
+    """Shortens the pauses between the attempts at a store that fails."""
+    from hfsavefix.mirror import store, uploads
+
+    store.PAUSES, uploads.PAUSE_SECONDS = (0.01, 0.02, 0.04), 0.1
+
+
+def make_the_driver_fail(url, fails):
+    """Each call of the store's driver raises if `fails(method, path)`. A download then leaves half of its file."""
+    kind = type(fsspec.core.url_to_fs(url)[0])
+    create = kind.__init__
+
+    def failing(name, method):
+        def call(*arguments, **settings):
+            if not fails(name, str(arguments[name == "put_file"])):
+                return method(*arguments, **settings)
+            if name == "get_file":
+                method(*arguments, **settings)
+                os.truncate(arguments[1], os.path.getsize(arguments[1]) // 2)
+            raise ConnectionResetError("the connection has dropped")
+
+        return call
+
+    def create_a_failing_one(fs, *arguments, **settings):
+        create(fs, *arguments, **settings)
+        if settings.get("use_listings_cache") is False:
+            for name in ("ls", "cat_file", "pipe_file", "put_file", "get_file", "rm_file"):
+                setattr(fs, name, failing(name, getattr(fs, name)))
+
+    kind.clear_instance_cache()
+    kind.__init__ = create_a_failing_one
+
+
+def now_and_then(share):
+    """Returns a `fails` for this share of the calls, which spares the retry of each."""
+    draw, failed = random.Random(0), set()
+
+    def fails(*call):
+        if call in failed or draw.random() >= share:
+            return failed.discard(call)
+        failed.add(call)
+        return True
+
+    return fails
+
+
+def wipe(lab, pattern="run"):
+    for disk in lab.folder.glob(pattern):
+        shutil.rmtree(disk)
+
+
+def script(
+    setup, base, events=(), env=None, resume=None, separate_disks=False, delay=0, patience=None, flaky=0, **settings
+):
     os.environ.update(env or {})
+    if settings.get("mirror"):
+        be_impatient()
+    if flaky:
+        make_the_driver_fail(settings["mirror"], now_and_then(flaky))
     hfsavefix.apply(auto_resume=settings.pop("auto_resume", True), mirror=settings.pop("mirror", None))
     if delay:
         slow_down(delay)
@@ -125,3 +185,14 @@ def assert_is_the_unbroken_model(lab, setup, saved, **settings):
     like = dataclasses.replace(moves.plain(setup), args={"max_steps": STEPS, **settings})
     moves.unbroken(lab, like)
     lab.assert_loads_as_live(setup, str(saved), str(moves.folder_of_unbroken(lab, like) / "live.pt"))
+
+
+def assert_ends_right(lab, setup, store, **settings):
+    assert_is_the_unbroken_model(lab, setup, store.download(lab.folder / "downloaded"), **settings)
+    assert hfsavefix.check(lab.folder / "downloaded", deep=True).ok
+
+
+def error_in(run):
+    """Returns rank 0's message, from a start that every rank has refused."""
+    assert set(run.codes) == {1}, run.logs
+    return run.logs[0].rpartition("SaveError: ")[2]

@@ -80,6 +80,16 @@ class _Store:
     def write(self, name, content):
         self.fs.pipe_file(f"{self.root}/{name}", content)
 
+    def read(self, name):
+        return self.fs.cat_file(f"{self.root}/{name}")
+
+    def contents(self):
+        return {path[len(self.root) + 1 :]: self.fs.cat_file(path) for path in self.fs.find(self.root)}
+
+    def zero_a_block(self, name):
+        content = self.read(name)
+        self.write(name, content[:-2000] + bytes(1000) + content[-1000:])
+
     def remove(self, name):
         self.fs.rm_file(f"{self.root}/{name}")
 

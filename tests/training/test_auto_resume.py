@@ -107,10 +107,10 @@ def test_early_stopping_keeps_its_count_over_a_signal(lab):
 
 
 @pytest.mark.slow
-def test_a_finished_run_that_kept_only_its_best_checkpoint_is_finished_until_it_gets_more_steps(lab):
+def test_a_finished_run_keeps_its_last_checkpoint_and_is_finished_until_it_gets_more_steps(lab):
     settings = {**EARLY, "save_total_limit": 1}
     assert lab.run(script, SINGLE, **settings).results == [ALL_STEPS]
-    assert steps_in(lab) == [1]
+    assert steps_in(lab) == [1, 8]
     assert lab.run(script, SINGLE, **settings).results == [[]]
     assert lab.run(script, SINGLE, **settings, max_steps=9).results[0][-1] == 9
 
