@@ -237,3 +237,17 @@ def stop_by_a_signal(setup, base):
 def test_what_a_signal_handler_raises_is_not_taken_for_a_bug(lab):
     lab.run(stop_by_a_signal, SINGLE)
     assert not (lab.folder / "saved").exists()
+
+
+def resume_with_a_bug(setup, base):
+    from hfsavefix.saving import history
+
+    trained(setup, base, **RUN)
+    hfsavefix.apply(auto_resume=True)
+    break_a_function(history, "note_training")
+    return refusal(training.build(setup, base, max_steps=5, **RUN).train)
+
+
+def test_under_auto_resume_a_bug_before_training_does_not_start_afresh(lab):
+    assert "Planted" in lab.run(resume_with_a_bug, SINGLE, expects_bugs=True).results[0]
+    assert sorted(path.name for path in lab.folder.glob("run/*")) == ["checkpoint-1", "checkpoint-2"]
