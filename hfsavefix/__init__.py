@@ -115,11 +115,16 @@ def check(path: str | os.PathLike[str], base: str | os.PathLike[str] | None = No
 
     `base`, a folder or a Hub name, is the model with which an adapter is compared.
     `deep` also reads the data, to check the manifest's digests and look for NaN and infinity.
+    `path` may be a URL that fsspec opens. No weights are downloaded then, so `deep` and `base` raise `ValueError`.
     """
     from pathlib import Path
 
-    from hfsavefix.offline import checking
+    from hfsavefix.offline import checking, mirrors
 
+    if mirrors.is_url(path):
+        if deep or base:
+            raise ValueError(mirrors.NEEDS_THE_WEIGHTS)
+        return mirrors.check(os.fspath(path))
     return checking.check(Path(path), deep, base)
 
 
@@ -133,16 +138,21 @@ def recover(
     max_shard_size: int | str | None = None,
     merge_lora: bool = False,
     best: bool = False,
-) -> Path:
+) -> Path | str:
     """Turn a run folder, a checkpoint, a badly saved folder or a weight file into a model in `dst`.
 
     Returns where the weights were. `base`, a folder or a Hub name, supplies a missing config and tokenizer.
     With `merge_lora`, the adapter in `src` is merged into the weights of `base`, by default the one that it names.
     With `best`, the run's best checkpoint is taken in place of its latest save.
+    `src` may be a URL that fsspec opens. Only what is needed is downloaded, and the result is then a URL too.
     """
     from pathlib import Path
 
-    from hfsavefix.offline import recovery
+    from hfsavefix.offline import downloading, mirrors, recovery
 
     options = _options.parse(dtype, max_shard_size)._replace(merge_lora=merge_lora)
+    if mirrors.is_url(src):
+        return downloading.recover(os.fspath(src), Path(dst), base, options, overwrite, best)
+    if mirrors.has_uploads(Path(src)):
+        return Path(downloading.recover(os.path.abspath(src), Path(dst), base, options, overwrite, best))
     return recovery.recover(Path(src), Path(dst), base, options, overwrite, best)

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     selftest.add_argument("--dir", metavar="FOLDER", help="save on this mount, and say what it cannot do")
     check = commands.add_parser("check", help="say whether a folder loads as a complete model, and if not, why")
     check.set_defaults(command=_check)
-    check.add_argument("path", metavar="PATH")
+    check.add_argument("path", metavar="PATH", help="the folder or URL of a model, a checkpoint or a run")
     check.add_argument("--deep", action="store_true", help="also read the data: digests, NaN and infinity")
     check.add_argument("--base", metavar="MODEL", help="folder or Hub name with which an adapter is compared")
     for command in (status, selftest, check):
@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
 
     recover = commands.add_parser("recover", help="turn a checkpoint or a badly saved folder into a model")
     recover.set_defaults(command=_recover)
-    recover.add_argument("src", metavar="SRC", help="a run folder, a checkpoint, its shard folder, or one weight file")
+    recover.add_argument(
+        "src", metavar="SRC", help="the folder or URL of a run, a checkpoint or a model, or one weight file"
+    )
     recover.add_argument("dst", metavar="DST")
     recover.add_argument(
         "--base",
@@ -110,6 +112,10 @@ def _selftest(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
+    from hfsavefix.offline import mirrors
+
+    if mirrors.is_url(args.path) and (args.deep or args.base):
+        return _fail(mirrors.NEEDS_THE_WEIGHTS, 2)
     report = hfsavefix.check(args.path, args.base, deep=args.deep)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)
     return 0 if report.ok else 1

@@ -17,6 +17,7 @@ from hfsavefix.offline import (
     check_tokens,
     check_weights,
     discovery,
+    mirrors,
     records,
     resumability,
     rivals,
@@ -37,19 +38,25 @@ def check(path: Path, deep: bool, base: str | os.PathLike[str] | None = None) ->
     except SaveError as error:
         report.add("no-base", str(error), "a misspelt path, or no access to the Hub.")
         return report
+    view = None
     if not folder.is_dir():
         cause = f"the path is wrong, or {_why_no_model(folder.parent)}"
         report.add("no-weights", f"{path} {'is not a folder' if path.exists() else 'does not exist'}.", cause)
     else:
         try:
             _inspect(folder, base_folder, deep, report)
-            _check_resuming(folder, report)
-            if report.ok:
-                advice.note_later_steps(folder, base_folder, report)
+            if mirrors.has_uploads(folder):
+                view = _describe_mirror(folder, report)
+            else:
+                resumability.describe(folder, report)
+                if report.ok:
+                    advice.note_later_steps(folder, base_folder, report)
         except OSError as error:
             cause = "its permissions, or a broken link."
             report.add("damaged-file", f"A file cannot be read ({describe(error)}).", cause)
-    if not report.ok:
+    if view and {problem.code for problem in report.problems} == {"no-weights"}:
+        mirrors.advise(view, report)
+    elif not report.ok:
         with contextlib.suppress(OSError):  # reported above
             advice.add(folder, base_folder, report)
     return report
@@ -183,15 +190,11 @@ def _check_manifest(folder: Path, deep: bool, report: Report) -> None:
         report.notes.append(f"hfsavefix.json is outdated: {some(outdated)} changed since, as by another tool's save.")
 
 
-def _check_resuming(folder: Path, report: Report) -> None:
-    judgement = resumability.of(folder)
-    if judgement is None:
-        return
-    report.resumable = judgement.resumable
-    lines = [f"{place.name} {why}." for place, why in judgement.remarks.items()]
-    verdict = (
-        f"can resume from step {judgement.step}, in {judgement.checkpoint}"
-        if judgement.resumable
-        else "cannot resume from here"
-    )
-    report.resume = "\n  ".join([f"Training {verdict}.", *lines])
+def _describe_mirror(folder: Path, report: Report) -> mirrors.View | None:
+    try:
+        view = mirrors.View(str(folder))
+        mirrors.describe(view, report)
+    except SaveError as error:
+        report.resumable, report.resume = False, resumability.in_words(None, {folder: resumability.unexamined(error)})
+        return None
+    return view

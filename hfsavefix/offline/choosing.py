@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hfsavefix.checkpoints import checkpoint
@@ -15,6 +15,8 @@ from hfsavefix.offline import discovery, interrupted, records, rivals
 from hfsavefix.offline.discovery import Found, NoWeightsError
 from hfsavefix.storage import staging, verify
 
+Fetch = Callable[[Path], None]  # downloads a save's files into its folder, just before they are read
+
 
 class UnknownStepError(SaveError):
     """The folder's own model does not record its step, so a checkpoint beside it may be earlier or later."""
@@ -25,13 +27,19 @@ class UnknownStepError(SaveError):
         self.own, self.last = own, last
 
 
-def find(path: Path, base: Path | None = None, thorough: bool = True, skip_own_files: bool = False) -> Found:
+def find(
+    path: Path,
+    base: Path | None = None,
+    thorough: bool = True,
+    skip_own_files: bool = False,
+    fetch: Fetch | None = None,
+) -> Found:
     """Returns the best weights at or below `path`. Unless `thorough`, a final model's values are not read."""
     if path.is_file():
         return discovery.in_file(path)
     if not path.is_dir():
         raise NoWeightsError(f"{path} does not exist.")
-    search = _Search(path, base, thorough, skip_own_files)
+    search = _Search(path, base, thorough, skip_own_files, fetch)
     found = search.best()
     if found is None:
         raise NoWeightsError(
@@ -45,8 +53,7 @@ def best_checkpoint(path: Path) -> Path:
     """The one that the run in `path`, or the checkpoint at `path`, records as its best."""
     is_checkpoint = checkpoints.is_checkpoint(path)
     held = [checkpoint.read(path)] if is_checkpoint else last_first(checkpoint.read_all(path))[0]
-    finite_first = sorted(held, key=lambda each: not each.is_finite)
-    name = next(filter(None, (each.best() for each in finite_first if each.is_finished)), None)
+    name = best_among(held)
     if name is None:
         raise SaveError(f"{path} records no best checkpoint; a run needs metric_for_best_model. Leave out --best.")
     best = (path.parent if is_checkpoint else path) / name
@@ -55,9 +62,18 @@ def best_checkpoint(path: Path) -> Path:
     return best
 
 
+def best_among(held: list[checkpoint.Checkpoint]) -> str | None:
+    """Returns the name of the best checkpoint, by the first of these that records one."""
+    finite_first = sorted(held, key=lambda each: not each.is_finite)
+    return next(filter(None, (each.best() for each in finite_first if each.is_finished)), None)
+
+
 class _Search:
-    def __init__(self, path: Path, base: Path | None, thorough: bool, skip_own_files: bool) -> None:
+    def __init__(
+        self, path: Path, base: Path | None, thorough: bool, skip_own_files: bool, fetch: Fetch | None
+    ) -> None:
         self.path, self.base, self.thorough, self.skip_own_files = path, base, thorough, skip_own_files
+        self.fetch = fetch
         self.remarks: list[str] = []
         self.stages = list(filter(None, map(staging.sealed_in, staging.stages_in(path))))
         run = checkpoints.run_folder(path)
@@ -131,6 +147,8 @@ class _Search:
                 )
 
     def _first_in(self, folder: Path) -> Found | None:
+        if self.fetch:
+            self.fetch(folder)
         for result in discovery.in_folder(folder, self.base, self.skip_own_files and folder == self.path):
             if isinstance(result, Found):
                 return result

@@ -38,12 +38,18 @@ from hfsavefix.saving.request import SaveRequest, into_a_path
 
 
 def recover(
-    source: Path, target: Path, base: str | os.PathLike[str] | None, options: Options, overwrite: bool, best: bool
+    source: Path,
+    target: Path,
+    base: str | os.PathLike[str] | None,
+    options: Options,
+    overwrite: bool,
+    best: bool,
+    fetch: choosing.Fetch | None = None,
 ) -> Path:
     try:
         with quiet():
             source, base_folder = bases.snapshot(source).absolute(), _base_folder(base)
-            found = choosing.find(choosing.best_checkpoint(source) if best else source, base_folder)
+            found = choosing.find(choosing.best_checkpoint(source) if best else source, base_folder, fetch=fetch)
             for reason in found.passed_over:
                 logger.warning(f"skipped: {reason}")
             logger.info(f"recovering from {found.place} ({found.kind})")
@@ -96,7 +102,12 @@ def _is_earlier_result(path: Path, target: Path, found: Found) -> bool:
 def _require_free_target(source: Path, found: Found, files: Files, target: Path, overwrite: bool) -> None:
     if target.resolve() in {path.resolve() for path in (source, found.place, found.folder)}:
         raise SaveError(f"{target} is the source, which is never changed. Choose another folder.")
-    if overwrite or not target.is_dir():
+    if not overwrite:
+        require_no_weights(target, files)
+
+
+def require_no_weights(target: Path, files: Files) -> None:
+    if not target.is_dir():
         return
     held = [path.name for path in target.iterdir() if folders.is_any_weight_file(path)]
     held += [source.place.name for source in discovery.sources_in(target)]

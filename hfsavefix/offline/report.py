@@ -21,6 +21,39 @@ class Problem:
         return f"{self.message} Likely cause: {self.cause}"
 
 
+@dataclass(frozen=True)
+class Row:
+    """One checkpoint in the table of a run."""
+
+    name: str
+    step: int
+    state: str  # in words
+    complete: bool  # nothing that this folder should have is missing or damaged, and it needs no other disk
+    size: int  # in bytes
+    backend: str | None  # None if it has no record
+    ranks: int | None
+    best: bool
+    resumes: bool  # a resume takes this one
+
+    def cells(self) -> list[str]:
+        marks = [mark for mark, applies in (("resume", self.resumes), ("best", self.best)) if applies]
+        facts = [self.name, str(self.step), _in_units(self.size), self.backend or "?", str(self.ranks or "?")]
+        return [*facts, ", ".join(marks), self.state]
+
+
+def _in_units(size: int) -> str:
+    for unit, factor in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= factor:
+            return f"{size / factor:.1f} {unit}"
+    return f"{size} B"
+
+
+def _table(rows: list[Row]) -> list[str]:
+    lines = [["Checkpoint", "Step", "Size", "Backend", "Ranks", "Taken as", "State"], *(row.cells() for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines]
+
+
 @dataclass
 class Report:
     path: str
@@ -31,6 +64,7 @@ class Report:
     command: str | None = None  # the command that recovers the model, if one does
     resumable: bool | None = None  # None: it is neither a checkpoint nor a run folder
     resume: str | None = None  # from which step, and what is missing from the torn checkpoints
+    checkpoints: list[Row] = field(default_factory=list)  # the highest step first
 
     @property
     def ok(self) -> bool:
@@ -64,7 +98,7 @@ class Report:
         verdict = "loads as a complete model" if self.ok else "will not load as the trained model"
         if self.ok and any(note.startswith("Skipped") for note in self.notes):
             verdict = "has no problems, as far as could be checked"
-        elif {problem.code for problem in self.problems} in ({"unknown-format"}, {"no-base"}):
+        elif {problem.code for problem in self.problems} in ({"unknown-format"}, {"no-base"}, {"unreadable"}):
             verdict = "could not be checked"
         lines = [f"{self.path} {verdict}."]
         for problem in self.problems:
@@ -73,6 +107,8 @@ class Report:
             lines += ["", self.remedy]
             if self.command:
                 lines.append(f"  {self.command}")
+        if self.checkpoints:
+            lines += ["", *_table(self.checkpoints)]
         if self.resume:
             lines += ["", self.resume]
         if self.notes:

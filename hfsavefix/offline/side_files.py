@@ -37,6 +37,14 @@ _TRAINING_FILES = (
     *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
     *(f"{staging.PREFIX}*", staging.LOCK, f"{aside.NAME}*", manifest.MANIFEST),
 )
+_MARKS_OF_A_SAVE = (
+    ARGUMENTS,
+    checkpoints.STATE,
+    manifest.MANIFEST,
+    "global_step*",
+    "pytorch_model_fsdp*",
+    "checkpoint-*",
+)
 _OTHER_FORMATS = ("tf_model*", "flax_model*", "rust_model.ot", "*.gguf")
 _TOKENIZER = (*side_names.TOKENIZER, "*.model")
 
@@ -81,8 +89,14 @@ def listing(folder: Path) -> Files:
 
 def is_part(folder: Path) -> bool:
     """Returns whether a subfolder belongs to the model around it, and is neither a checkpoint nor another save."""
-    marks = (ARGUMENTS, checkpoints.STATE, manifest.MANIFEST, "global_step*", "pytorch_model_fsdp*", "checkpoint-*")
-    return os.access(folder, os.R_OK) and not is_training_file(folder) and not any(any(folder.glob(m)) for m in marks)
+    is_candidate = os.access(folder, os.R_OK) and not is_training_file(folder)
+    return is_candidate and not any(any(folder.glob(mark)) for mark in _MARKS_OF_A_SAVE)
+
+
+def other_saves_among(names: Iterable[str]) -> set[str]:
+    """Returns the subfolders that are no part of the model, given only the paths of the files below its folder."""
+    paths = (each for name in names for each in (Path(name), *Path(name).parents))
+    return {path.parent.as_posix() for path in paths if len(path.parts) > 1 and _matches(path.name, _MARKS_OF_A_SAVE)}
 
 
 def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
