@@ -257,7 +257,7 @@ def test_the_highest_recorded_step_wins(tmp_path, saved, save, caplog):
     assert report.ok and report.resumable and "step 10" in str(report) and "checkpoint-10" in report.notes[-1]
 
     (run / "checkpoint-10/checkpoint-is-incomplete.txt").touch()
-    assert "checkpoint-is-incomplete.txt" in hfsavefix.check(run).as_dict()["resume"]
+    assert "checkpoint-10 was not finished" in hfsavefix.check(run).as_dict()["resume"]
     assert hfsavefix.check(run / "checkpoint-10").resumable is False
     assert recovered() == "checkpoint-5"
 
