@@ -68,9 +68,9 @@ def test_under_a_cap_on_memory_and_time(copy_of, tmp_path):
     subprocess.run([sys.executable, "-c", CAPPED, tmp_path / "in", tmp_path / "out"], check=True, timeout=300)
     for name, (checked, recovered) in read_json(tmp_path / "out/answers.json").items():
         if name in NOT_NEEDED:
-            assert "NOT" not in checked and name in checked and recovered == "recovered"
+            assert "will not load" not in checked and name in checked and recovered == "recovered"
         else:
-            assert "NOT" in checked and "the limit" in checked and "the limit" in recovered, name
+            assert "will not load" in checked and "the limit" in checked and "the limit" in recovered, name
 
 
 def test_a_count_of_any_name_ends_at_the_limit_on_parts(shelf, monkeypatch):
