@@ -78,7 +78,8 @@ class TrainerCheckpoint:
         return result
 
     def _facts(self) -> Record:
-        trainer, args = self.trainer, self.trainer.args
+        trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
+        has_ended = self._has_ended() if self._has_ended else 0 < state.max_steps <= state.global_step
         return Record(
             step=trainer.state.global_step,
             backend=facts.backend_of(trainer.accelerator, trainer.model),
@@ -91,7 +92,7 @@ class TrainerCheckpoint:
             experiment=lineage.experiment_of(trainer),
             output_dir=os.path.normpath(args.output_dir or ""),
             is_first=lineage.is_first(trainer, trainer.state.global_step),
-            ended_at=trainer.state.global_step if self._has_ended and self._has_ended() else 0,
+            ended_at=trainer.state.global_step if has_ended else 0,
             optimizer=optimizers.class_of(trainer.optimizer),
             parameters=facts.parameter_names(trainers.model_of(trainer), trainer.optimizer),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ class _Start:
     resumed: Checkpoint | None = None
     named: str = ""
     experiment: dict[str, Any] = dataclasses.field(default_factory=dict)
+    mirrored: Sequence[Checkpoint] = ()  # which the start has found too, though they are not on the disk
     first_step: int | None = None  # of its checkpoints
     runs: dict[Path, Run] = dataclasses.field(default_factory=dict)  # by the folder that it writes to
 
@@ -28,9 +30,9 @@ class _Start:
 _starts = WeakIdKeyDictionary()  # by Trainer or Accelerator, which may be unhashable
 
 
-def note_start(owner: object, resumed: Path | None, named: str = "") -> None:
+def note_start(owner: object, resumed: Path | None, named: str = "", mirrored: Sequence[Checkpoint] = ()) -> None:
     """`named` is the path that the script passes at every start under `auto_resume`."""
-    _starts[owner] = _Start(None if resumed is None else checkpoint.read(resumed), named)
+    _starts[owner] = _Start(None if resumed is None else checkpoint.read(resumed), named, mirrored=mirrored)
 
 
 def note_experiment(owner: object, experiment: dict[str, Any]) -> None:
@@ -53,7 +55,7 @@ def run_of(owner: object, folder: Path) -> Run:
     """Describes the start. That is worked out at its first checkpoint, when the folder still holds what it held."""
     start = _starts.setdefault(owner, _Start())
     if folder not in start.runs:
-        held = checkpoint.read_all(folder)
+        held = [*checkpoint.read_all(folder), *start.mirrored]
         if start.resumed:
             held.append(start.resumed)
         start.runs[folder] = Run(

@@ -59,8 +59,8 @@ class Record:
     experiment: dict[str, Any] = field(default_factory=dict)  # see `experiment.py`; empty if unknown
     output_dir: str = ""  # as the script has spelled it
     is_first: bool = False  # of its run, which has trained nothing that an earlier checkpoint holds
-    outcome: dict[str, Any] = field(default_factory=dict)  # under `auto_resume`: what `train()` returned after it
-    ended_at: int = 0  # under `auto_resume`: the step at which the run finished or stopped early, if it has
+    outcome: dict[str, Any] = field(default_factory=dict)  # what `train()` returned after it; see `outcome.py`
+    ended_at: int = 0  # the step at which the run finished or, under `auto_resume`, stopped early
     files: dict[str, int] = field(default_factory=dict)  # the size of each that a resume needs
     tails: dict[str, str] = field(default_factory=dict)  # of the largest, and of the state. See `is_outdated`
     checksums: dict[str, str] = field(default_factory=dict)  # in a mirror: the CRC-32 of each file

@@ -17,6 +17,7 @@ from hfsavefix.context import Kind
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import checkpoints
 from hfsavefix.log import warn_once
+from hfsavefix.mirror import saves
 from hfsavefix.mirror.mirror import Mirror
 from hfsavefix.ranks.session import Session
 
@@ -34,11 +35,12 @@ def save(mirror: Mirror, folder: Path, trainer: Trainer | None, meets: bool, tim
     if _is_inside.get() or now.kind not in (Kind.SCRIPT, Kind.TRAINING) or (now.trainer and is_a_checkpoints):
         yield
         return
-    token = _is_inside.set(True)
+    token, mirror.is_saving = _is_inside.set(True), True
     try:
         yield
     finally:
         _is_inside.reset(token)
+        mirror.is_saving = False
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if trainer:
         rank, size = trainer.args.process_index, trainer.args.world_size
@@ -64,5 +66,10 @@ def _send(mirror: Mirror, folder: Path, trainer: Trainer | None, waits: bool) ->
         warn_once(f"{folder} is not mirrored, since {why_not}")
     elif trainer and not mirror.holds(folder):
         warn_once(f"{folder} is outside output_dir, so it is not mirrored")
+    elif mirror.holds(folder) and saves.is_a_checkpoint(folder):
+        warn_once(f"{folder} is a checkpoint, so what is saved into it afterwards is not mirrored")
     mirror.send()
-    return mirror.wait() if waits and mirror.holds(folder) else None
+    failure = mirror.wait() if waits and mirror.holds(folder) else None
+    if context.current().kind is Kind.SCRIPT:
+        mirror.send_what_follows()
+    return failure

@@ -116,10 +116,13 @@ def delete(store: Store, folder: str, spared: Collection[str] = ()) -> None:
     """Deletes the record and what the receipts list, and so nothing that someone else has put there."""
     sizes = store.sizes(folder)
     receipts = [name for name in _receipts(sizes) if name not in spared]
+    listings = {name: (store.read(f"{folder}/{name}") or {}).get("files", []) for name in receipts}
     if receipts and RECORD in sizes:
+        for receipt, files in listings.items():  # so that what a kill leaves of it counts as torn, and is cleared away
+            store.write(f"{folder}/{receipt}", {"files": files})
         store.remove(f"{folder}/{RECORD}")
-    for receipt in receipts:
-        listed = set((store.read(f"{folder}/{receipt}") or {}).get("files", ())) - set(spared)
+    for receipt, files in listings.items():
+        listed = set(files) - set(spared)
         present = [each for name in listed for each in (name, partial_name(name)) if each in sizes]
         background.for_each(lambda name: store.remove(f"{folder}/{name}"), present, FILES_AT_ONCE)
         store.remove(f"{folder}/{receipt}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from hfsavefix import background
@@ -20,7 +20,7 @@ from hfsavefix.formats import checkpoints
 from hfsavefix.formats.checkpoints import STATE, Damage, Problem
 from hfsavefix.log import logger
 from hfsavefix.mirror.copies import Copy
-from hfsavefix.mirror.store import FILES_AT_ONCE, Store
+from hfsavefix.mirror.store import FILES_AT_ONCE, Store, within
 from hfsavefix.ranks.disks import Disks
 from hfsavefix.ranks.session import Session
 from hfsavefix.storage import aside, disk, manifest
@@ -53,17 +53,15 @@ def fetch(store: Store, copy: Copy, folder: Path, disks: Disks, session: Session
     return None
 
 
-def download(
-    store: Store, copy: Copy, names: Iterable[str], folder: Path, on_arrival: Callable[[int], object] | None = None
-) -> list[str]:
-    """Downloads these files, several at once, and tells `on_arrival` each size. Returns those that are not right."""
+def download(store: Store, copy: Copy, names: Iterable[str], folder: Path) -> list[str]:
+    """Downloads these files, several at once. Returns those that are not right."""
     wrong = []
 
     def get(name: str) -> None:
-        if not store.get(f"{copy.folder}/{name}", folder / name, copy.sizes[name], functools.partial(is_right, name)):
+        if not store.get(
+            within(copy.folder, name), folder / name, copy.sizes[name], functools.partial(is_right, name)
+        ):
             wrong.append(name)
-        elif on_arrival:
-            on_arrival(copy.sizes[name])
 
     def is_right(name: str, file: Path) -> bool:
         checksum = copy.record.checksums.get(name) if copy.record else None

@@ -10,36 +10,38 @@ import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from hfsavefix.background import Worker
-from hfsavefix.checkpoints import checkpoint, choosing
-from hfsavefix.checkpoints.record import Record
+from hfsavefix.checkpoints import checkpoint
 from hfsavefix.errors import SaveError
 from hfsavefix.log import logger
-from hfsavefix.mirror import copies, places
+from hfsavefix.mirror import places
 from hfsavefix.mirror.copies import Copy
 from hfsavefix.mirror.outgoing import SCRATCH
 from hfsavefix.mirror.saves import Saves
 from hfsavefix.mirror.store import Store, StoreError, within
 from hfsavefix.ranks.session import Session
 
+_LATER_LOOKS = 15
 _mirrors: dict[str, Mirror] = {}
 
 
 def of(url: str, since: float) -> Mirror:
     """`since` is when the process first asked for a mirror."""
-    if url not in _mirrors:
+    if url not in _mirrors or _mirrors[url].process != os.getpid():  # a forked child has none of the threads
         _mirrors[url] = Mirror(url, since)
     return _mirrors[url]
 
 
 class Mirror:
     def __init__(self, url: str, since: float) -> None:
-        self._url, self._since, self._process = url, since, os.getpid()
+        self._url, self._since, self.process = url, since, os.getpid()
         self.worker = Worker()  # for checkpoints
         self.has_raised = False  # so the script knows that a save is not there
+        self.is_saving = False  # a call that saves a model is under way
         self._prefixes: dict[Path, str] = {}  # by `output_dir`
         self._saves: dict[Path, Saves] = {}  # on rank 0
 
@@ -75,32 +77,12 @@ class Mirror:
             shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # the links of a run that was killed
         if leads and session.rank != 0:
             self.store.proven_contents()
-        prefix, held = self._find_the_place(output_dir) if session.rank == 0 else ("", [])
+        prefix, held = "", list[Copy]()
+        if session.rank == 0:
+            root = self._root_of(folder)
+            given = None if root is None else within(self._prefixes[root], "/".join(folder.relative_to(root).parts))
+            prefix, held = places.find(self.store, output_dir, self._prefixes, given)
         return session.tell("prefix", prefix, 0), held
-
-    def _find_the_place(self, output_dir: str) -> tuple[str, list[Copy]]:
-        store, folder = self.store, Path(output_dir).resolve()
-        top = store.proven_contents()
-        known, root = places.remembered(store, top.sizes), self._root_of(folder)
-        if str(folder) in known:
-            prefix = known[str(folder)]
-        elif root:
-            prefix = within(self._prefixes[root], "/".join(folder.relative_to(root).parts))
-        elif self._prefixes:
-            prefix = places.subfolder_for(folder, self._prefixes)
-        else:
-            held = copies.read_all(store, "", top.folders)
-            last = _last_record_among(held)
-            if last is None or not places.has_finished_elsewhere(last, output_dir):
-                return "", held
-            prefix = places.subfolder_for(folder, [Path(last.output_dir)])
-            logger.warning(
-                f"the run in the mirror {self} has finished, in {last.output_dir}. So {output_dir} is taken for "
-                f"another run, and goes to {prefix}/ there"
-            )
-        if prefix and str(folder) not in known:
-            places.remember(store, {**known, str(folder): prefix})
-        return prefix, copies.read_all(store, prefix, store.proven_contents(prefix).folders if prefix else top.folders)
 
     def _root_of(self, folder: Path) -> Path | None:
         """Returns the outermost served `output_dir` that holds the folder."""
@@ -115,6 +97,7 @@ class Mirror:
             if not self._saves:
                 # Not `atexit`: by then thread pools take no work, and the drivers look up hosts in those.
                 threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+                sys.addaudithook(self._before_a_deletion)
             self._saves[folder] = Saves(self.store, folder, prefix, self._since)
         self.send()
 
@@ -143,9 +126,36 @@ class Mirror:
         """Waits for those uploads, and returns why one has failed, if any has."""
         return next(filter(None, [saves.wait() for saves in self._saves.values()]), None)
 
+    def send_what_follows(self) -> None:
+        """Looks again for a while, since a tokenizer or a model's other parts follow its weights.
+
+        The end of the process would send those, but a signal may end it first.
+        """
+
+        def look_again() -> None:
+            for _ in range(_LATER_LOOKS):
+                time.sleep(1)
+                for saves in list(self._saves.values()):
+                    with contextlib.suppress(OSError):  # the next save, or the end of the process, reports it
+                        if not self.is_saving:
+                            saves.send(only_if_settled=True)
+
+        threading.Thread(target=look_again, name="hfsavefix", daemon=True).start()
+
+    def _before_a_deletion(self, event: str, arguments: tuple) -> None:
+        """Is told of Python's audit events. A script that deletes or moves its `output_dir` relies on the mirror."""
+        if event not in ("shutil.rmtree", "os.rename") or not isinstance(arguments[0], (str, os.PathLike)):
+            return
+        path = Path(os.fsdecode(arguments[0])).resolve()
+        if os.getpid() == self.process and any(folder.is_relative_to(path) for folder in self._saves):
+            self.send()
+            if (failure := self.wait()) and not self.has_raised:
+                self.has_raised = True
+                raise SaveError(f"{path} stays where it is, since the mirror {self} is missing some of it: {failure}")
+
     def finish(self) -> None:
         """Sends the rest as the process ends. A failure that the script has not been told of makes it exit with 1."""
-        if os.getpid() != self._process:  # a forked child inherits the hook
+        if os.getpid() != self.process:  # a forked child inherits the hook
             return
         self.send()
         if (failure := self.wait()) and not self.has_raised:
@@ -155,12 +165,6 @@ class Mirror:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)
-
-
-def _last_record_among(held: list[Copy]) -> Record | None:
-    latest = copies.latest_of_each(held)
-    in_order = choosing.last_first(copy.as_checkpoint(Path()) for copy in latest.values() if copy.record)[0]
-    return latest[in_order[0].path.name].record if in_order else None
 
 
 def finish_all() -> None:

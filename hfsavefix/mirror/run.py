@@ -24,6 +24,7 @@ from transformers import Trainer
 from hfsavefix import trainers
 from hfsavefix.checkpoints import checkpoint, choosing, committing
 from hfsavefix.checkpoints import record as records
+from hfsavefix.checkpoints.checkpoint import Checkpoint
 from hfsavefix.checkpoints.record import Record
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import checkpoints
@@ -60,9 +61,10 @@ class MirroredRun:
         self.prefix, self.disks = "", Disks([])
         self.held: dict[str, Copy] = {}  # on rank 0: what the mirror has, by folder. It is listed only once
         self.outcome: tuple[str, dict[str, Any]] | None = None  # on rank 0: the last checkpoint, and the figures
+        self._filled: set[str] = set()  # on rank 0: the folders that it has filled
         self._has_written = False  # a checkpoint, since the last step
         # All ranks keep these alike.
-        self._runs: set[str] | None = None  # the ids of those in the mirror; None if it holds no checkpoint
+        self.found: list[Checkpoint] = []  # in the mirror, at the start
         self._never_on_disk: set[str] = set()
         self._waiting: list[str] = []  # the checkpoints that are still to go, the newest last
         self._under_way: _UnderWay | None = None
@@ -85,7 +87,7 @@ class MirroredRun:
             self.prefix, held = self.mirror.open_for(self.trainer.args.output_dir or "", leads, session)
             self.held, self.disks = {copy.folder: copy for copy in held}, self._find_disks(leads, session)
             start = Start(self.trainer, self.mirror.store, held, self.disks, session)
-            self._runs = {each.run_id for each in start.mirrored.values() if each.run} if start.mirrored else None
+            self.found = list(start.mirrored.values())
             if not resumes:
                 return
             start.require_one_run()
@@ -121,6 +123,8 @@ class MirroredRun:
         for name in dict.fromkeys(filter(None, (last, own))):
             if name != last:
                 start.fetch_unless_there(name)
+                if last and start.session.rank == 0:
+                    logger.warning(f"the script has asked for {name}, though the run's last checkpoint is {last}")
             start.fetch_the_best_of(name)
         start.order_by_time()
 
@@ -156,7 +160,8 @@ class MirroredRun:
         """Lets uploads begin, unless the mirror holds the checkpoints of a run that this one does not resume."""
         with self._meeting() as session:
             run_id = session.step("resumed", None, lambda _: resumed and checkpoint.read(resumed).run_id)
-        if self._runs is not None and (run_id is None or (self._runs and run_id not in self._runs)):
+        runs = {each.run_id for each in self.found if each.run}
+        if self.found and (run_id is None or (runs and run_id not in runs)):
             raise SaveError(
                 f"the mirror {self.mirror} holds checkpoints, and this run "
                 f"{'starts at step 0' if run_id is None else f'resumes another run, from {resumed}'}. To go on from "
@@ -230,7 +235,7 @@ class MirroredRun:
         run_id = records.from_json(Record, found.record).run.id
         is_another_runs = there and there.record and there.record.run.id != run_id
         if there and there.is_ours and not is_another_runs:  # if it is complete, it may be the only one
-            is_a_detour = not there.problems and not (second in self.held and not self.held[second].problems)
+            is_a_detour = not there.problems and second not in self._filled
             return second if is_a_detour else plain, records.new_id(), is_a_detour
         names = {RECORD, *(name for names in found.by_rank.values() for name in names)}
         return second if there and not names.isdisjoint(there.sizes) else plain, records.new_id(), False
@@ -248,6 +253,7 @@ class MirroredRun:
         store, folder = self.mirror.store, upload.destination.folder
         self.held[folder] = upload.as_begun()
         self.held[folder] = upload.run()
+        self._filled.add(folder)
         try:
             for copy in rotation.to_delete(list(self.held.values()), rotated):
                 self.held[copy.folder] = dataclasses.replace(copy, problems=(checkpoint.UNFINISHED,))

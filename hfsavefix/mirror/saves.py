@@ -9,6 +9,7 @@ from __future__ import annotations
 import fnmatch
 import os
 import tempfile
+import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path, PurePosixPath
@@ -36,13 +37,16 @@ _LOADED_WITH_A_MODEL = (
 
 
 class Saves:
-    """Those of one `output_dir`. `send` is for the main thread, and the uploads run in order on another."""
+    """Those of one `output_dir`. The uploads run in order, on a thread of their own."""
 
     def __init__(self, store: Store, output_dir: Path, prefix: str, since: float) -> None:
         """The files that were there before the time `since` are someone else's, until they change."""
         self.store, self.output_dir, self.prefix = store, output_dir, prefix
         self._worker = Worker()
         self._latest: Future[None] | None = None
+        self._lock = threading.RLock()  # a signal handler may save
+        self._seen: Versions = {}
+        self._submitted: Versions = {}
         self._uploaded: set[str] = set()
         self._known = self._older_than(since)  # each file that needs no upload as it is
 
@@ -58,16 +62,23 @@ class Saves:
     def _files(self) -> Versions:
         paths: list[Path] = []
         for parent, children, names in os.walk(self.output_dir):
-            children[:] = [n for n in children if _is_mirrored(n) and checkpoints.step_in_name(Path(n)) is None]
+            children[:] = [n for n in children if _is_mirrored(n) and not is_a_checkpoint(Path(parent, n))]
             paths += (Path(parent, name) for name in names if _is_mirrored(name))
         return versions.of(self.output_dir, paths)
 
-    def send(self) -> None:
-        """Begins to upload all that has changed, which includes what an earlier call has failed to."""
-        now = self._files()
-        if names := self._to_send(now):
-            outgoing = Outgoing(self.output_dir, names, self.output_dir)
-            self._latest = self._worker.submit(self._upload, now, outgoing)
+    def send(self, only_if_settled: bool = False) -> None:
+        """Begins to upload all that has changed, which includes what an earlier call has failed to.
+
+        With `only_if_settled`, it does so only for a change that it has seen at the last look too, and only once.
+        """
+        with self._lock:
+            before, self._seen = self._seen, self._files()
+            if only_if_settled and (self._seen != before or self._seen == self._submitted):
+                return
+            self._submitted = self._seen
+            if names := self._to_send(self._seen):
+                outgoing = Outgoing(self.output_dir, names, self.output_dir)
+                self._latest = self._worker.submit(self._upload, self._seen, outgoing)
 
     def wait(self) -> str | None:
         """Waits for the latest upload, and returns why it has failed, if it has."""
@@ -136,6 +147,12 @@ class Saves:
         logger.warning(
             f"moved {name} to {within(place, aside.NAME)} in the mirror: it would be loaded with the new model"
         )
+
+
+def is_a_checkpoint(folder: Path) -> bool:
+    """Returns False for a model that a script has saved under such a name."""
+    signs = (checkpoints.RECORD, checkpoints.MARKER, checkpoints.STATE, "scheduler.pt", "random_states_0.pkl")
+    return checkpoints.step_in_name(folder) is not None and any((folder / name).exists() for name in signs)
 
 
 def _changed_at(file: Path) -> float:

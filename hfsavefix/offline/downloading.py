@@ -27,7 +27,7 @@ from hfsavefix.formats.checkpoints import STATE
 from hfsavefix.log import logger
 from hfsavefix.mirror import fetching
 from hfsavefix.mirror.copies import Copy
-from hfsavefix.mirror.store import FILES_AT_ONCE, StoreError, partial_name
+from hfsavefix.mirror.store import StoreError, partial_name
 from hfsavefix.offline import discovery, needed, recovery, side_files
 from hfsavefix.offline.mirrors import View
 from hfsavefix.options import Options
@@ -177,11 +177,7 @@ class _Download:
             copy = dataclasses.replace(copy, record=dataclasses.replace(record, checksums=checksums))
         store, where = self.view.store, self.view.name_of(copy.folder)
         with _progress_bar(where, {folder / name: copy.sizes[name] for name in names}):
-            if not copy.folder:  # the search compares these with their manifest
-                background.for_each(
-                    lambda name: store.get(name, folder / name, copy.sizes[name]), names, FILES_AT_ONCE
-                )
-            elif wrong := fetching.download(store, copy, names, folder):
+            if wrong := fetching.download(store, copy, names, folder):
                 raise SaveError(f"{where} has a wrong checksum for {some(wrong)}. Name an earlier checkpoint.")
 
 

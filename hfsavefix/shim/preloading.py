@@ -28,5 +28,7 @@ def for_the_end_of(trainer: Trainer, options: Options) -> None:
         names += _FOR_AN_ADAPTER
     if trainer.args.load_best_model_at_end:
         names.append("shim.loading")
+    if options.mirror:
+        names.append("mirror.calls")
     for name in names:
         importlib.import_module(f"hfsavefix.{name}")

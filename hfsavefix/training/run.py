@@ -70,11 +70,11 @@ class TrainingRun:
         plan = self.plan
         if self.mirror:
             self.mirror.require_continued(plan.checkpoint)
-        lineage.note_start(trainer, plan.checkpoint, plan.starts_from)
+        lineage.note_start(trainer, plan.checkpoint, plan.starts_from, self.mirror.found if self.mirror else ())
         if self.is_protected:
             with bugs.optional("describe the experiment"):
-                resumed = plan.checkpoint and records.read(plan.checkpoint)
-                lineage.note_experiment(trainer, experiment.continued(experiment.of(trainer), resumed or None))
+                resumed = records.read(plan.checkpoint) if plan.checkpoint else None
+                lineage.note_experiment(trainer, experiment.begin(trainer, resumed))
 
         self.resharding: Resharding | None = None
         self.batch_check: BatchCheck | None = None
@@ -115,15 +115,15 @@ class TrainingRun:
     def train(self, upstream: Callable[[], object]) -> object:
         with (
             self._registered(),
-            self.mirror.flushed(signals.Terminated) if self.mirror else contextlib.nullcontext(),
             self.auto_resume.listening() if self.auto_resume else contextlib.nullcontext(),
+            self.mirror.flushed(signals.Terminated) if self.mirror else contextlib.nullcontext(),
             context.entered(Context(Kind.TRAINING, self.trainer)),
         ):
             save_at_end.forget(self.trainer)
             if "safe-write" in self.fixes.on:
                 preflight.warn_of_problems(self.trainer, self.options)
             result = upstream()
-            if self.auto_resume and isinstance(result, TrainOutput):
+            if (self.auto_resume or self.mirror) and isinstance(result, TrainOutput):
                 result = self._with_its_outcome(result)
             if self.options.save_at_end:
                 save_at_end.save(self.trainer)

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import time
 from pathlib import Path
 
 import fsspec
@@ -116,6 +118,28 @@ def test_a_mirror_in_the_layout_of_release_0_3_resumes_and_is_rotated(lab, stopp
     assert lab.run(script, SINGLE, save_total_limit=1, **stopped.options).results == [[5, 6, 7, 8]]
     assert stopped.names("checkpoint-*") == ["checkpoint-8"]
     assert_ends_right(lab, SINGLE, stopped)
+
+
+@pytest.mark.slow
+def test_a_run_that_goes_back_to_an_earlier_checkpoint_replaces_the_later_ones(lab, stopped):
+    assert lab.start(script, SINGLE, events=[[6, "term", 0]], **stopped.options).codes == [143]
+    wipe(lab)
+    before = read_json(lab.folder / "mirror/checkpoint-6" / RECORD)["run"]["start"]
+    assert lab.run(script, SINGLE, resume="run/checkpoint-2", timeout=30, **stopped.options).results[0][0] == 3
+    assert stopped.names("checkpoint-*") == [f"checkpoint-{step}" for step in (2, 4, 6, 8)]
+    assert read_json(lab.folder / "mirror/checkpoint-6" / RECORD)["run"]["start"] > before
+
+
+def signalled_in_the_last_upload(setup, base):
+    put = Store.put
+    Store.put = lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(0.1) or put(*arguments)
+    script(setup, base, mirror="mirror", max_steps=1)
+
+
+@pytest.mark.slow
+def test_a_signal_waits_for_the_last_upload(lab):
+    assert lab.start(signalled_in_the_last_upload, SINGLE).codes == [143]
+    assert (lab.folder / "mirror/checkpoint-1" / RECORD).exists()
 
 
 def count_reads(setup, base, steps, mirror):

@@ -19,6 +19,7 @@ from hfsavefix.mirror import store as all_stores
 from hfsavefix.mirror.saves import Saves
 from hfsavefix.mirror.store import Store
 from hfsavefix.selftest import models, scripts
+from hfsavefix.selftest.setups import Setup
 
 TOKEN = "hf_secretsecretsecret"
 SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
@@ -107,6 +108,28 @@ def test_the_mirror_gets_what_the_process_wrote_but_for_logs_and_the_token(lab):
     assert not [name for name in names if TOKEN.encode() in (lab.folder / "mirror" / name).read_bytes()]
     preemption.wipe(lab)
     assert lab.run(preemption.script, SINGLE, mirror="mirror").results == [[3, 4, 5, 6, 7, 8]]
+
+
+def save_and_leave(setup, base, how):
+    hfsavefix.apply(mirror="mirror")
+    preemption.slow_down(0.05)
+    trainer = moves.build(setup, base, max_steps=1)
+    trainer.train()
+    trainer.save_model("run/checkpoint-8")
+    if trainer.is_world_process_zero():
+        models.tokenizer().save_pretrained("run/checkpoint-8")
+        if how == "killed":
+            preemption.wait_for(Path("mirror/checkpoint-8/tokenizer_config.json").exists)
+            preemption.wait_for(Path("mirror/checkpoint-8/tokenizer.json").exists)
+            os._exit(0)
+        shutil.rmtree("run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setup", "how"), [(SINGLE, "killed"), (Setup("ddp"), "deleted")], ids=["killed", "deleted"])
+def test_what_follows_a_save_does_not_depend_on_the_end_of_the_process(lab, setup, how):
+    assert set(lab.start(save_and_leave, setup, how=how).codes) == {0}
+    assert {"tokenizer.json", "model.safetensors"} <= snapshot(lab.folder / "mirror/checkpoint-8").keys()
 
 
 def save_a_sentence_transformer(setup, base):

@@ -43,9 +43,12 @@ def start_other_experiments(setup, base, mirror):
         "optimizer was adamw, and is SGD now": with_its_own_optimizer,
         "rows was 48, and is 36 now": with_fewer_rows,
         "and is another-base now": lambda: moves.build(setup, "another-base"),
+        "and is checkpoint-2 now": lambda: moves.build(setup, "other/checkpoint-2"),
+        "adapter was no LoRA, and is LoRA of rank": lambda: moves.build(setup, base, model=models.load(base, "lora")),
         "and is LlamaModel now": lambda: moves.build(setup, base, model=transformers.AutoModel.from_pretrained(base)),
     }
     shutil.copytree(base, "another-base", dirs_exist_ok=True)
+    shutil.copytree(base, "other/checkpoint-2", dirs_exist_ok=True)
     hfsavefix.apply(auto_resume=True, mirror=mirror)
     for expected, build in others.items():
         auto_resume._users.clear()  # each stands for a process of its own
@@ -130,6 +133,37 @@ def test_a_finished_run_is_not_adopted_by_a_folder_of_another_name(lab):
     assert "has finished in" in error_in(lab.start(two_phases, SINGLE, names=["~/third/run"]))
     wipe(lab, "first")  # so this is another machine
     assert lab.run(two_phases, SINGLE, names=["~/third/run"]).results == [False]
+
+
+def test_folds_that_start_one_by_one_each_get_their_own_place(lab):
+    for names in (["pre", "fold1/model"], ["fold2/model"]):
+        assert lab.run(two_phases, SINGLE, names=names).results == [True]
+    assert len(list(lab.folder.glob("mirror/**/checkpoint-2"))) == 3
+
+
+def test_a_folder_of_any_name_goes_on_with_a_run_whose_train_has_not_returned(lab):
+    settings = {"mirror": "mirror", "max_steps": 2}
+    assert lab.start(script, SINGLE, output_dir="monday", events=[[2, "term", 0]], **settings).codes == [143]
+    assert lab.run(script, SINGLE, output_dir="tuesday", **settings).results == [[]]
+
+
+def on_the_first_phases_model(setup, base, signalled_at):
+    hfsavefix.apply(auto_resume=True)
+    if Path("first/final").exists():
+        model = models.load("first/final", "full")
+    else:
+        first = moves.build(setup, base, output_dir="first", max_steps=1)
+        first.train()
+        first.save_model("first/final")
+        model = first.model
+    second = moves.build(setup, base, model=model, max_steps=3)
+    second.add_callback(scripts.AtStep(signalled_at, lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    return second.train().global_step
+
+
+def test_a_model_that_the_process_had_trained_may_be_loaded_at_the_next_start(lab):
+    assert lab.start(on_the_first_phases_model, SINGLE, signalled_at=1).codes == [143]
+    assert lab.run(on_the_first_phases_model, SINGLE, signalled_at=None).results == [3]
 
 
 def grpo(setup, base, output_dir, signalled_at=None):
