@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from hfsavefix import background
 from hfsavefix.checkpoints import record as records
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.mirror import secrets
@@ -18,8 +21,10 @@ from hfsavefix.storage import disk
 T = TypeVar("T")
 PAUSES = (1, 2, 4)  # seconds before each new attempt
 FILES_AT_ONCE = 4
-# s3fs holds this many parts of each file in memory. Its own defaults are ten parts of 50 MiB.
-_PARTS_AT_ONCE, _PART_BYTES, _MOST_PARTS = 4, 8 * 2**20, 10_000
+# S3 limits the speed of each connection, so a file travels in several parts at once. Each is held in memory, and one
+# that is being uploaded is held twice. These numbers keep either direction under 256 MiB.
+_PARTS_UP, _FILES_UP, _PARTS_DOWN = 8, 2, 6
+_PART_BYTES, _MOST_PARTS = 5 * 2**20, 10_000  # the smallest part that S3 takes, and the most for one file
 
 
 class StoreError(SaveError):
@@ -36,6 +41,7 @@ class Contents(NamedTuple):
 class Store:
     def __init__(self, url: str) -> None:
         self._url = url
+        self._s3_uploads = threading.Semaphore(_FILES_UP)
         self._fs, self._root = self._attempt(self._open)
         self.folder = Path(self._root) if "file" in self._fs.protocol else None  # if it is a plain one
 
@@ -47,10 +53,10 @@ class Store:
 
         more: dict[str, object] = {}
         if self._url.startswith(("s3://", "s3a://")):
-            pool = {"max_pool_connections": 2 * FILES_AT_ONCE * _PARTS_AT_ONCE}
+            pool = {"max_pool_connections": 2 * FILES_AT_ONCE * _PARTS_DOWN}
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            more = {"max_concurrency": _PARTS_AT_ONCE, "config_kwargs": {**pool, **configured}}
-            more["default_block_size"] = _PART_BYTES
+            # With a higher concurrency, s3fs asks for the size of each small file before it reads it.
+            more = {"max_concurrency": 1, "config_kwargs": {**pool, **configured}}
         fs, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False, **more)
         return fs, root.rstrip("/")
 
@@ -113,8 +119,11 @@ class Store:
         """Uploads with `put_file`, since a file from `open()` is published even after an error."""
 
         def upload(target: str) -> None:
-            part = max(_PART_BYTES, -(-file.stat().st_size // _MOST_PARTS))
-            self._fs.put_file(str(file), target, **({"chunksize": part} if "s3" in self._fs.protocol else {}))
+            if "s3" in self._fs.protocol:
+                with self._s3_uploads:
+                    self._fs.put_file(str(file), target, **_parts_for(file.stat().st_size))
+            else:
+                self._fs.put_file(str(file), target)
 
         self._create(name, upload)
 
@@ -133,13 +142,29 @@ class Store:
         """Downloads a file of this size. Returns False, and leaves no file, unless it `is_right`."""
 
         def download(temporary: Path) -> None:
-            self._fs.get_file(self._path(name), str(temporary))
+            if "s3" in self._fs.protocol and size > _PART_BYTES:
+                self._get_in_parts(self._path(name), temporary)
+            else:
+                self._fs.get_file(self._path(name), str(temporary))
             if temporary.stat().st_size != size:
                 raise SaveError(f"{name} has changed while it was fetched. Is another run using this mirror?")
             if not is_right(temporary):
                 temporary.unlink()
 
         return self._retried(lambda: in_one_step(file, download))
+
+    def _get_in_parts(self, path: str, file: Path) -> None:
+        """Reads several ranges at once. s3fs retries each, but its parallel `get_file` fails if a connection drops."""
+        size = self._fs.size(path)
+
+        def get_part(start: int) -> None:
+            content = self._fs.cat_file(path, start=start, end=min(start + _PART_BYTES, size))
+            with open(file, "r+b") as opened:
+                opened.seek(start)
+                opened.write(content)
+
+        file.write_bytes(b"")
+        background.for_each(get_part, range(0, size, _PART_BYTES), _PARTS_DOWN)
 
     def remove(self, name: str) -> None:
         """Deletes the file if it is there."""
@@ -182,6 +207,12 @@ class Store:
             raise StoreError("its driver still lists a file that has been deleted")
         del found.sizes[name]
         return found
+
+
+def _parts_for(size: int) -> dict[str, int]:
+    """Returns s3fs's options for an upload. A file that needs larger parts sends fewer at once, to save memory."""
+    part = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
+    return {"chunksize": part, "max_concurrency": max(_PARTS_UP * _PART_BYTES // part, 1)}
 
 
 def within(folder: str, name: str) -> str:
