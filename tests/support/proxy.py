@@ -16,9 +16,10 @@ _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) /\S* HTTP/1\.1\r\n")
 
 
 class Proxy:
-    def __init__(self, server, bytes_per_second=None):
+    def __init__(self, server, bytes_per_second=None, bytes_per_second_in_all=None):
         self.server = server
         self.bytes_per_second = bytes_per_second  # of each connection, in each direction
+        self._limit_of_all = _Limit(bytes_per_second_in_all)
         self.requests = collections.Counter()  # by method
         self.bytes_carried = 0
         self.dropped = 0  # connections
@@ -59,14 +60,11 @@ class Proxy:
         self._sockets.discard(client)
 
     def _forward(self, source, target):
-        due = 0.0
+        limit = _Limit(self.bytes_per_second)
         with contextlib.suppress(OSError):
             while (block := source.recv(_BLOCK_BYTES)) and self._admits(block):
-                if self.bytes_per_second:
-                    # A late wake-up is made up for, but an idle connection saves up no more than one block.
-                    earliest = time.monotonic() - _BLOCK_BYTES / self.bytes_per_second
-                    due = max(due, earliest) + len(block) / self.bytes_per_second
-                    time.sleep(max(due - time.monotonic(), 0))
+                limit.wait_for(block)
+                self._limit_of_all.wait_for(block)
                 target.sendall(block)
         _shut_down(source, target)
 
@@ -81,6 +79,20 @@ class Proxy:
                 self.dropped += 1
                 return False
             return True
+
+
+class _Limit:
+    def __init__(self, bytes_per_second):
+        self.bytes_per_second, self._due, self._lock = bytes_per_second, 0.0, threading.Lock()
+
+    def wait_for(self, block):
+        if self.bytes_per_second is None:
+            return
+        with self._lock:
+            # A late wake-up is made up for, but idle time saves up no more than one block.
+            earliest = time.monotonic() - _BLOCK_BYTES / self.bytes_per_second
+            due = self._due = max(self._due, earliest) + len(block) / self.bytes_per_second
+        time.sleep(max(due - time.monotonic(), 0))
 
 
 def _shut_down(*sockets):
