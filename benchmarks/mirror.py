@@ -74,7 +74,7 @@ def transfer(direction, mirror, env):
     return time.perf_counter() - started, memory("VmHWM") - before
 
 
-def train(setup, scale, checkpoints, pause, mirror, env, stock=False, copy_with=None):
+def train(setup, scale, checkpoints, pause, mirror, env, stock=False, copy_with=None, waits_for_uploads=False):
     """In a rank: returns the seconds for which each checkpoint has blocked training, its size, and the peak memory.
 
     Stock cannot write to a bucket. So its checkpoint is copied there `copy_with` s5cmd, and only the copy is counted.
@@ -83,6 +83,8 @@ def train(setup, scale, checkpoints, pause, mirror, env, stock=False, copy_with=
     import workload
 
     import hfsavefix
+    from hfsavefix.formats.checkpoints import RECORD
+    from hfsavefix.mirror.store import Store
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, args, state, *_, **__):
@@ -97,6 +99,8 @@ def train(setup, scale, checkpoints, pause, mirror, env, stock=False, copy_with=
                 blocked[-1] = s5cmd(copy_with, env, folder, f"{mirror}/stock")
             else:
                 time.sleep(pause)  # as for the steps on a GPU between two checkpoints
+            while waits_for_uploads and RECORD not in Store(mirror).contents(folder.name).sizes:
+                time.sleep(0.5)  # as when checkpoints are minutes apart
 
         def on_step_end(self, *_, **__):
             ended.append(time.perf_counter())
@@ -176,15 +180,11 @@ class Bench:
         job = {name: getattr(self.options, name) for name in ("scale", "checkpoints", "pause")}
         with self.bucket(bytes_per_second_in_all=fast / SLOWER) as bucket:
             rows = {
-                "Stock, to the slow store": {
-                    **bucket.options,
-                    "stock": True,
-                    "copy_with": self.s5cmd,
-                    "checkpoints": 3,
-                },
+                "Stock, to the slow store": {**bucket.options, "stock": True, "copy_with": self.s5cmd},
                 "Stock, to the folder, not synced": {"mirror": None, "env": {}, "stock": True},
                 "Ours, to the folder": {"mirror": None, "env": {}},
-                "Ours, to the folder, with the slow store as its mirror": bucket.options,
+                "Ours, mirrored to the slow store": {**bucket.options, "waits_for_uploads": True},
+                "The same, while the last upload is still under way": bucket.options,
             }
             medians = []
             for name, settings in rows.items():
@@ -239,14 +239,18 @@ def main():
     parser.add_argument("--only", nargs="+", choices=figures, default=figures)
     parser.add_argument("--rate", type=float, default=5, help="MiB/s of each connection, for the transfers")
     parser.add_argument("--scale", type=float, default=0.1, help="of the model whose checkpoints block training")
-    parser.add_argument("--checkpoints", type=int, default=5)
+    parser.add_argument("--checkpoints", type=int, default=3)
     parser.add_argument("--pause", type=float, default=1, help="seconds of training between two checkpoints")
+    parser.add_argument("--store", default="/dev/shm", help="for MinIO's data, 6 GiB: not on the fast folder's disk")
     options = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="."))).absolute()
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.store))).absolute()
+        (folder / "minio").mkdir()
+        (root / "env").symlink_to(folder / "minio")  # /dev/shm may not allow programs to run
         launcher = stack.enter_context(contextlib.closing(Launcher()))
-        bench = Bench(folder, launcher, stack.enter_context(contextlib.closing(stores.Minio(folder))), options)
+        bench = Bench(folder, launcher, stack.enter_context(contextlib.closing(stores.Minio(root))), options)
         for figure in options.only:
             getattr(bench, figure)()
 
