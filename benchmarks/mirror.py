@@ -184,7 +184,7 @@ class Bench:
                 "Stock, to the folder, not synced": {"mirror": None, "env": {}, "stock": True},
                 "Ours, to the folder": {"mirror": None, "env": {}},
                 "Ours, mirrored to the slow store": {**bucket.options, "waits_for_uploads": True},
-                "The same, while the last upload is still under way": bucket.options,
+                "The same, while the last upload is still under way": {**bucket.options, "mirror": f"{bucket.url}-2"},
             }
             medians = []
             for name, settings in rows.items():
