@@ -26,7 +26,7 @@ _scripts_optimizers = WeakIdKeyDictionary()  # by Trainer. By a second `train()`
 
 
 def _of(trainer: Trainer, record: Record | None) -> Experiment:
-    """Describes a run that would go on from `record`. Call it before Trainer wraps the model and makes its optimizer."""
+    """Describes a run that would go on from `record`. Call it before Trainer has made its optimizer."""
     args, base = trainer.args, _base_of(trainer)
     own = next(kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch.distributed."))
     optimizer, rate = _scripts_optimizers.setdefault(trainer, _of_the_scripts_optimizer(trainer.optimizer))

@@ -1,5 +1,6 @@
 """Whatever is wrong with the mirror, a run takes an older checkpoint or raises, and nobody's files are lost."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from support import SINGLE, moves, preemption, read_json, snapshot, stores
 from support.preemption import RECORD, assert_ends_right, error_in, script, wipe
+from support.proxy import Proxy
 
 import hfsavefix
 from hfsavefix.mirror import secrets
@@ -193,6 +195,24 @@ def evaluate_after_a_save(setup, base, mirror):
 def test_under_ddp_no_rank_waits_in_a_collective_for_an_upload(lab):
     assert "could not copy" not in lab.run(evaluate_after_a_save, Setup("ddp"), mirror="mirror").logs[0]
     assert hfsavefix.check(lab.folder / "mirror", deep=True).ok
+
+
+@pytest.mark.slow
+def test_a_large_file_survives_dropped_connections_in_both_directions(minio, tmp_path, monkeypatch):
+    monkeypatch.setattr(all_stores, "PAUSES", (0, 0, 0))
+    with contextlib.closing(Proxy(minio)) as proxy:
+        bucket, content = stores.Bucket(proxy), os.urandom(16 * 2**20)
+        for name, value in bucket.env.items():
+            monkeypatch.setenv(name, value)
+        type(bucket.fs).clear_instance_cache()  # a cached client has another endpoint
+        store = Store(bucket.url)
+        (tmp_path / "sent").write_bytes(content)
+        proxy.drop_after(2**20, 9 * 2**20)
+        store.put(tmp_path / "sent", "large")
+        proxy.drop_after(2**20, 9 * 2**20)
+        store.get("large", tmp_path / "fetched", len(content))
+        type(bucket.fs).clear_instance_cache()
+    assert proxy.dropped == 4 and (tmp_path / "fetched").read_bytes() == content
 
 
 class AbsentNotFoundError(Exception):
