@@ -67,7 +67,7 @@ def protected(write: Write, session: Session, may_mark_late: bool = False) -> It
     """Collective, inside a meeting. Surrounds upstream's write. If that fails on any rank, the marker stays.
 
     An override may expect to make the folder itself. With `may_mark_late`, a new one is therefore marked only when the
-    yielded function is called, on all ranks. Until then it lacks the state, which shows that it is not finished.
+    yielded function is called, on all ranks. Until then it has no state, which shows that it is not finished.
     """
     begun: list[_Begun] = []
 

@@ -171,8 +171,8 @@ class MirroredRun:
 
     def note_checkpoint(self, folder: Path) -> None:
         """Is not collective, but all ranks are told of the same checkpoints."""
-        self._has_written = True
         if folder.parent == self.folder:
+            self._has_written = True
             self._waiting = [*(name for name in self._waiting if name != folder.name), folder.name]
             self._never_on_disk.discard(folder.name)
 
