@@ -44,6 +44,7 @@ class Start:
         self.listed = for_trainer.listing_of(trainer, self.folder, session)
         self.mirrored = {each.path.name: each for each in self._as_all_see_them()}
         self._fetched: set[str] = set()
+        self._torn: set[str] = set()  # a fetch of these has failed, and has left its marker on the disks
         self._outdated: set[str] = set()  # the disks have a later write of these
         self._steps = itertools.count()  # no two steps of a meeting may have one name
 
@@ -83,7 +84,8 @@ class Start:
                 require_same(record, f"{last.path.name} in the mirror {self.store}")
             if self.fetch(last.path.name):
                 break
-        self._explain(choice, has_local=any(each.is_finished for each in local))
+        untouched = [each for each in local if each.path.name not in self._torn]
+        self._explain(choice, has_local=any(each.is_finished for each in untouched))
         return last
 
     def _on_all_disks(self, local: Checkpoint) -> Sequence[Problem]:
@@ -124,6 +126,7 @@ class Start:
         if name not in self._fetched:
             copy = self._told(name)
             if problem := fetching.fetch(self.store, copy, found.path, self.disks, self.session):
+                self._torn.add(name)
                 self.mirrored[name] = dataclasses.replace(found, examine=_given([problem]))
                 if self.session.rank == 0:
                     self.latest[name] = dataclasses.replace(copy, problems=(problem,))

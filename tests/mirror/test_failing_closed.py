@@ -65,8 +65,18 @@ def test_a_damaged_checkpoint_is_skipped_and_with_no_other_the_start_raises(lab,
     assert_ends_right(lab, SINGLE, stopped)
 
 
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_named_though_one_disk_has_kept_its_part_of_it(lab):
+    store = stores.Folder(lab.folder)
+    settings = {**store.options, "separate_disks": True}
+    assert lab.start(script, TWO_NODES, events=[[1, "term", 0]], **settings).codes == [143, 143]
+    wipe(lab, "node-0")
+    store.zero_a_block("checkpoint-1/optimizer.pt")
+    assert "wrong checksum for optimizer.pt" in error_in(lab.start(script, TWO_NODES, **settings))
+
+
 def with_a_failing_driver(setup, base, method, path, **settings):
-    preemption.make_the_driver_fail(settings["mirror"], lambda *call: call[0] == method and call[1].endswith(path))
+    preemption.make_the_driver_fail(lambda *call: call[0] == method and call[1].endswith(path))
     return script(setup, base, **settings)
 
 
@@ -146,7 +156,7 @@ def test_a_signal_waits_for_the_last_upload(lab):
 
 def count_reads(setup, base, steps, mirror):
     calls = []
-    preemption.make_the_driver_fail(mirror, lambda method, path: calls.append((method, path)))
+    preemption.make_the_driver_fail(lambda method, path: calls.append((method, path)))
     preemption.slow_down(0.03)
     hfsavefix.apply(mirror=mirror)
     moves.build(setup, base, output_dir=f"run-{steps}", max_steps=steps, save_strategy="steps", save_steps=1).train()
@@ -164,7 +174,7 @@ def test_every_kept_checkpoint_arrives_the_newest_first_and_reads_grow_linearly(
 def lose_one_nodes_store(setup, base, mirror):
     preemption.be_impatient()
     is_lost = os.environ["HFSAVEFIX_RANK"] == "1"
-    preemption.make_the_driver_fail(mirror, lambda method, _: is_lost and method == "put_file")
+    preemption.make_the_driver_fail(lambda method, _: is_lost and method == "put_file")
     hfsavefix.apply(auto_resume=True, mirror=mirror)
     trainer = moves.build(setup, base, max_steps=2)
     trainer.train()

@@ -107,10 +107,9 @@ def be_impatient():
     store.PAUSES, uploads.PAUSE_SECONDS = (0.01, 0.02, 0.04), 0.1
 
 
-def make_the_driver_fail(url, fails):
+def make_the_driver_fail(fails):
     """Each call of the store's driver raises if `fails(method, path)`. A download then leaves half of its file."""
-    kind = type(fsspec.core.url_to_fs(url)[0])
-    create = kind.__init__
+    url_to_fs = fsspec.core.url_to_fs
 
     def failing(name, method):
         def call(*arguments, **settings):
@@ -123,14 +122,15 @@ def make_the_driver_fail(url, fails):
 
         return call
 
-    def create_a_failing_one(fs, *arguments, **settings):
-        create(fs, *arguments, **settings)
-        if settings.get("use_listings_cache") is False:
-            for name in ("ls", "cat_file", "pipe_file", "put_file", "get_file", "rm_file"):
-                setattr(fs, name, failing(name, getattr(fs, name)))
+    def open_a_failing_one(url, **settings):
+        if settings.get("use_listings_cache") is not False:  # it is not for the mirror
+            return url_to_fs(url, **settings)
+        fs, path = url_to_fs(url, skip_instance_cache=True, **settings)
+        for name in ("ls", "cat_file", "pipe_file", "put_file", "get_file", "rm_file"):
+            setattr(fs, name, failing(name, getattr(fs, name)))
+        return fs, path
 
-    kind.clear_instance_cache()
-    kind.__init__ = create_a_failing_one
+    fsspec.core.url_to_fs = open_a_failing_one
 
 
 def now_and_then(share):
@@ -158,7 +158,7 @@ def script(
     if settings.get("mirror"):
         be_impatient()
     if flaky:
-        make_the_driver_fail(settings["mirror"], now_and_then(flaky))
+        make_the_driver_fail(now_and_then(flaky))
     hfsavefix.apply(auto_resume=settings.pop("auto_resume", True), mirror=settings.pop("mirror", None))
     if delay:
         slow_down(delay)
