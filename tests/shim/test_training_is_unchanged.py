@@ -160,16 +160,24 @@ def count_calls_in_a_step(setup, base):
     trainer, calls = training.build(setup, base, max_steps=3, rows=3 * models.ROWS), []  # all in one epoch
     ours = tuple(str(path) for path in Path(hfsavefix.__file__).parent.iterdir() if path.name != "selftest")
 
-    def watch(frame, event, _):
+    modules = set()
+
+    def watch(frame, event, function):
         if event == "call":
-            calls.append(frame.f_code.co_filename)
+            calls.append((frame.f_back.f_code.co_filename, frame.f_code.co_filename))
+        elif event == "c_call" and frame.f_code.co_filename.startswith(ours):
+            modules.add(getattr(function, "__module__", None) or type(function.__self__).__module__)
 
     trainer.add_callback(scripts.AtStep(2, lambda: sys.setprofile(watch)))
     trainer.add_callback(scripts.AtStep(3, lambda: sys.setprofile(None)))
     trainer.train()
-    return len(calls), sum(call.startswith(ours) for call in calls)
+    modules |= {
+        Path(called).stem for caller, called in calls if caller.startswith(ours) and not called.startswith(ours)
+    }
+    return len(calls), sum(called.startswith(ours) for _, called in calls), sorted(modules)
 
 
-def test_a_training_step_runs_none_of_our_code(lab):
-    calls, ours = lab.run(count_calls_in_a_step, Setup("fsdp1")).results[0]
-    assert calls > 100 and ours == 0
+def test_in_a_training_step_our_code_only_passes_the_events_on(lab):
+    calls, ours, reached = lab.run(count_calls_in_a_step, Setup("fsdp1")).results[0]
+    assert calls > 1000 and ours < 60
+    assert set(reached) <= {"trainer_callback", "builtins", "contextlib", "_contextvars"}  # no torch, and no store
