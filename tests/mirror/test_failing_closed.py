@@ -288,3 +288,12 @@ def test_no_part_of_a_password_is_shown(password):
     shown = f"{caught.value} {secrets.shown(url)} {secrets.hidden_in(f'no port hunter2 in {url}', url)}".lower()
     assert "place/run" in shown and not any(part in shown for part in ("hunter2", "sword", "abcdef"))
     assert secrets.shown("hf://me/model@main/run") == "hf://me/model@main/run"
+
+
+@pytest.mark.slow
+def test_a_last_checkpoint_that_has_lost_a_disk_is_not_mirrored_but_the_final_model_is(lab):
+    store = stores.Folder(lab.folder)
+    lab.run(script, Setup("ddp", 3, 1), separate_disks=True, save_total_limit=1)
+    run = lab.run(script, Setup("ddp"), separate_disks=True, save_total_limit=1, **store.options)
+    assert run.results == [[], []] and "checkpoint-8 has no record, or is missing files" in run.logs[0]
+    assert_ends_right(lab, Setup("ddp"), store)
