@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,10 +102,15 @@ class Stored:
     def read_into(self, target: torch.Tensor) -> None:
         """Reads the bytes into `target`. It does not map the file, since mapped pages count as our memory."""
         view = raw_bytes(target)
-        with open(self.path, "rb") as file:
+        with opened_for_pieces(self.path) as file:
             file.seek(self.offset)
             if file.readinto(view) != len(view):
                 raise SaveError(f"{self.path} is truncated. Copy it again, or use another checkpoint.")
+
+
+def opened_for_pieces(path: Path) -> io.BufferedReader:
+    """Opens it with a small buffer. `open` would read a whole block after each seek, which is 4 MiB on Lustre."""
+    return io.BufferedReader(io.FileIO(path), 1024)
 
 
 def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:

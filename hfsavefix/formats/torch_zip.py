@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hfsavefix.errors import SaveError, describe
 from hfsavefix.formats import pickles
-from hfsavefix.formats.tensors import Spec, Stored, are_counts, extent
+from hfsavefix.formats.tensors import Spec, Stored, are_counts, extent, opened_for_pieces
 
 _STORAGES = {
     "Bool": "bool",
@@ -73,7 +73,7 @@ def read(path: Path, start: int = 0, length: int | None = None, any_class: bool 
     length = size if length is None else length
     if start + length > size:
         raise SaveError(f"{path} is truncated: it should hold {start + length:,} bytes and holds {size:,}.")
-    with open(path, "rb") as file:
+    with opened_for_pieces(path) as file:
         window = _Window(file, start, length)
         try:
             members = _members(window, length)

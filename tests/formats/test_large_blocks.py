@@ -1,0 +1,23 @@
+"""On Lustre a block is 4 MiB, and Python's `open` reads a whole one after each seek."""
+
+import builtins
+import functools
+import sys
+
+import psutil
+import pytest
+import torch
+
+from hfsavefix.formats import torch_zip
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the bytes that are read")
+def test_a_header_and_a_tensor_cost_little_more_than_their_own_bytes(tmp_path, monkeypatch):
+    path, saved = tmp_path / "shard.pt", {str(number): torch.randn(2**16) for number in range(64)}
+    torch.save(saved, path)
+    torch_zip.read(path)["0"].read()  # what that imports is not counted
+    monkeypatch.setattr(builtins, "open", functools.partial(open, buffering=4 * 2**20))
+    before = psutil.Process().io_counters().read_chars
+    tensor = torch_zip.read(path)["7"].read()
+    assert psutil.Process().io_counters().read_chars - before < 2 * tensor.nbytes
+    assert torch.equal(tensor, saved["7"])
