@@ -58,7 +58,7 @@ def load(
             else:
                 upstream()
     elif reader:
-        _load_fsdp1(optimizer, model, reader)
+        _load_fsdp1(plugin, optimizer, model, reader)
     else:
         upstream()
 
@@ -94,9 +94,11 @@ def _load_fsdp2(optimizer: Optimizer, model: nn.Module, reader: dcp.FileSystemRe
     set_optimizer_state_dict(model, optimizer, state["optimizer"])
 
 
-def _load_fsdp1(optimizer: Optimizer, model: nn.Module, reader: dcp.FileSystemReader) -> None:
-    # A local checkpoint's optimizer is sharded too.
-    with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+def _load_fsdp1(plugin: Plugin, optimizer: Optimizer, model: nn.Module, reader: dcp.FileSystemReader) -> None:
+    # A local checkpoint's optimizer is sharded too, but its configs are of other classes.
+    is_sharded = plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
+    configs = (plugin.state_dict_config, plugin.optim_state_dict_config) if is_sharded else ()
+    with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT, *configs):
         state = {"optimizer": {**FSDP.optim_state_dict(model, optimizer), "state": _room_for_state(model, reader)}}
         dcp.load(state, storage_reader=reader)
         optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state["optimizer"]))
