@@ -1,7 +1,7 @@
 """Brings batches of pieces to the ranks that write them, with collectives on the groups that training uses.
 
-In a small group the holders send their chunks straight to the writer, so each byte moves once. In a large one that
-would cost the writer an NCCL connection for each rank. There each rank puts its own chunks into a buffer of zeros,
+On CPUs the holders send their chunks straight to the writer, so each byte moves once. With NCCL that would cost the
+writer some 300 MiB of GPU memory for each peer, for good. There each rank puts its own chunks into a buffer of zeros,
 where they belong, and the buffers are summed as integers.
 """
 
@@ -28,7 +28,7 @@ from hfsavefix.ranks.session import Session
 
 Group = Optional["dist.ProcessGroup"]
 Arrival = Callable[[], Batch]  # waits for a batch to reach the host
-MOST_RANKS_THAT_SEND = 32
+DEVICES_THAT_SEND: tuple[str, ...] = ("cpu",)
 _MAX_BLOCK_BYTES = 32 * 2**20
 
 
@@ -60,7 +60,6 @@ class _Fetcher:
         blocks = 0 if not writes else 3 if self.downloads else 2
         self.host = Arena(blocks, size, pinned=on_gpu and torch.cuda.is_available())
         self.incoming = Arena(2, size, self.device) if self.downloads else self.host
-        self.opened: set[Group] = set()
         self.scratch = Arena(1 if session.has_process_group else 0, size, self.device)
 
     @torch.no_grad()
@@ -148,7 +147,7 @@ class _Fetcher:
         wire = (self.incoming if is_receiver else scratch).take(Spec((_buffer_size(parts),), "uint8"))
         tally, *flats = _split_buffer(wire, parts)
         # With TORCH_DISTRIBUTED_DEBUG=DETAIL, gloo counts each send, and torch wants equal counts on all ranks.
-        if len(self.members(group)) <= MOST_RANKS_THAT_SEND and dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        if self.device.type in DEVICES_THAT_SEND and dist.get_debug_level() != dist.DebugLevel.DETAIL:
             tally.fill_(self._exchange(dict(zip(parts, flats)), group, receivers))
             return wire
         wire.zero_()
@@ -171,9 +170,6 @@ class _Fetcher:
 
     def _exchange(self, flats: dict[Piece, torch.Tensor], group: Group, receivers: list[int]) -> int:
         """Sends and receives the chunks. Returns how many elements a receiver has in `flats` afterwards."""
-        if group not in self.opened:  # NCCL sets a group up in its first call, which every member must join
-            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-            self.opened.add(group)
         rank, messages, unpacked, count = self.session.rank, list[dist.P2POp](), [], 0
         for piece, flat in flats.items():
             cut, local = self._local_chunks(piece)
@@ -190,7 +186,6 @@ class _Fetcher:
                 if wire is not target:
                     unpacked.append((target, wire))
                 count += target.numel()
-        # As a batch, NCCL uses the group's own communicator. Single sends would make one for each pair.
         requests = dist.batch_isend_irecv(messages) if messages else []
         if rank in receivers:
             count += sum(map(self._fill, flats, flats.values()))

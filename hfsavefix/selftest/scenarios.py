@@ -45,7 +45,7 @@ SCENARIOS = (
     ),
     Scenario("fsdp-sharded", "FSDP1, sharded state dict", Setup("fsdp1")),
     Scenario("fsdp-sharded", "FSDP2, sharded state dict", Setup("fsdp2")),
-    Scenario("fsdp-sharded", "FSDP1, transfers of a large job", Setup("fsdp1"), "train_and_save_as_a_large_job"),
+    Scenario("fsdp-sharded", "FSDP1, transfers as on GPUs", Setup("fsdp1"), "train_and_save_as_on_gpus"),
     Scenario(
         "fsdp-compile",
         "FSDP1, torch_compile",

@@ -31,10 +31,10 @@ def train_and_save(setup: Setup, base: str) -> dict[str, Any]:
     return {"sharded": sharded}
 
 
-def train_and_save_as_a_large_job(setup: Setup, base: str) -> dict[str, Any]:
+def train_and_save_as_on_gpus(setup: Setup, base: str) -> dict[str, Any]:
     from hfsavefix.model import fetching
 
-    fetching.MOST_RANKS_THAT_SEND = 1
+    fetching.DEVICES_THAT_SEND = ()
     return train_and_save(setup, base)
 
 

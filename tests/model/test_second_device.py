@@ -53,9 +53,9 @@ def transfer(setup, base, library, is_default, planted=None):
         transport.on_this_device = lambda action: action
     elif planted == "no wait":
         second_device.Event.synchronize = lambda _: None
-    for way, fetching.MOST_RANKS_THAT_SEND in (("sends", 32), ("reduce", 1)):
-        hfsavefix.save(model, way)
-        hfsavefix.save(model, f"{way}-spread", dtype="bfloat16", writers=2, max_shard_size="9KB")
+    torch.distributed.batch_isend_irecv = None  # each peer would cost an NCCL writer memory
+    hfsavefix.save(model, "saved")
+    hfsavefix.save(model, "spread", dtype="bfloat16", writers=2, max_shard_size="9KB")
 
 
 @AS_DEFAULT
@@ -64,9 +64,8 @@ def test_the_transfers(lab, library, is_default, model):
     setup = Setup("ddp", 3, model=model)
     assert not warnings_in(lab.run(transfer, setup, library=library, is_default=is_default).logs[0])
     halved = {name: tensor.bfloat16() for name, tensor in tensors(lab.base(setup)).items()}
-    for way in ("sends", "reduce"):
-        assert_same_tensors(lab.folder / way, lab.base(setup))
-        torch.testing.assert_close(tensors(lab.folder / f"{way}-spread"), halved, atol=0, rtol=0)
+    assert_same_tensors(lab.folder / "saved", lab.base(setup))
+    torch.testing.assert_close(tensors(lab.folder / "spread"), halved, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

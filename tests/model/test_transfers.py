@@ -27,7 +27,7 @@ from hfsavefix.selftest.launcher import Launcher
 from hfsavefix.selftest.setups import Setup
 
 needs_new_torch = pytest.mark.skipif(version("torch") < (2, 9), reason="needs torch 2.9")
-BOTH_TRANSFERS = pytest.mark.parametrize("most_that_send", [32, 1], ids=["sends", "reduce"])
+BOTH_TRANSFERS = pytest.mark.parametrize("devices_that_send", [["cpu"], []], ids=["sends", "reduce"])
 
 
 @st.composite
@@ -61,7 +61,7 @@ def test_chunks_must_tile_their_tensor(grid, data):
             Cut(shape, (doubled, *(chunk for chunk in chunks if chunk != lost)))
 
 
-def save_every_placement(setup, base, most_that_send):
+def save_every_placement(setup, base, devices_that_send):
     import safetensors.torch
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.placement_types import _StridedShard
@@ -83,7 +83,7 @@ def save_every_placement(setup, base, most_that_send):
     model.register_buffer("partial", type(model.t0).from_local(torch.ones(3), line, [Partial()]))
     expected["partial"] = torch.full((3,), 4.0)
     weights = claiming.claim(model).weights.values()
-    planning.BATCH_BYTES, fetching.MOST_RANKS_THAT_SEND = 900, most_that_send
+    planning.BATCH_BYTES, fetching.DEVICES_THAT_SEND = 900, devices_that_send
     hfsavefix.save(training.build(setup, base, model=model), "saved")
     torch.testing.assert_close(safetensors.torch.load_file("saved/model.safetensors"), expected, atol=0, rtol=0)
     return len(weights), sum(weight.gather is not None for weight in weights)
@@ -92,8 +92,8 @@ def save_every_placement(setup, base, most_that_send):
 @needs_new_torch
 @pytest.mark.slow
 @BOTH_TRANSFERS
-def test_every_placement_on_several_meshes_equals_what_torch_distributed(lab, most_that_send):
-    run = lab.run(save_every_placement, Setup("ddp", ranks=4), most_that_send=most_that_send)
+def test_every_placement_on_several_meshes_equals_what_torch_distributed(lab, devices_that_send):
+    run = lab.run(save_every_placement, Setup("ddp", ranks=4), devices_that_send=devices_that_send)
     count, left_to_torch = run.results[0]
     assert count > 100 and left_to_torch == 1
     (warning,) = warnings_in(run.logs[0])

@@ -191,7 +191,7 @@ def stock_symptom(scenario):
         "DDP, prepared before Trainer": "random weights",
         "FSDP1, sharded state dict": "no folder",
         "FSDP2, sharded state dict": "no folder",
-        "FSDP1, transfers of a large job": "no folder",
+        "FSDP1, transfers as on GPUs": "no folder",
         "FSDP1, torch_compile": "no config" if old else "random weights",
         "ZeRO-3, gather flag off": "no weights",
         "ZeRO-3, LoRA": scenarios.RIGHT if v5 else "wrong weights",
