@@ -1,6 +1,7 @@
 """`hfsavefix run`: starts a program that the user cannot edit.
 
 The program replaces this process, so it runs as it would without us. `startup/sitecustomize.py` applies the fixes.
+With `--auto-resume` it replaces a child: see `parent.py`.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-# Otherwise torchrun kills its workers 30 s after SIGTERM, and dies of SIGUSR1. Older releases do not read these.
+# Slurm signals the launcher too. Without these torchrun kills its workers 30 s after SIGTERM, and dies of SIGUSR1.
 _FOR_TORCHRUN = {
     "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600",
     "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
@@ -69,6 +70,10 @@ def become(command: Sequence[str], options: Mapping[str, object]) -> NoReturn:
     os.environ.update(PYTHONPATH=path, HFSAVEFIX_OPTIONS=json.dumps(options))
     if options.get("auto_resume"):
         os.environ.update({**_FOR_TORCHRUN, **os.environ})
+        if sys.platform == "linux":
+            from hfsavefix.launch import parent
+
+            parent.fork()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], list(command))

@@ -78,7 +78,7 @@ class Session:
     def meeting(self, call: str, folder: Path) -> Iterator[None]:
         """Waits up to `timeout` for all ranks to arrive with the same `call`. They then return or raise together.
 
-        Nothing after the arrival has a deadline.
+        After the arrival, a rank may take any time as long as it lives.
         """
         self._arrive(call, str(folder), _given_up.get(self.rank))
         if self.size > 1:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from hfsavefix.background import Worker
 from hfsavefix.errors import SaveError, some
 from hfsavefix.log import logger
-from hfsavefix.ranks import session, transport
+from hfsavefix.ranks import liveness, session, transport
 from hfsavefix.ranks.session import RanksMissingError, Session, Verdict
 
 T = TypeVar("T")
@@ -52,7 +52,9 @@ class StoreSession(Session):
         # Collectives run in a thread: one that Ctrl-C cut short on one rank would pair with the next save's.
         with Worker() as self._worker:
             try:
-                with super().meeting(call, folder):
+                with contextlib.ExitStack() as until_the_end, super().meeting(call, folder):
+                    watch = liveness.Watch(self.store, self._id, self.rank, self.size, call)
+                    until_the_end.enter_context(watch.running(self.timeout, lambda why: self._end({"absent": why})))
                     yield
             except BaseException as error:
                 self._leave(lingers=isinstance(error, SaveError) and not self._arriving)

@@ -17,7 +17,9 @@ from typing import Any
 from transformers import Trainer
 
 from hfsavefix.log import logger
+from hfsavefix.ranks import liveness
 from hfsavefix.ranks.voting import count_votes
+from hfsavefix.training import roll
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _exits: list[Terminated] = []
@@ -29,6 +31,7 @@ class Terminated(SystemExit):
 
 def exit_for(number: int) -> Terminated:
     _exits.append(Terminated(128 + number))
+    roll.note_a_stop(128 + number)
     return _exits[-1]
 
 
@@ -58,11 +61,14 @@ class Handlers:
         """Installs them. After `Terminated` they stay, or a second signal would cut the mirror's copy short."""
         if threading.current_thread() is not threading.main_thread():
             logger.warning("train() does not run in the main thread, so a signal will not write a checkpoint")
-        self.take_over()
+        else:
+            self.take_over()
+            roll.enter()
         try:
             yield
         finally:
             if not _exits:
+                roll.leave()
                 self.remove()
 
     def remove(self) -> None:
@@ -84,6 +90,8 @@ class Handlers:
             signal.signal(number, theirs or signal.SIG_DFL)
             return signal.raise_signal(number)
         self.received = self.received or number
+        if number == signal.SIGTERM:
+            liveness.note_a_termination()
         if callable(theirs) and not self._is_passing_on:  # it may call us in turn
             self._is_passing_on = True
             try:

@@ -42,6 +42,7 @@ def test_missing_ranks_are_named_and_the_next_save_works(lab):
 
 def save_with_delays(setup, base):
     hfsavefix.apply(timeout=4)
+    session.REPORT_AFTER_SECONDS = 2.5  # so a rank that showed no sign of life would be given up
     trainer = trained(setup, base)
     if dist.get_rank() == 1:
         time.sleep(0.7)
