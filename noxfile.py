@@ -67,6 +67,13 @@ def frameworks(session, framework):
 
 
 @nox.session(python=PYTHON)
+def slurm(session):
+    """examples/slurm.sh survives what a cluster does to it. Needs Slurm and munge to be installed."""
+    install(session, "5.27")
+    session.run("pytest", "-q", "tests/cluster/slurm_jobs.py", *session.posargs)
+
+
+@nox.session(python=PYTHON)
 def package(session):
     """The wheel, outside the checkout, passes its own selftest."""
     dist = Path(session.create_tmp()).absolute()
