@@ -73,7 +73,8 @@ def become(command: Sequence[str], options: Mapping[str, object]) -> NoReturn:
         if sys.platform == "linux":
             from hfsavefix.launch import parent
 
-            parent.fork()
+            if parent.is_needed():
+                parent.fork()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], list(command))

@@ -12,7 +12,8 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,14 +22,22 @@ import psutil
 from hfsavefix.training import roll
 
 _STOPS = {signal.SIGTERM, signal.SIGUSR1}
-_PASSED_ON = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2}
+_PASSED_ON = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGALRM}
 _AWAITED = {*_STOPS, *_PASSED_ON, signal.SIGCHLD}
+_GRACE_SECONDS = 5.0  # for what the program has left, before SIGTERM and after it
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SI_KERNEL = 1, 36, 0x80
+
+
+def is_needed() -> bool:
+    """Returns False if this process is a launcher's rank, or if an outer `run` looks after it."""
+    folder = os.path.basename(os.environ.get(roll.VARIABLE, ""))
+    is_nested = any(folder.startswith(f"hfsavefix-{each.pid}-") for each in psutil.Process().parents())
+    return "LOCAL_RANK" not in os.environ and not is_nested
 
 
 def fork() -> None:
     """Returns in a child, which is to become the program. This process waits for it, and exits."""
-    folder = Path(tempfile.mkdtemp(prefix="hfsavefix-"))
+    folder = Path(tempfile.mkdtemp(prefix=f"hfsavefix-{os.getpid()}-"))
     os.environ[roll.VARIABLE] = str(folder)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the ranks of a launcher that dies become our children
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -47,30 +56,38 @@ class _Parent:
     def __init__(self, program: int, folder: Path) -> None:
         self._program, self._folder = program, folder
         self._status: int | None = None  # the program's
-        self._is_stopping = False
-        self._stopping: set[int] = set()  # the training processes that have been told to stop
-        self._terminated: set[int] = set()
+        self._stop: int | None = None  # the signal
+        self._told: set[int] = set()  # the training processes that have got it
+        self._has_told_the_program = False
 
     def wait(self) -> int:
         """Returns the status to exit with, or the negative number of the signal to die of."""
-        while self._status is None or self._has_orphans():
-            if received := signal.sigtimedwait(_AWAITED, 0.5):
+        self._serve_while(lambda: self._status is None)
+        assert self._status is not None
+        if self._program in roll.read(self._folder) or (self._status == 0 and not self._told):
+            return self._status  # what it leaves running would stay without us too
+        if self._stop:
+            self._end_the_orphans()
+        return self._clean_stop() or self._status
+
+    def _serve_while(self, condition: Callable[[], object], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while condition() and time.monotonic() < deadline:
+            if received := signal.sigtimedwait(_AWAITED, 0.2):
                 self._pass_on(received)
             self._reap()
-            self._end_the_rest()
+            self._tell_the_program()
         self._reap()
-        is_the_programs_own = self._program in roll.read(self._folder) or (self._status == 0 and not self._stopping)
-        return self._status if is_the_programs_own else self._clean_stop() or self._status
 
     def _pass_on(self, received: signal.struct_siginfo) -> None:
         number, program = received.si_signo, [self._program] if self._status is None else []
         if number in _STOPS:
             training = self._training()
-            self._is_stopping, self._stopping = True, self._stopping | training
+            self._stop, self._told = number, self._told | training
             _send(number, training or program or _descendants())
-        elif number in _PASSED_ON and received.si_code != _SI_KERNEL:  # a terminal tells the whole group by itself
-            _send(number, program or _descendants())
-        elif number == signal.SIGHUP and os.getsid(0) == os.getpid():  # but of a hangup, only the session's leader
+        elif number in _PASSED_ON and (received.si_code != _SI_KERNEL or number == signal.SIGALRM):
+            _send(number, program or _descendants())  # a terminal's signals reach the whole group by themselves
+        elif number == signal.SIGHUP and os.getsid(0) == os.getpid():  # but its hangup only the session's leader
             _send(number, program)
 
     def _reap(self) -> None:
@@ -79,21 +96,20 @@ class _Parent:
                 if ended[0] == self._program:
                     self._status = os.waitstatus_to_exitcode(ended[1])
 
-    def _end_the_rest(self) -> None:
-        """Once training has stopped, ends a program that would go on or restart it, and then what that has left."""
-        if not self._is_stopping or self._training():
-            return
-        if self._status is None:
-            rest = {self._program} if self._stopping and self._clean_stop() else set()
-        else:
-            rest = _descendants() if self._has_orphans() else set()
-        _send(signal.SIGTERM, rest - self._terminated)
-        self._terminated |= rest
+    def _tell_the_program(self) -> None:
+        """Once training has stopped, signals a program that would go on, or start it again."""
+        is_due = self._told and self._status is None and not self._has_told_the_program
+        if self._stop and is_due and self._clean_stop() and not self._training():
+            self._has_told_the_program = True
+            _send(self._stop, [self._program])
 
-    def _has_orphans(self) -> bool:
-        """A program that has ended by itself may leave processes behind, as it would without us."""
-        was_stopped = self._is_stopping and (self._status != 0 or bool(self._stopping))
-        return was_stopped and bool(_descendants())
+    def _end_the_orphans(self) -> None:
+        """Those that are training may take any time. One that ignores SIGTERM must not hold up a requeue."""
+        self._serve_while(lambda: self._training() & self._told)
+        self._serve_while(_descendants, _GRACE_SECONDS)
+        _send(signal.SIGTERM, _descendants())
+        self._serve_while(_descendants, _GRACE_SECONDS)
+        self._serve_while(self._training)
 
     def _training(self) -> set[int]:
         return roll.read(self._folder).keys() & _descendants()

@@ -10,7 +10,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+import safetensors
 import torch.distributed as dist
+from packaging.version import Version
 
 from hfsavefix.background import Worker
 from hfsavefix.log import logger
@@ -24,6 +26,11 @@ def note_a_termination() -> None:
     """Is called by a handler that lets the process outlive SIGTERM."""
     global _terminations
     _terminations += 1
+
+
+def _a_write_may_silence() -> bool:
+    """Before 0.8, safetensors holds the GIL while it writes a file. SIGTERM must not cut such a checkpoint short."""
+    return Version(safetensors.__version__) < Version("0.8")
 
 
 class Watch:
@@ -47,7 +54,8 @@ class Watch:
         pause, last_count, missed = session.REPORT_AFTER_SECONDS / _BEATS_BEFORE_A_REPORT, 0, 0
         while not self._has_ended.wait(pause):
             self._add(f"alive/{self._rank}", 1)
-            is_terminated = self._add("terminated", int(_terminations > self._earlier_terminations)) > 0
+            is_impatient = _terminations > self._earlier_terminations and not _a_write_may_silence()
+            is_terminated = self._add("terminated", int(is_impatient)) > 0
             count = self._add(f"alive/{self._watched}", 0)
             last_count, missed = count, missed + 1 if count == last_count else 0
             silence = f"rank {self._watched} has shown no sign of life for {missed * pause:g} s in {self._call}"

@@ -13,6 +13,11 @@ VARIABLE = "HFSAVEFIX_ROLL"
 
 
 def enter() -> None:
+    """Also strikes off the processes that have ended, as before a launcher's restart."""
+    with contextlib.suppress(KeyError, OSError):
+        for process in read(_own_file().parent):
+            if not Path("/proc", str(process)).exists():
+                _own_file().with_name(str(process)).unlink(missing_ok=True)
     _write("")
 
 

@@ -94,7 +94,12 @@ if sys.argv[1] != "loads":
 pathlib.Path("pid").write_text(str(os.getpid()))
 time.sleep(60)
 """
-AFTERWARDS = {"fails": "|| exit 7", "goes on": "; sleep 60; echo"}
+SCRIPTS = {
+    "fails": "{rank} || exit 7",
+    "goes on": "{rank}; sleep 60; echo",
+    "has lost a rank": "python -c 'from hfsavefix.training import roll; roll.enter()'; {rank} || exit 7",
+    "is another run": "python -m hfsavefix run --auto-resume {rank} || exit 7",
+}
 
 
 @pytest.mark.parametrize(
@@ -103,13 +108,15 @@ AFTERWARDS = {"fails": "|| exit 7", "goes on": "; sleep 60; echo"}
         ("stops", "fails", False, 143),
         ("stops", "goes on", False, 143),
         ("stops", "fails", True, 143),
+        ("stops", "has lost a rank", True, 143),
+        ("stops", "is another run", False, 143),
         ("crashes", "fails", False, 7),
         ("loads", "fails", False, -signal.SIGTERM),
     ],
 )
 def test_only_a_clean_stop_has_our_status_and_nothing_is_left(tmp_path, rank, launcher, to_all, status):
     (tmp_path / "rank.py").write_text(RANK)
-    with started(tmp_path, "sh", "-c", f"python rank.py {rank} {AFTERWARDS[launcher]}") as process:
+    with started(tmp_path, "sh", "-c", SCRIPTS[launcher].format(rank=f"python rank.py {rank}")) as process:
         pid_in(tmp_path / "pid")
         (os.killpg if to_all else os.kill)(process.pid, signal.SIGTERM)
         assert process.wait(20) == status
@@ -134,3 +141,20 @@ def test_a_program_that_ends_by_itself_keeps_its_status_and_its_daemon(tmp_path,
     daemon = psutil.Process(pid_in(tmp_path / "pid"))
     assert daemon.status() != psutil.STATUS_ZOMBIE
     daemon.kill()
+
+
+def test_helpers_may_finish_and_one_that_ignores_sigterm_is_not_waited_for(tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    helpers = "(trap '' TERM; exec sleep 60) >/dev/null & echo $! > stubborn; exec > >(cat; sleep 1; touch finished)"
+    with started(tmp_path, "bash", "-c", f"{helpers}; python rank.py stops; exit 7") as process:
+        pid_in(tmp_path / "pid")
+        process.terminate()
+        assert process.wait(30) == 143
+    os.kill(pid_in(tmp_path / "stubborn"), signal.SIGKILL)
+    assert (tmp_path / "finished").exists()
+
+
+def test_a_launchers_rank_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with started(tmp_path, "sh", "-c", "echo $$ > pid") as process:
+        assert (process.wait(20), pid_in(tmp_path / "pid")) == (0, process.pid)
