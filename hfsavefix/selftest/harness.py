@@ -32,8 +32,6 @@ def start(setup: Setup, rank: int, scratch: Path, gpus: bool) -> None:
 
         return xla_harness.start(setup, rank, scratch)
     if setup.backend == "single":
-        if on_gpus:  # with several, Trainer would use DataParallel and multiply the batch
-            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         return None
     os.environ.update(
         RANK=str(rank),

@@ -55,6 +55,11 @@ class Run:
         return self
 
 
+def _one_gpu() -> dict[str, str]:
+    """A single process that saw several would train with DataParallel, on a batch for each."""
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+
+
 class Launcher:
     def __init__(self, gpus: bool = False, env: Mapping[str, str] | None = None, preload: Sequence[str] = ()) -> None:
         self.gpus, self.env, self.preload = gpus, dict(env or {}), preload
@@ -84,7 +89,10 @@ class Launcher:
             processes = [
                 {
                     "argv": [str(_HERE / script), json.dumps(job, default=str), str(results[rank])],
-                    "env": {"HFSAVEFIX_RANK": str(rank)},
+                    "env": {
+                        "HFSAVEFIX_RANK": str(rank),
+                        **(_one_gpu() if self.gpus and ranks == 1 and not xla else {}),
+                    },
                     "cwd": str(folder),
                     "log": str(logs[rank]),
                 }
