@@ -5,7 +5,7 @@
 #
 #SBATCH --nodes=2 --ntasks-per-node=1
 #SBATCH --gpus-per-node=8 --cpus-per-task=64 --mem=0
-#SBATCH --time=24:00:00 --signal=TERM@600
+#SBATCH --time=24:00:00 --signal=USR1@600
 #SBATCH --requeue --open-mode=append
 
 mirror=$1
@@ -19,6 +19,7 @@ srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" --rdzv-endpoint "$first:29500" "$@"
 status=$?
 
-# Slurm does not requeue a job that reaches its time limit. These statuses mean a stop by a signal, and no crash.
-if [ "$status" -eq 143 ] || [ "$status" -eq 138 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+# Slurm requeues a pre-empted job, but not one that reaches its time limit. Only that stop gives 138: after a crash,
+# srun ends the other nodes with SIGTERM, and may then exit with 143.
+if [ "$status" -eq 138 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$status"

@@ -76,7 +76,7 @@ class Slurm:
     def wait_for_the_end(self, job):
         while (state := self.state_of(job))["JobState"] in ("PENDING", "RUNNING", "COMPLETING"):
             if state["Reason"] == "BeginTime":  # the pause after a requeue
-                self.call("scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=60")
+                self.call("scontrol", "update", f"job={job}", "StartTime=now")
             time.sleep(1)
         return state["JobState"], int(state["Restarts"])
 
@@ -122,6 +122,8 @@ def test_the_job_ends_with_the_unbroken_runs_model(slurm, lab, minio, backend, m
         slurm.call("scontrol", "requeue", job)
     elif mishap == "time limit":  # the script asks for its signal ten minutes before
         slurm.call("scontrol", "update", f"job={job}", "TimeLimit=10")
+        preemption.wait_for((lab.folder / "signalled").exists, 120)
+        slurm.call("scontrol", "update", f"job={job}", "TimeLimit=60")  # or the next start would be signalled at once
     assert slurm.wait_for_the_end(job) == ("COMPLETED", restarts), (lab.folder / "job.log").read_text()
     steps = [int(step) for step in (lab.folder / "steps").read_text().split()]
     assert mishap == "kill" or steps == list(range(1, preemption.STEPS + 1))

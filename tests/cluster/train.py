@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import transformers
@@ -14,7 +13,6 @@ from hfsavefix.selftest.setups import Setup
 
 backend, base, mishap = sys.argv[1:]
 home, rank, setup = Path.cwd(), int(os.environ["RANK"]), Setup(backend, ranks_per_node=1)
-terminated = threading.Event()
 
 
 class Mishap(transformers.TrainerCallback):
@@ -30,7 +28,7 @@ class Mishap(transformers.TrainerCallback):
             preemption.wait_for(lambda: "uploaded checkpoint-4" in (home / "job.log").read_text() or mishap != "kill")
             (home / "reached").touch()
             if mishap != "kill":
-                terminated.wait(300)
+                preemption.wait_for((home / "signalled").exists, 300)
             elif rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -44,7 +42,8 @@ os.chdir(disk)
 trainer = moves.build(setup, base, max_steps=preemption.STEPS, save_strategy="steps", save_steps=4)
 trainer.add_callback(Mishap())
 if Mishap.is_due and mishap in ("requeue", "time limit"):
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: (home / "signalled").touch())
 trainer.train()
 trainer.save_model()
 trainer.accelerator.wait_for_everyone()
