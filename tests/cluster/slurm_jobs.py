@@ -74,7 +74,7 @@ class Slurm:
         return dict(word.split("=", 1) for word in self.call("scontrol", "show", "job", job).split() if "=" in word)
 
     def wait_for_the_end(self, job):
-        while (state := self.state_of(job))["JobState"] in ("PENDING", "RUNNING", "COMPLETING"):
+        while (state := self.state_of(job))["JobState"] not in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"):
             if state["Reason"] == "BeginTime":  # the pause after a requeue
                 self.call("scontrol", "update", f"job={job}", "StartTime=now")
             time.sleep(1)
