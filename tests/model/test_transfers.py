@@ -151,6 +151,7 @@ def play_one_of_1024_ranks():
 
     from hfsavefix.backends import claiming
 
+    fetching.DEVICES_THAT_SEND = ()  # as on GPUs
     dist.init_process_group("fake", store=FakeStore(), rank=517, world_size=1024)
     mesh, model = init_device_mesh("cpu", (1024,)), torch.nn.Module()
     for number in range(200):  # of 1 MiB, and one of 100 MiB
