@@ -17,15 +17,18 @@ def release_freed_memory():
 
 
 def configured(model, scale):
-    family, experts = ("Mixtral", 8) if model == "mixtral" else ("Llama", 1)
+    """The scale multiplies a Llama's layers, and a Mixtral's experts."""
+    family, sizes = "Llama", {"num_hidden_layers": max(round(LAYERS * scale), 1)}
+    if model == "mixtral":
+        family, sizes = "Mixtral", {"num_hidden_layers": LAYERS // 8, "num_local_experts": max(round(8 * scale), 2)}
     return getattr(transformers, f"{family}Config")(
         vocab_size=8000,
         hidden_size=1024,
         intermediate_size=2816,
-        num_hidden_layers=max(round(LAYERS * scale / experts), 1),
         num_attention_heads=8,
         use_cache=False,
         architectures=[f"{family}ForCausalLM"],
+        **sizes,
     )
 
 

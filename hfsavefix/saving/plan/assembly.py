@@ -39,7 +39,8 @@ def outputs(steps: Iterable[Step], inventory: Inventory, batches: Iterable[Batch
                 if piece.start == 0:
                     wholes[piece.name] = torch.empty(spec.numel, dtype=spec.torch_dtype, device="cpu")
                 wholes[piece.name][piece.start : piece.stop] = values
-            if is_last and piece.stop == spec.numel:
+            _, end = step.span or (0, spec.numel)
+            if is_last and piece.stop == end:
                 if wholes and not step.convert_rows:
                     ready += step.apply(_shaped(wholes, inventory)).items()
                 step, wholes = None, {}

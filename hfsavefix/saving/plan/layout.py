@@ -29,6 +29,7 @@ class Step:
     convert: Callable[[Tensors], Tensors] | None = None
     # In place of that: the rows of the one output, from as many of the last input and the number of the first.
     convert_rows: Callable[[Tensors, int], torch.Tensor] | None = None
+    span: tuple[int, int] | None = None  # in place of either: the elements of the one input that are the one output
 
     def apply(self, fetched: Mapping[str, torch.Tensor]) -> Tensors:
         inputs = {name: fetched[name] for name in self.inputs}

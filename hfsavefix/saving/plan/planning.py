@@ -23,7 +23,7 @@ from hfsavefix.model.stand_ins import probe
 from hfsavefix.model.stand_ins.probe import Names
 from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
-from hfsavefix.saving.plan import completeness, dtypes, layout, streamable, unfrozen
+from hfsavefix.saving.plan import completeness, dtypes, layout, slicing, streamable, unfrozen
 from hfsavefix.saving.plan.layout import Step
 from hfsavefix.storage import verify
 
@@ -72,7 +72,11 @@ def streamed(inventory: Inventory, options: Options, file_name: str, names: Name
     """Plans a streamed save. Returns None if upstream's conversions need the tensors' values."""
     inputs = dtypes.cast(inventory, options.dtype)
     with _unless_unplannable():
-        steps = [_computing(step, inventory, inputs) for step in layout.steps_for(inventory.twin, names, inputs)]
+        steps = [
+            _computing(part, inventory, inputs)
+            for step in layout.steps_for(inventory.twin, names, inputs)
+            for part in slicing.sliced(step, inventory, inputs[step.inputs[0]])
+        ]
         steps = _widest_first(steps + layout.as_named({name: inputs[name] for name in inventory.as_named}))
         return shared_out(steps, inventory, options, file_name, writers)
     return None
@@ -179,17 +183,18 @@ def _batched(steps: list[Step], inventory: Inventory, inputs: Mapping[str, Spec]
     batches: list[list[Piece]] = []
     room = 0
     for step, name in ((each, name) for each in steps for name in each.inputs):
-        spec, start = inputs[name], 0
+        spec = inputs[name]
+        start, end = step.span or (0, spec.numel)
         unit = math.prod(spec.shape[1:]) if step.convert_rows else 1  # of elements that stay together
         unit = max(spec.numel if pieces.comes_whole(inventory.weights[name]) else unit, 1)
         while True:
             if room < unit * spec.itemsize or len(batches[-1]) == BATCH_ITEMS:
                 batches.append([])
                 room = BATCH_BYTES
-            stop = min(start + max(room // spec.itemsize // unit, 1) * unit, spec.numel)
+            stop = min(start + max(room // spec.itemsize // unit, 1) * unit, end)
             batches[-1].append(Piece(name, start, stop, spec.dtype))
             room, start = room - (stop - start) * spec.itemsize, stop
-            if stop == spec.numel:
+            if stop == end:
                 break
     return batches
 
