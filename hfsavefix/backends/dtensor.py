@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from hfsavefix.backends import checkpoint_files, placements, proofs
 from hfsavefix.errors import SaveError
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats import pickles, torch_zip
-from hfsavefix.formats.tensors import Spec, Stored, are_counts
+from hfsavefix.formats.tensors import Spec, Stored, are_counts, opened_for_pieces
 from hfsavefix.model import tensors, wrappers
 from hfsavefix.model.tensors import Proof, Shape, Taken, UnknownShardingError, Weight
 
@@ -116,17 +116,15 @@ def find_checkpoints(folder: Path) -> list[tuple[str, Path]]:
 
 def read_checkpoint(path: Path) -> dict[str, Weight]:
     # accelerate saves {"model": state_dict}.
-    return {name.removeprefix("model."): weight for name, weight in _tensors(path, _metadata(path)).items()}
+    leaves = _leaves(path, _metadata(path), only_tensors=True)
+    return {name.removeprefix("model."): weight for name, weight in leaves.items()}
 
 
 def read_nested(path: Path) -> dict[str, Any]:
     """Returns an optimizer's checkpoint as it was before torch flattened it, with a `Weight` for each tensor."""
     metadata, nested = _metadata(path), dict[str, Any]()
-    leaves: dict[str, Any] = dict(_tensors(path, metadata))
+    leaves = _leaves(path, metadata, only_tensors=False)
     with checkpoint_files.understood(path, "an FSDP checkpoint"):
-        for index, place in metadata.storage_data.items():
-            if index.fqn not in leaves:
-                leaves[index.fqn] = _item(path, place)
         for name, leaf in leaves.items():
             *parents, last = metadata.planner_data[name]
             functools.reduce(lambda holder, key: holder.setdefault(key, {}), parents, nested)[last] = leaf
@@ -149,22 +147,31 @@ def _metadata(path: Path) -> Any:
     return pickles.loads(index_file.read_bytes(), index_file)
 
 
-def _tensors(path: Path, metadata: Any) -> dict[str, Weight]:
+def _leaves(path: Path, metadata: Any, only_tensors: bool) -> dict[str, Any]:
+    """Returns the entries by name, with a `Weight` for each tensor."""
     with checkpoint_files.understood(path, "an FSDP checkpoint"):
         shapes = {name: entry.size for name, entry in metadata.state_dict_metadata.items() if hasattr(entry, "size")}
-        places = [(index, place) for index, place in metadata.storage_data.items() if index.fqn in shapes]
-        checkpoint_files.require({_file_of(path, place) for _, place in places})
+        places = [(i, place) for i, place in metadata.storage_data.items() if i.fqn in shapes or not only_tensors]
         blocks: dict[str, list[tuple[tuple[int, ...], Stored]]] = {name: [] for name in shapes}
-        for index, place in places:
-            blocks[index.fqn].append((index.offset, _item(path, place)))
-        return {name: tensors.in_blocks(shapes[name], blocks[name]) for name in shapes}
+        others = {}
+        for index, item in _items(path, places):
+            if index.fqn in shapes:
+                blocks[index.fqn].append((index.offset, item))
+            else:
+                others[index.fqn] = item
+        return {**{name: tensors.in_blocks(shapes[name], blocks[name]) for name in shapes}, **others}
 
 
-def _file_of(path: Path, place: Any) -> Path:
-    return folders.inside(path, place.relative_path, path / ".metadata")
-
-
-def _item(path: Path, place: Any) -> Any:
-    if not are_counts([place.offset, place.length]):
-        raise ValueError(f"an entry of {place.relative_path} has a damaged offset")
-    return torch_zip.read(_file_of(path, place), place.offset, place.length)
+def _items(path: Path, places: list[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Yields each index with what is stored for it. A file is opened once, since a network mount asks its server."""
+    by_name: dict[str, list[tuple[Any, Any]]] = {}
+    for index, place in places:
+        by_name.setdefault(place.relative_path, []).append((index, place))
+    by_file = {folders.inside(path, name, path / ".metadata"): held for name, held in by_name.items()}
+    checkpoint_files.require(by_file)
+    for file, held in by_file.items():
+        with opened_for_pieces(file) as opened:
+            for index, place in held:
+                if not are_counts([place.offset, place.length]):
+                    raise ValueError(f"an entry of {place.relative_path} has a damaged offset")
+                yield index, torch_zip.read_part(opened, place.offset, place.length)

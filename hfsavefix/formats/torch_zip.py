@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import struct
 import zipfile
 from pathlib import Path
@@ -68,22 +69,26 @@ def has_meta_tensors(path: Path) -> bool:
     return False
 
 
-def read(path: Path, start: int = 0, length: int | None = None, any_class: bool = False) -> Any:
-    size = path.stat().st_size
-    length = size if length is None else length
+def read(path: Path, any_class: bool = False) -> Any:
+    with opened_for_pieces(path) as file:
+        return read_part(file, 0, os.fstat(file.fileno()).st_size, any_class)
+
+
+def read_part(file: io.BufferedReader, start: int, length: int, any_class: bool = False) -> Any:
+    """Reads one of the archives in an open file."""
+    path, size = Path(file.name), file.seek(0, io.SEEK_END)
     if start + length > size:
         raise SaveError(f"{path} is truncated: it should hold {start + length:,} bytes and holds {size:,}.")
-    with opened_for_pieces(path) as file:
-        window = _Window(file, start, length)
-        try:
-            members = _members(window, length)
-            offset, nbytes = members["data.pkl"]
-            if nbytes > pickles.MAX_BYTES:
-                raise ValueError(f"its pickle claims {nbytes:,} bytes")
-        except (zipfile.BadZipFile, struct.error, KeyError, ValueError, OSError, NotImplementedError) as error:
-            raise SaveError(f"{path} is truncated or not a torch.save archive ({describe(error)}).") from error
-        window.seek(offset)
-        data = window.read(nbytes)
+    window = _Window(file, start, length)
+    try:
+        members = _members(window, length)
+        offset, nbytes = members["data.pkl"]
+        if nbytes > pickles.MAX_BYTES:
+            raise ValueError(f"its pickle claims {nbytes:,} bytes")
+    except (zipfile.BadZipFile, struct.error, KeyError, ValueError, OSError, NotImplementedError) as error:
+        raise SaveError(f"{path} is truncated or not a torch.save archive ({describe(error)}).") from error
+    window.seek(offset)
+    data = window.read(nbytes)
 
     def storage(identifier: tuple) -> _Storage:
         offset, nbytes = members[f"data/{identifier[2]}"]

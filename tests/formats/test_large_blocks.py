@@ -2,12 +2,15 @@
 
 import builtins
 import functools
+import io
 import sys
 
 import psutil
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
+from hfsavefix.backends import dtensor
 from hfsavefix.formats import torch_zip
 
 
@@ -21,3 +24,14 @@ def test_a_header_and_a_tensor_cost_little_more_than_their_own_bytes(tmp_path, m
     tensor = torch_zip.read(path)["7"].read()
     assert psutil.Process().io_counters().read_chars - before < 2 * tensor.nbytes
     assert torch.equal(tensor, saved["7"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_headers_of_a_sharded_checkpoint_take_one_open_for_each_file(tmp_path, monkeypatch):
+    saved = {"state": {str(number): torch.randn(4) for number in range(20)}, "step": 3}
+    dcp.save(saved, storage_writer=dcp.FileSystemWriter(tmp_path, thread_count=2), no_dist=True)
+    opened, open_file = [], io.FileIO
+    monkeypatch.setattr(io, "FileIO", lambda path: opened.append(path) or open_file(path))
+    read = dtensor.read_nested(tmp_path)
+    assert sorted(opened) == sorted(tmp_path.glob("*.distcp"))
+    assert read["step"] == 3 and torch.equal(read["state"]["7"].read(), saved["state"]["7"])
