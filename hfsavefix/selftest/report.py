@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.selftest import mount
+from hfsavefix.selftest import machine, mount
 from hfsavefix.selftest.launcher import Launcher, RunFailedError
 from hfsavefix.selftest.scenarios import RIGHT, SCENARIOS, play
 from hfsavefix.selftest.setups import Setup
@@ -67,10 +67,13 @@ def selftest(as_json: bool, folder: str | None = None) -> int:
                 print(fixed.detail, file=sys.stderr)
             elif fixed.result["fell_back"]:
                 print(fixed.result["fell_back"], file=sys.stderr)
-    ok = all(row["fixed"] == RIGHT for row in rows)
+        facts = machine.facts(launcher, workspace / "cost", count)
+    wrong = [row for row in rows if row["fixed"] != RIGHT]
+    ok = not wrong
     device = "GPU" if gpus else "CPU"
     if as_json:
         summary = {"ok": ok, "device": device, "results": rows, "skipped": skipped, "not_on_gpu": untried}
+        summary["machine"] = facts
         print(json.dumps({**summary, **({} if folder is None else {"mount_cannot": limits})}, indent=2))
     else:
         print(f"\nRan on {device}. " + ("Every fixed result is right." if ok else "A FIXED RESULT IS WRONG."))
@@ -82,4 +85,5 @@ def selftest(as_json: bool, folder: str | None = None) -> int:
             print(f"CUDA and NCCL were not tried: {untried}.")
         for reason in dict.fromkeys(skipped.values()):
             print(f"Skipped, {reason}: {'; '.join(name for name in skipped if skipped[name] == reason)}")
+        print(f"\nTo report this run, paste this into an issue:\n\n{machine.block(facts, rows, wrong)}")
     return 0 if ok else 1
