@@ -8,8 +8,9 @@ import sys
 
 import psutil
 import pytest
-from support import SINGLE, preemption
+from support import SINGLE, preemption, read_json
 
+from hfsavefix.selftest import models
 from hfsavefix.selftest.launcher import NO_CLOUD
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, run is replaced")]
@@ -18,6 +19,7 @@ ENVIRONMENT = {
     "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
     "CUDA_VISIBLE_DEVICES": "",
     "DS_ACCELERATOR": "cpu",
+    "HF_HUB_OFFLINE": "1",
     "USE_TORCH_XLA": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # it would listen on every interface
@@ -158,3 +160,21 @@ def test_a_launchers_rank_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     with started(tmp_path, "sh", "-c", "echo $$ > pid") as process:
         assert (process.wait(20), pid_in(tmp_path / "pid")) == (0, process.pid)
+
+
+@pytest.mark.long
+def test_trl_sft_in_one_process(lab):
+    pytest.importorskip("trl")
+    models.create("llama").save_pretrained(lab.folder / "base")
+    models.tokenizer().save_pretrained(lab.folder / "base")
+    (lab.folder / "data").mkdir()
+    (lab.folder / "data/train.jsonl").write_text('{"text": "w3 w4 w5"}\n' * 8)
+    command = "trl sft --model_name_or_path base --dataset_name data --output_dir run --use_cpu true --bf16 false"
+    with started(lab.folder, *command.split(), "--max_steps", "100000", "--save_steps", "50") as process:
+        preemption.wait_for(lambda: (lab.folder / "run/checkpoint-50" / preemption.RECORD).exists(), 240)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        assert process.wait(120) == 143
+        assert not any(member.is_running() for member in family)
+    steps = [read_json(path)["step"] for path in lab.folder.glob(f"run/*/{preemption.RECORD}")]
+    assert max(steps) > 50
