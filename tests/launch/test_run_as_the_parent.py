@@ -8,8 +8,9 @@ import sys
 
 import psutil
 import pytest
-from support import SINGLE, preemption, read_json
+from support import SINGLE, preemption
 
+import hfsavefix
 from hfsavefix.selftest import models
 from hfsavefix.selftest.launcher import NO_CLOUD
 
@@ -176,5 +177,4 @@ def test_trl_sft_in_one_process(lab):
         process.terminate()
         assert process.wait(120) == 143
         assert not any(member.is_running() for member in family)
-    steps = [read_json(path)["step"] for path in lab.folder.glob(f"run/*/{preemption.RECORD}")]
-    assert max(steps) > 50
+    assert hfsavefix.check(lab.folder / "run").resumable
