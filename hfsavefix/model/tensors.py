@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from hfsavefix.errors import SaveError
 from hfsavefix.formats.tensors import Spec, Stored, are_counts
@@ -148,9 +148,11 @@ class Weight:
         return [(c, c.holder) for c in (self.cut.chunks if self.cut else ()) if isinstance(c.holder, Stored)]
 
     def read(self) -> torch.Tensor:
-        """Assembles the whole tensor from its chunks in files."""
+        """Returns the whole tensor, if it comes from files."""
         import torch
 
+        if self.gather:
+            return cast("torch.Tensor", self.gather(True))
         assert self.cut
         dtype = (self.stored[0][1] if self.stored else self).spec.torch_dtype
         whole = torch.empty(self.cut.shape, dtype=dtype, device="cpu")
@@ -163,8 +165,7 @@ class Weight:
         import torch
 
         if self.cut is None or not self.cut.shape:
-            whole = self.gather(True) if self.gather else self.read()
-            return whole.reshape(-1)[start : start + count]  # type: ignore[union-attr]
+            return self.read().reshape(-1)[start : start + count]
         row = math.prod(self.cut.shape[1:])
         first, end = start // row, -(-(start + count) // row)
         rows = torch.empty((end - first, *self.cut.shape[1:]), dtype=self.stored[0][1].spec.torch_dtype, device="cpu")

@@ -21,8 +21,8 @@ from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.model.tensors import Taken, Tensors, Weight
-from hfsavefix.offline import adapters, recover_model
-from hfsavefix.saving.plan import architecture, base_settings, layout, merging, untying
+from hfsavefix.offline import adapters, quantized_base, recover_model
+from hfsavefix.saving.plan import architecture, base_settings, dequantizing, layout, merging, untying
 from hfsavefix.saving.plan.base_settings import Settings
 from hfsavefix.saving.plan.layout import Step
 
@@ -30,22 +30,22 @@ Weights = dict[str, Weight]
 _LOADS_AS_FLOAT32 = "autocast_adapter_dtype" in inspect.signature(peft.PeftModel.from_pretrained).parameters
 
 
-def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scratch: Path) -> Inventory:
-    """Lists the merged model's tensors. `changes` are those that the run made to the base's config."""
+def inventory(
+    adapter: Weights, config: Path, base: Path, record: Settings, dtype: str | None, scratch: Path
+) -> Inventory:
+    """Lists the merged model's tensors. `record` is what the adapter's manifest says of the base."""
     entry = next(iter(folders.model_entries(base)), None)
     if entry is None or not (base / CONFIG).is_file():
         raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
-    if folders.read_json(base / CONFIG).get("quantization_config"):
-        raise SaveError(
-            f"{base} is quantized, so a merge would not be exact. Pass --base with the full-precision model."
-        )
+    values = folders.read_json(base / CONFIG)
+    is_packed = quantized_base.is_packed(values, base)
     if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(merging.CHANGE_THE_BASE):
         raise SaveError(
             f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
             "with hfsavefix.save(..., merge_lora=True), or convert the adapter to plain LoRA with PEFT."
         )
     try:
-        plain, adapted = _attached(adapter, config, base, changes, scratch)
+        plain, adapted = _attached(adapter, config, values, record["changes"].get(CONFIG, {}), scratch)
         merging.require_mergeable(adapted)
         state = architecture.state_of(plain)
         steps = layout.of(plain, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()}, scratch)
@@ -55,10 +55,13 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
         ) from reason
 
     stored = whole.read_checkpoint(entry)
+    if is_packed:
+        stored = quantized_base.unpacked(stored, plain, dtype or dequantizing.dtype_in(values))
     find = architecture.finder(plain, stored)
     saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
     in_memory = layout.in_memory_names(steps, saved, {name: Spec.of(tensor) for name, tensor in state.items()})
-    result = merging.merged(_listed(adapted, in_memory, _as_loaded(adapted, adapter)), base)
+    rounded = {} if is_packed else quantized_base.rounded(in_memory, plain, record.get("quantization"), dtype)
+    result = merging.merged(_listed(adapted, in_memory | rounded, _as_loaded(adapted, adapter)), base)
     never_saved = getattr(plain, "_keys_to_ignore_on_save", None) or ()
     needed = [each for name in result.stand_ins if name not in never_saved for each in _inputs(result, name)]
     if missing := [name for name in needed if not (result.weights[name].cut or result.weights[name].gather)]:
@@ -66,11 +69,10 @@ def inventory(adapter: Weights, config: Path, base: Path, changes: Settings, scr
         raise SaveError(
             f"{base} has no tensor of the right shape for {names}. Pass --base with the model you fine-tuned."
         )
-    return _without_round_trips(result, steps, saved)
+    return _without_round_trips(result, steps, saved, in_memory)
 
 
-def _attached(adapter: Weights, config: Path, base: Path, changes: Settings, scratch: Path) -> tuple[Any, Any]:
-    values = folders.read_json(base / CONFIG)
+def _attached(adapter: Weights, config: Path, values: Settings, changes: Settings, scratch: Path) -> tuple[Any, Any]:
     if changes.get("model_type", values.get("model_type")) == values.get("model_type"):  # or a part of it was loaded
         values = base_settings.changed(values, changes)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -130,9 +132,10 @@ def _as_the_loader_ties(names: list[str], base: Weights) -> list[list[str]]:
     return [[name for name in names if name not in apart], *([name] for name in apart)]
 
 
-def _without_round_trips(result: Inventory, steps: list[Step], saved: Weights) -> Inventory:
+def _without_round_trips(result: Inventory, steps: list[Step], saved: Weights, in_memory: Weights) -> Inventory:
     """Copies, as they are, the tensors that would be fused only to be split again."""
-    untouched = [step for step in steps if step.convert and all(result.weights[name].gather for name in step.inputs)]
+    kept = {name for name, weight in in_memory.items() if weight.gather and result.weights.get(name) is weight}
+    untouched = [step for step in steps if step.convert and kept.issuperset(step.inputs)]
     fused = {name for step in untouched for name in step.inputs}
     copied = {name: saved[name] for step in untouched for name in step.outputs}
     state = [name for name in result.state or () if name not in fused]

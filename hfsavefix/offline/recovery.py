@@ -194,7 +194,7 @@ def _merging_request(
     record = records.base_of_adapter(found.stage, found.folder) or {"changes": {}}
     changes = record["changes"]
     inventory = recover_merged.inventory(
-        adapter, files[ADAPTER_CONFIG], place, changes.get(CONFIG, {}), _scratch(target)
+        adapter, files[ADAPTER_CONFIG], place, record, options.dtype, _scratch(target)
     )
     if record.get("fingerprint") not in (None, base_model.fingerprint(place)):
         problem = f"{place} holds other weights than the base that this adapter was trained on"

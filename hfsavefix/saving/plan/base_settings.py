@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from hfsavefix.formats.folder import CONFIG
 from hfsavefix.log import warn_once
 from hfsavefix.model import wrappers
 from hfsavefix.saving import history
+from hfsavefix.saving.plan import dequantizing
 
 Settings = dict[str, Any]
 GENERATION_CONFIG = "generation_config.json"
@@ -45,7 +47,7 @@ def _is_changed(model: Any) -> bool:
 
 
 def record(adapted: Any, live: Any) -> Settings | None:
-    """Returns what an adapter's manifest says of its base: a fingerprint, and the changes to each config."""
+    """Returns what an adapter's manifest says of its base: a fingerprint, changes to configs, and quantization."""
     model = adapted.get_base_model() if wrappers.is_a(adapted, "peft", "PeftModel") else adapted
     if not wrappers.has_adapter(adapted) or not isinstance(model, transformers.PreTrainedModel):
         return None
@@ -54,7 +56,18 @@ def record(adapted: Any, live: Any) -> Settings | None:
     changes = {name: _changes_to(config, base, name) for name, config in configs.items() if config is not None}
     is_unsaved = live is not None and any(map(_is_changed, live.modules()))
     fingerprint = "unsaved" if is_unsaved else base and base_model.fingerprint(base)
-    return {"fingerprint": fingerprint, "changes": changes, "active": _active_adapters(adapted)}
+    known = {"fingerprint": fingerprint, "changes": changes, "active": _active_adapters(adapted)}
+    quantization = _quantization(model)
+    return {**known, "quantization": quantization} if quantization else known
+
+
+def _quantization(base: Any) -> list[Settings]:
+    """Returns each way in which layers are quantized, with their names in the base."""
+    layers: dict[dequantizing.Rounding, list[str]] = {}
+    for path, layer in base.named_modules():
+        if (rounding := dequantizing.rounding_of(layer, base)) and ".modules_to_save." not in path:
+            layers.setdefault(rounding, []).append(re.sub(r"\.(base_layer|original_module)\b", "", path))
+    return [{**rounding._asdict(), "layers": names} for rounding, names in layers.items()]
 
 
 def _active_adapters(adapted: Any) -> list[str]:
@@ -123,7 +136,11 @@ def keep_the_bases_config(folder: Path, merged: Any, base: Path) -> None:
         return
     values = changed(values, _changes_to(merged.config, base, CONFIG))
     values["architectures"] = [type(merged).__name__]
-    for key in ("quantization_config", folders.NAMED_WEIGHTS):  # they describe the base's files
+    for key in (
+        "quantization_config",
+        "_pre_quantization_dtype",
+        folders.NAMED_WEIGHTS,
+    ):  # they describe the base's files
         values.pop(key, None)
     (folder / CONFIG).write_bytes(folders.json_bytes(values))
 

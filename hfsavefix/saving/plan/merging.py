@@ -19,7 +19,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Mark, Taken, Tensors, Weight
-from hfsavefix.saving.plan import base_settings, unbuilt, untying
+from hfsavefix.saving.plan import base_settings, dequantizing, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise LoRA
@@ -43,9 +43,15 @@ def require_mergeable(model: Any) -> None:
                 raise SaveError(f"the adapter {name!r} uses {setting}, which cannot be merged into the weights")
     for name, module in model.named_modules():
         base = getattr(module, "base_layer", None) if wrappers.is_a(module, "peft", "BaseTunerLayer") else None
-        is_packed = base is not None and not type(module).__module__.endswith(".layer")  # as in peft.tuners.lora.bnb
-        if is_packed or vars(module).get("hf_quantizer"):
-            raise SaveError(f"the base is quantized{name and f' ({name})'}, so a merge would not be exact. {OFFLINE}")
+        # PEFT has a module for each quantizer, such as peft.tuners.lora.gptq.
+        is_packed = base is not None and not type(module).__module__.endswith((".layer", ".bnb"))
+        quantizer = vars(module).get("hf_quantizer")
+        is_unknown = type(module).__module__.startswith("bitsandbytes.") and not dequantizing.is_served(module)
+        if is_packed or is_unknown or (quantizer and not type(quantizer).__name__.startswith("Bnb")):
+            raise SaveError(
+                f"the base is quantized{name and f' ({name})'}, and not with bitsandbytes' linear layers. {OFFLINE}, "
+                "which comes only near the trained model"
+            )
 
 
 def require_claimed(unclaimed: Mark | None) -> None:
@@ -78,15 +84,20 @@ def without_the_adapter(adapted: nn.Module) -> Any:
     return model
 
 
-def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
-    """Lists the merged model. `base_folder` has the base's files, if the model was not loaded from them."""
+def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | None = None) -> Inventory:
+    """Lists the merged model. `base_folder` has the base's files, if the model was not loaded from them.
+
+    A quantized layer is merged in `dtype`, or else in the one in which it was loaded.
+    """
+    if any(map(dequantizing.is_served, base_of(inventory.twin).modules())):
+        inventory = dequantizing.dequantized(inventory, base_of(inventory.twin), dtype)
     base = base_of(inventory.twin)
     model, name_of = without_the_adapter(base), {id(tensor): name for name, tensor in inventory.stand_ins.items()}
     held = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     weights = {name: inventory.weights[name_of[id(tensor)]] for name, tensor in held if id(tensor) in name_of}
 
-    inputs: dict[str, Weight] = {}
-    computed: dict[Weight, Computed] = {}
+    inputs = {name: inventory.weights[name] for each in inventory.computed.values() for name in each.inputs}
+    computed = dict(inventory.computed)
     # Tied layers stay tied if they share their adapter's tensors too.
     results: dict[tuple[int, frozenset[int]], Weight] = {}
     paths = {id(module): path for path, module in base.named_modules()}
@@ -99,7 +110,10 @@ def merged(inventory: Inventory, base_folder: Path | None = None) -> Inventory:
             result = results.setdefault((id(tensor), frozenset(needed)), Weight(inputs[names[id(tensor)]].spec))
             axes = _row_axes(unit, id(tensor))
             merge = partial(_merge, unit, names, axes or {}, id(tensor))
-            computed.setdefault(result, Computed(tuple(names.values()), merge, by_rows=axes is not None))
+            computation = Computed(tuple(names.values()), merge, by_rows=axes is not None)
+            if unpacking := inventory.computed.get(inputs[names[id(tensor)]]):
+                computation = computation.after(unpacking)
+            computed.setdefault(result, computation)
             _replace(model, weights, f"{paths[id(unit)]}.{attribute}", result)
 
     name_counts = collections.Counter(map(id, inventory.stand_ins.values()))

@@ -56,7 +56,7 @@ class Save:
             if request.options.merge_lora:
                 from hfsavefix.saving.plan import merging
 
-                return merging.merged(listed)
+                return merging.merged(listed, dtype=request.options.dtype)
         if wrappers.has_adapter(listed.twin) and listed.stand_ins and not self.is_live:
             from hfsavefix.saving.plan import unfrozen
 

@@ -149,24 +149,6 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path):
     assert not (tmp_path / "merged").exists()
 
 
-@pytest.mark.slow
-def test_a_quantized_base_is_refused_and_the_offline_route_works(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    models.create("llama").save_pretrained(tmp_path / "base")
-    settings = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
-    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base", **settings)
-    model.save_pretrained(tmp_path / "quantized")
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=QV, init_lora_weights=False))
-    message = refusal(lambda: hfsavefix.save(model, tmp_path / "merged", merge_lora=True))
-    assert "quantized" in message and "--merge-lora" in message
-    hfsavefix.save(model, tmp_path / "adapter")
-    places = tmp_path / "adapter", tmp_path / "merged"
-    assert "quantized" in refusal(lambda: hfsavefix.recover(*places, tmp_path / "quantized", merge_lora=True))
-    hfsavefix.recover(*places, merge_lora=True)
-    full = peft.PeftModel.from_pretrained(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base"), places[0])
-    torch.testing.assert_close(tensors(places[1]), pefts_merge(full, tmp_path / "peft"), atol=1e-6, rtol=0)
-
-
 def test_the_wrong_base_is_refused(tmp_path):
     adapted("plain", tmp_path / "base").save_pretrained(tmp_path / "adapter")
     models.create("even").save_pretrained(tmp_path / "other")
