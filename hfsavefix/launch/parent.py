@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import shutil
 import signal
 import tempfile
@@ -22,7 +23,7 @@ import psutil
 from hfsavefix.training import roll
 
 _STOPS = {signal.SIGTERM, signal.SIGUSR1}
-_PASSED_ON = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGALRM}
+_PASSED_ON = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
 _AWAITED = {*_STOPS, *_PASSED_ON, signal.SIGCHLD}
 _GRACE_SECONDS = 5.0  # for what the program has left, before SIGTERM and after it
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SI_KERNEL = 1, 36, 0x80
@@ -58,6 +59,7 @@ class _Parent:
         self._status: int | None = None  # the program's
         self._stop: int | None = None  # the signal
         self._told: set[int] = set()  # the training processes that have got it
+        self._told_lived_at = 0.0
         self._has_told_the_program = False
 
     def wait(self) -> int:
@@ -83,12 +85,17 @@ class _Parent:
         number, program = received.si_signo, [self._program] if self._status is None else []
         if number in _STOPS:
             training = self._training()
-            self._stop, self._told = number, self._told | training
+            self._stop, self._told, self._told_lived_at = number, self._told | training, time.monotonic()
             _send(number, training or program or _descendants())
-        elif number in _PASSED_ON and (received.si_code != _SI_KERNEL or number == signal.SIGALRM):
-            _send(number, program or _descendants())  # a terminal's signals reach the whole group by themselves
-        elif number == signal.SIGHUP and os.getsid(0) == os.getpid():  # but its hangup only the session's leader
+        elif number in _PASSED_ON and not self._has_reached_the_program(received):
+            _send(number, program or _descendants())
+        elif number == signal.SIGHUP and os.getsid(0) == os.getpid():  # a hangup reaches only the session's leader
             _send(number, program)
+
+    def _has_reached_the_program(self, received: signal.struct_siginfo) -> bool:
+        """A terminal's signals go to the whole group, but a program such as `timeout` makes its own."""
+        is_the_terminals = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGALRM
+        return is_the_terminals and (self._status is not None or os.getpgid(self._program) == os.getpgrp())
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -98,8 +105,13 @@ class _Parent:
 
     def _tell_the_program(self) -> None:
         """Once training has stopped, signals a program that would go on, or start it again."""
-        is_due = self._told and self._status is None and not self._has_told_the_program
-        if self._stop and is_due and self._clean_stop() and not self._training():
+        if not (self._stop and self._told) or self._status is not None or self._has_told_the_program:
+            return
+        if self._told & _descendants():
+            self._told_lived_at = time.monotonic()
+        # After a crash or the run's own end, the program first gets time to exit with its own status.
+        has_outlived_them = time.monotonic() > self._told_lived_at + _GRACE_SECONDS
+        if has_outlived_them or (self._clean_stop() and not self._training()):
             self._has_told_the_program = True
             _send(self._stop, [self._program])
 
@@ -141,6 +153,7 @@ def _prctl(option: int, value: int) -> None:
 
 def _exit_with(status: int) -> NoReturn:
     if status < 0:  # a shell ends its loop only if the command has died of Ctrl-C
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the program's
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])

@@ -55,7 +55,9 @@ def _cost_of(save: Callable[[], object]) -> dict[str, float]:
     torch.cuda.reset_peak_memory_stats()
     allocated, outside = torch.cuda.memory_allocated(), _bytes_outside_torch()
     seconds = _seconds(save)
-    peak = torch.cuda.max_memory_allocated() - allocated + max(_bytes_outside_torch() - outside, 0)
+    peak = torch.cuda.max_memory_allocated() - allocated
+    if torch.cuda.device_count() > 1:  # or the other rank's memory would count too
+        peak += max(_bytes_outside_torch() - outside, 0)
     return {"seconds": seconds, "gpu_mib": peak // _MIB}
 
 

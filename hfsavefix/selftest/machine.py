@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import platform
+import sys
 from pathlib import Path
 from typing import Any
 
-from hfsavefix.selftest.launcher import Launcher
+from hfsavefix.selftest.launcher import Launcher, RunFailedError
 from hfsavefix.selftest.setups import Setup
 
 _PACKAGES = ("hfsavefix", "torch", "transformers", "accelerate", "peft", "deepspeed", "safetensors", "torch-xla")
@@ -25,8 +26,10 @@ def facts(launcher: Launcher, folder: Path, gpus: int) -> dict[str, Any]:
     setup = Setup(backend, max(gpus, 2), fsdp={"state_dict_type": "FULL_STATE_DICT"})  # or stock would save nothing
     if setup.unavailable():
         return known
-    run = launcher.call("hfsavefix.selftest.cost:measure", folder, setup, 600)
-    if None in run.results:
+    try:
+        run = launcher.call("hfsavefix.selftest.cost:measure", folder, setup, 600).checked()
+    except RunFailedError as error:
+        print(f"The save on {setup.ranks} ranks has failed: {error}", file=sys.stderr)
         return known
     save = {**run.results[0], "sharding": backend.upper(), "ranks": setup.ranks}
     for writer in ("stock", "hfsavefix"):
@@ -44,7 +47,7 @@ def block(known: dict[str, Any], rows: list[dict[str, Any]], wrong: list[dict[st
                 *(f"{row['scenario']}: {row['fixed']}" for row in wrong),
             ]
         ),
-        "save": "could not be measured",
+        "save": "FAILED, or cannot run on these packages; see the errors above",
     }
     if save := known["save"]:
         lines["save"] = "{model_mib} MiB, {sharding}, {ranks} ranks on {device}, over {backend}".format(**save)

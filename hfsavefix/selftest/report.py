@@ -26,7 +26,7 @@ def _count_gpus() -> int:
     return int(output[-1]) if output and output[-1].isdigit() else 0
 
 
-def _ranks_can_share_a_gpu() -> bool:
+def _nccl_works() -> bool:
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Launcher(gpus=True)) as launcher:
         return launcher.call("hfsavefix.selftest.harness:meet", Path(folder), Setup("ddp"), 90).codes == [0, 0]
 
@@ -43,8 +43,8 @@ def selftest(as_json: bool, folder: str | None = None) -> int:
         print(f"Nothing can be tested: {next(iter(skipped.values()))}.", file=sys.stderr)
         return 2
     count = _count_gpus()
-    gpus = count > 1 or (count == 1 and _ranks_can_share_a_gpu())
-    untried = "NCCL will not run two ranks on the one visible GPU" if count and not gpus else None
+    gpus = count > 0 and _nccl_works()
+    untried = f"two ranks could not meet over NCCL on the {count} visible GPUs" if count and not gpus else None
     rows: list[dict[str, Any]] = []
     if not as_json:
         print(_ROW.format(fix="fault", scenario="scenario", stock="stock", fixed="fixed"), flush=True)

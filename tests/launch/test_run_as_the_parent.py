@@ -114,6 +114,7 @@ SCRIPTS = {
         ("stops", "has lost a rank", True, 143),
         ("stops", "is another run", False, 143),
         ("crashes", "fails", False, 7),
+        ("crashes", "goes on", False, -signal.SIGTERM),
         ("loads", "fails", False, -signal.SIGTERM),
     ],
 )
