@@ -25,7 +25,7 @@ from hfsavefix.log import logger
 from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Inventory
 from hfsavefix.ranks.session import AgreedError, RanksMissingError, Session
-from hfsavefix.saving import proving, roles, routes
+from hfsavefix.saving import parted_ties, proving, roles, routes
 from hfsavefix.saving.request import SaveRequest
 from hfsavefix.saving.routes.state import Save
 from hfsavefix.storage import disk, publish, verify
@@ -38,6 +38,7 @@ _PREAMBLE = "Could not save to"
 def save(request: SaveRequest) -> None:
     """Saves, or raises on every rank that takes part."""
     with reported(request.folder):
+        parted_ties.untie_the_config(request.claim)
         left_out = _run_on_the_ranks_needed(request)
     _require_side_files(left_out)
 

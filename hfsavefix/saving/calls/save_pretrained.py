@@ -31,7 +31,7 @@ from hfsavefix.model.tensors import Tensors
 from hfsavefix.options import Options
 from hfsavefix.ranks import finding
 from hfsavefix.ranks.session import Session
-from hfsavefix.saving import engine, history, side_files
+from hfsavefix.saving import engine, history, parted_ties, side_files
 from hfsavefix.saving.request import BaseWeights, Destination, Given, SaveRequest, WriterKind
 from hfsavefix.storage.in_place import InPlace
 
@@ -256,6 +256,7 @@ def _save_and_clean_up(
 ) -> bool:
     """Lets upstream write this rank's tensors in place. Returns False, having done nothing, if stock is right."""
     state, folder, now = arguments.get("state_dict"), request.folder, context.current()
+    parted_ties.untie_the_config(request.claim)
     copies = None if request.claim.is_split else state_dicts.safe_to_write(model, state)
     if copies is not None:
         arguments = {**arguments, "state_dict": copies}

@@ -1,0 +1,71 @@
+"""A config that ties two different tensors loads as another model on transformers 4."""
+
+import peft
+import pytest
+import torch
+import transformers
+from support import TRANSFORMERS, read_json, refusal
+
+import hfsavefix
+from hfsavefix.selftest import models
+
+pytestmark = [
+    pytest.mark.skipif(TRANSFORMERS >= (5,), reason="its loader keeps both tensors"),
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.stacks("4.39", "4.57"),
+]
+
+
+@pytest.fixture(autouse=True)
+def reverted():
+    yield
+    hfsavefix.revert()
+
+
+def merged(kind, tables):
+    model = models.create(kind)
+    config = peft.LoraConfig(target_modules=["q_proj", "q"], modules_to_save=tables)
+    model = peft.get_peft_model(model, config)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 5 * parameter.requires_grad
+    model = model.merge_and_unload()
+    model.config.tie_word_embeddings = True  # some releases of PEFT change that
+    return model.eval()
+
+
+def loads_as(model, folder):
+    batch = models.batch("llama")
+    return torch.equal(type(model).from_pretrained(folder)(**batch).logits, model(**batch).logits)
+
+
+def with_a_trainer(model, folder):
+    transformers.Trainer(model, transformers.TrainingArguments(folder, report_to=[], use_cpu=True)).save_model()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [lambda model, folder: model.save_pretrained(folder), with_a_trainer, hfsavefix.save],
+    ids=["save_pretrained", "save_model", "save"],
+)
+def test_a_merge_with_both_tables_is_saved_untied(tmp_path, save):
+    model = merged("tied", ["embed_tokens", "lm_head"])
+    model.save_pretrained(tmp_path / "stock")
+    assert not loads_as(model, tmp_path / "stock")
+    hfsavefix.apply()
+    save(model, str(tmp_path / "saved"))
+    assert loads_as(model, tmp_path / "saved") and hfsavefix.check(tmp_path / "saved").ok
+
+
+def test_a_copy_with_the_same_values_stays_tied(tmp_path):
+    hfsavefix.apply()
+    model = models.create("tied")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.save_pretrained(tmp_path)
+    assert read_json(tmp_path / "config.json").get("tie_word_embeddings", True)
+
+
+def test_t5_is_refused_since_its_config_also_sets_a_scale(tmp_path):
+    hfsavefix.apply()
+    model = merged("t5", ["lm_head"])
+    assert "merge_lora=True" in refusal(lambda: model.save_pretrained(tmp_path / "saved"))
+    assert model.config.tie_word_embeddings and not (tmp_path / "saved").exists()
