@@ -60,6 +60,14 @@ def read_checkpoint(path: Path) -> dict[str, Weight]:
         return weights
 
 
+def trained_names(path: Path) -> set[str]:
+    """Returns the names of the parameters that the optimizer held, with those that are tied to them."""
+    with checkpoint_files.understood(path, _KIND):
+        model = torch_zip.read(min(path.glob("*mp_rank_00_model_states.pt")))
+        held = {name for group in model["param_shapes"] or () for name in group}
+        return held | {alias for alias, name in model["shared_params"].items() if name in held}
+
+
 def read_optimizer(path: Path) -> tuple[dict[str, Any], dict[str, Any], Any]:
     """Returns the optimizer's state dict by parameter name, as FSDP's is, the engine's state, and the loss scaler."""
     with checkpoint_files.understood(path, _KIND):

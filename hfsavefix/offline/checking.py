@@ -18,10 +18,12 @@ from hfsavefix.offline import (
     check_weights,
     discovery,
     mirrors,
+    only_in_base,
     records,
     resumability,
     rivals,
     side_files,
+    trained,
 )
 from hfsavefix.offline.records import FileState
 from hfsavefix.offline.report import Report
@@ -51,6 +53,8 @@ def check(path: Path, deep: bool, base: str | os.PathLike[str] | None = None) ->
                 resumability.describe(folder, report)
                 if report.ok:
                     advice.note_later_steps(folder, base_folder, report)
+                if report.ok and base and base_folder:
+                    only_in_base.describe(folder, base_folder, os.fspath(base), report)
         except OSError as error:
             cause = "its permissions, or a broken link."
             report.add("damaged-file", f"A file cannot be read ({describe(error)}).", cause)
@@ -112,6 +116,9 @@ def _check_level(folder: Path, base: Path | None, deep: bool, report: Report) ->
     others = [] if adapters or models else folders.other_entries(folder)
     for entry in adapters[:1] + models[:1] + others:
         check_weights.check(entry, base or (folder if models else None), deep, report)
+    if left_out := adapters and trained.missing_from(adapters[0]):
+        message = f"{adapters[0]} is missing {some(left_out)}, which the optimizer has trained."
+        report.add("missing-tensors", message, "they were unfrozen by hand, and PEFT saves only its own tensors.")
     if variants := [entry.name for entry in others if entry.name.count(".") > (3 if folders.is_index(entry) else 1)]:
         report.notes.append(f"from_pretrained needs variant= to load {some(variants)}.")
     for entries in (adapters, models):

@@ -16,7 +16,7 @@ from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.model import names
 from hfsavefix.model.tensors import Weight
-from hfsavefix.offline import records, rivals, side_files
+from hfsavefix.offline import records, rivals, side_files, trained
 from hfsavefix.offline.side_files import Files
 from hfsavefix.storage import staging, verify
 
@@ -135,6 +135,9 @@ def in_folder(folder: Path, base: Path | None, skip_own_files: bool = False) -> 
     has_any = False
     for source in sources:
         if skip_own_files and source.place.is_file():
+            continue
+        if left_out := trained.missing_from(source.place):
+            yield f"{source.place} is missing {some(left_out)}, which were trained. To take it anyway, name that file."
             continue
         try:
             found = _read(source, home)

@@ -11,7 +11,7 @@ from hfsavefix.formats.folder import ADAPTER_CONFIG, ADAPTER_ENTRIES, CONFIG
 from hfsavefix.log import logger
 from hfsavefix.model import names
 from hfsavefix.model.tensors import Weight
-from hfsavefix.offline import bases, check_adapter, discovery
+from hfsavefix.offline import bases, check_adapter, discovery, trained
 from hfsavefix.offline.discovery import Found
 from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
@@ -47,7 +47,9 @@ def tensors_of(found: Found, files: Files, base: Path | None) -> Weights:
                     f"{found.place} holds several adapters, and only {adapters[0]!r} can be recovered from it, not "
                     f"{other!r}. Resume from it, and save with hfsavefix."
                 )
-        tensors = _selected(tensors, adapters[0], config, base)
+        unfrozen = trained.beside_the_adapter(found.place)
+        of_the_base = {name: tensors[name] for name, live in zip(tensors, clean) if live in unfrozen}
+        tensors = {**of_the_base, **_selected(tensors, adapters[0], config, base)}
     discovery.require_weights(tensors, found.place)
     report = Report(str(found.place))
     check_adapter.check(config, {name: weight.spec for name, weight in tensors.items()}, base, report)

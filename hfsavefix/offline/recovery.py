@@ -22,6 +22,7 @@ from hfsavefix.offline import (
     choosing,
     copying,
     discovery,
+    only_in_base,
     records,
     recover_adapter,
     recover_model,
@@ -33,7 +34,7 @@ from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
 from hfsavefix.saving import engine
-from hfsavefix.saving.plan import base_settings
+from hfsavefix.saving.plan import base_settings, unbuilt
 from hfsavefix.saving.request import SaveRequest, into_a_path
 
 
@@ -60,7 +61,7 @@ def recover(
                 _require_the_active_adapter(source, found)
                 engine.save(_merging_request(found, files, base, target.absolute(), options))
             else:
-                engine.save(_request(found, files, is_adapter, base_folder, target.absolute(), options))
+                engine.save(_request(found, files, is_adapter, base, base_folder, target.absolute(), options))
     except OSError as error:
         raise SaveError(f"Could not recover {source} to {target} ({describe(error)}).") from error
     return found.place
@@ -138,7 +139,13 @@ def _require_undamaged(found: Found, files: Files) -> None:
 
 
 def _request(
-    found: Found, files: Files, is_adapter: bool, base: Path | None, target: Path, options: Options
+    found: Found,
+    files: Files,
+    is_adapter: bool,
+    base: str | os.PathLike[str] | None,
+    base_folder: Path | None,
+    target: Path,
+    options: Options,
 ) -> SaveRequest:
     config_file = files[ADAPTER_CONFIG if is_adapter else CONFIG]
     config = folders.read_json(config_file)
@@ -150,7 +157,7 @@ def _request(
             (folder / config_file.name).write_bytes(folders.json_bytes(config))
 
     if is_adapter:
-        inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base))
+        inventory = recover_model.as_named(recover_adapter.tensors_of(found, files, base_folder))
         options = options._replace(max_shard_bytes=sys.maxsize)
         record, file_name = records.base_of_adapter(found.stage, found.folder), folders.ADAPTER_ENTRIES[0]
         return SaveRequest(inventory, target, options, into_a_path(write), base_record=record, file_name=file_name)
@@ -163,6 +170,8 @@ def _request(
             f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
             f"put the right one in {found.folder}."
         ) from error
+    if base and base_folder and only_in_base.tensors(inventory.twin, inventory.weights, base_folder):
+        inventory = unbuilt.carried_over(inventory, bases.with_weights(base))
     return SaveRequest(inventory, target, options, into_a_path(write))
 
 

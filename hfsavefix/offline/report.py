@@ -65,6 +65,7 @@ class Report:
     resumable: bool | None = None  # None: it is neither a checkpoint nor a run folder
     resume: str | None = None  # from which step, and what is missing from the torn checkpoints
     checkpoints: list[Row] = field(default_factory=list)  # the highest step first
+    only_in_base: list[str] = field(default_factory=list)  # files and tensors that transformers can do without
 
     @property
     def ok(self) -> bool:
@@ -96,7 +97,9 @@ class Report:
 
     def __str__(self) -> str:
         verdict = "loads as a complete model" if self.ok else "will not load as the trained model"
-        if self.ok and any(note.startswith("Skipped") for note in self.notes):
+        if self.ok and self.only_in_base:
+            verdict = "loads as the trained model, but does not have all that its base has"
+        elif self.ok and any(note.startswith("Skipped") for note in self.notes):
             verdict = "has no problems, as far as could be checked"
         elif {problem.code for problem in self.problems} in ({"unknown-format"}, {"no-base"}, {"unreadable"}):
             verdict = "could not be checked"

@@ -113,7 +113,7 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
             if not (path.suffix in foreign.SUFFIXES or _is_weights(path) or is_training_file(path))
         }
         tokenizer = {name: path for name, path in spare.items() if _matches(name, _TOKENIZER)}
-        borrowed = {name: path for name, path in spare.items() if name.endswith("processor_config.json")}
+        borrowed = _of_the_processor(spare, files)
         if not any(_matches(name, _TOKENIZER) for name in files):
             borrowed |= tokenizer
         if config not in files and config in spare:
@@ -123,6 +123,16 @@ def completed(files: Files, lenders: Iterable[Path], config: str) -> Files:
             borrowed |= {name: path for name, path in spare.items() if path.suffix == ".py"}
         files = borrowed | files
     return files
+
+
+def _of_the_processor(spare: Files, own: Files) -> Files:
+    """Returns the spare files of a processor, unless the model's own file holds its parts, as in transformers 5."""
+    with contextlib.suppress(KeyError, SaveError, OSError):
+        if any(isinstance(part, dict) for part in folders.read_json(own["processor_config.json"]).values()):
+            return {}
+    has_template = any(name.startswith("chat_template.") for name in own)
+    patterns = side_names.PROCESSOR if has_template else (*side_names.PROCESSOR, "chat_template.json")
+    return {name: path for name, path in spare.items() if _matches(name, patterns)}
 
 
 def _code_named_by(files: Files) -> dict[str, str]:

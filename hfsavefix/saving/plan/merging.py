@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Mark, Taken, Tensors, Weight
-from hfsavefix.saving.plan import base_settings, dequantizing, unbuilt, untying
+from hfsavefix.saving.plan import architecture, base_settings, dequantizing, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise LoRA
@@ -125,7 +126,9 @@ def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | N
     listed = dataclasses.replace(
         plain, weights={**plain.weights, **inputs}, computed=computed, live=None, base_folder=base_folder
     )
-    return unbuilt.carried_over(listed, base_folder) if base_folder else listed
+    with contextlib.suppress(SaveError, OSError, architecture.NotBuiltError):  # a live model needs no files
+        return unbuilt.carried_over(listed, base_folder) if base_folder else listed
+    return listed
 
 
 def _place(model: nn.Module, name: str) -> tuple[int, str]:
