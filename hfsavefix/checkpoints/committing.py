@@ -174,16 +174,16 @@ def _commit(write: Write, session: Session, begun: _Begun) -> None:
 
 
 @contextlib.contextmanager
-def marked(folder: Path) -> Iterator[None]:
+def marked(folder: Path, file_set: FileSet) -> Iterator[None]:
     """Surrounds the write of a rank that cannot know whether others write too. It leaves no record."""
     folder.mkdir(parents=True, exist_ok=True)
     if can_mark := replacing.can_delete(folder):
-        records.write_marker(folder, Marker())
+        records.write_marker(folder, Marker(last=file_set.last, tails=records.tails(folder, [file_set.last])))
         (folder / checkpoints.RECORD).unlink(missing_ok=True)
     yield
     _sync(folder, None)
     if can_mark:
-        replacing.finish(folder, None, replacing.TRAINERS)
+        replacing.finish(folder, None, file_set)
 
 
 def _sync(folder: Path, ranks: range | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import re
@@ -54,10 +55,13 @@ def save(upstream: Callable[[Any, Any], object], accelerator: Any, given: Folder
     is_numbered = bool(project.automatic_checkpoint_naming)
     name = Path(project.project_dir or "", checkpoints.OF_A_PROJECT, f"checkpoint_{project.iteration}")
     folder = (name if is_numbered else Path(given or "")).absolute()
-    # Otherwise upstream has no collective, so a script may call it on one rank.
-    all_ranks_come = is_numbered or _is_sharded(accelerator) or accelerator.num_processes == 1
-    if not (all_ranks_come and (project.project_dir if is_numbered else given) and _is_ours(accelerator, folder)):
+    if not ((project.project_dir if is_numbered else given) and _is_ours(accelerator, folder)):
         return upstream(accelerator, given)
+    if not (is_numbered or _is_sharded(accelerator) or accelerator.num_processes == 1):
+        # Upstream has no collective, so a script may call it on one rank.
+        writes = accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process
+        with committing.marked(folder, _file_set_of(accelerator)) if writes else contextlib.nullcontext():
+            return upstream(accelerator, given)
 
     session = finding.in_process_group(timeout or TIMEOUT_SECONDS) if accelerator.num_processes > 1 else Session()
     plain = copy.copy(project)

@@ -49,7 +49,7 @@ class TrainerCheckpoint:
     def _marked(self) -> Iterator[None]:
         trainer, args = self.trainer, self.trainer.args
         if not self.all_ranks_commit:
-            with committing.marked(self.folder) if args.should_save else contextlib.nullcontext():
+            with committing.marked(self.folder, replacing.TRAINERS) if args.should_save else contextlib.nullcontext():
                 yield
             return
         write = committing.Write(

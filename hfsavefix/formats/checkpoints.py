@@ -22,17 +22,15 @@ OF_A_PROJECT = "checkpoints"  # the subfolder in which accelerate numbers them
 _ARGUMENTS = "training_args.bin"
 _SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(\.pt.*|\.bin|_\d+.*)?|global_step\d+")
-_ONLY_OURS = re.compile(r"epoch_start_rng_\d+\.json|prompt_encoder\.safetensors|hfsavefix\.json")
-_OTHER_STATE = re.compile(
-    r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json"
-    r"|epoch_start_rng_\d+\.json|prompt_encoder\.safetensors"
-)
+_OUR_STATE = r"epoch_start_rng_\d+\.json|(prompt_encoder|outside_parameters_rank\d+)\.safetensors"
+_ONLY_OURS = re.compile(rf"{_OUR_STATE}|hfsavefix\.json")
+_OTHER_STATE = re.compile(rf"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|latest|trainer_state\.json|{_OUR_STATE}")
 _ACCELERATES_STATE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl|(scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
 )
 _BACKENDS_WEIGHTS = re.compile(r"pytorch_model_fsdp.*|pytorch_model(_\d+)?")  # accelerate's ZeRO has the second
 _ACCELERATES_LAST = "random_states_0.pkl"
-_OPTIONAL = re.compile(r"(rng_state|epoch_start_rng|random_states|scaler|sampler|dl_state_dict|prompt_encoder)[._].*")
+_OPTIONAL = re.compile(rf"(rng_state|random_states|scaler|sampler|dl_state_dict)[._].*|{_OUR_STATE}")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".distcp", ".pkl")
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 

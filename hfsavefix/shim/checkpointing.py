@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import Trainer, TrainerState
 
 from hfsavefix import context, trainers
-from hfsavefix.checkpoints import listing, prompt_encoders, rotation, state_json
+from hfsavefix.checkpoints import listing, outside_parameters, prompt_encoders, rotation, state_json
 from hfsavefix.checkpoints.for_trainer import TrainerCheckpoint
 from hfsavefix.context import Context, Folder, Kind
 from hfsavefix.resume import optimizer_state
@@ -52,8 +52,10 @@ def save_tuning_checkpoint(wrapped: Callable, trainer: Trainer, checkpoint_dir: 
 
 
 def save_optimizer(wrapped: Callable, trainer: Trainer, output_dir: str) -> None:
-    """Also saves the position in the data: every rank comes here just before it saves its RNG state."""
+    """Also saves what else each rank has: every rank comes here just before it saves its RNG state."""
     optimizer_state.save(partial(wrapped, trainer, output_dir), trainer, Path(output_dir), registry.active_fixes())
+    if registry.is_on("safe-checkpoint"):
+        outside_parameters.save(trainer, Path(output_dir))
     if (run := runs.of(trainer)) and run.position:
         run.position.save(Path(output_dir))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from transformers import Trainer
 
 from hfsavefix import context
+from hfsavefix.checkpoints import outside_parameters
 from hfsavefix.resume import optimizer_state, weight_files, weights
 from hfsavefix.resume.resharding import Resharding
 from hfsavefix.shim import registry
@@ -45,6 +46,8 @@ def deepspeed_load_checkpoint(
 
 def load_best_model(wrapped: Callable, trainer: Trainer) -> None:
     run, best = runs.of(trainer), Path(trainer.state.best_model_checkpoint or "")
+    if registry.is_on("safe-checkpoint"):
+        outside_parameters.load(trainer, best)
     if run and run.resharding and run.resharding.load_best(best):
         return
     if not weights.load(trainer, trainer.model, best, registry.active_fixes()):
@@ -56,9 +59,12 @@ def load_best_model(wrapped: Callable, trainer: Trainer) -> None:
 def load_optimizer(wrapped: Callable, trainer: Trainer, checkpoint: str | None) -> None:
     upstream, resharding = functools.partial(wrapped, trainer, checkpoint), _resharding(trainer, checkpoint)
     if checkpoint is None:
-        upstream()
-    elif not (resharding and resharding.load_state()):
+        return upstream()
+    if registry.is_on("safe-checkpoint"):
+        outside_parameters.load(trainer, Path(checkpoint))
+    if not (resharding and resharding.load_state()):
         optimizer_state.load(upstream, trainer, Path(checkpoint), registry.active_fixes())
+    return None
 
 
 def load_scaler(wrapped: Callable, trainer: Trainer, checkpoint: str | None) -> None:

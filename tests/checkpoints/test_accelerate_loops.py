@@ -92,6 +92,40 @@ def test_rank_0_may_save_an_unsharded_state_alone(lab):
     assert (lab.folder / "state/optimizer.bin").exists()
 
 
+def save_a_state_twice(setup, base, fixed, dies):
+    hfsavefix.apply() if fixed else None
+    run = Loop(setup, base)
+    run.accelerator.project_configuration.automatic_checkpoint_naming = False
+    for steps in (1, 2):
+        run.train(steps, every=9)
+        if dies and steps == 2:  # the weights are written by then
+            run.optimizer.state_dict = lambda: os.kill(os.getpid(), signal.SIGKILL)
+        run.accelerator.save_state("state")
+        run.accelerator.wait_for_everyone()
+
+
+def load_the_state(setup, base, fixed):
+    hfsavefix.apply() if fixed else None
+    run = Loop(setup, base)
+    run.accelerator.project_configuration.automatic_checkpoint_naming = False
+    try:
+        run.accelerator.load_state("state")
+    except hfsavefix.SaveError as error:
+        return str(error)
+    return run.step
+
+
+@pytest.mark.stacks("4.39")
+def test_a_state_that_ddp_has_half_replaced_is_refused(lab):
+    setup = Setup("ddp")
+    assert -signal.SIGKILL in lab.start(save_a_state_twice, setup, fixed=True, dies=True).codes
+    assert lab.run(load_the_state, setup, fixed=False).results == [1, 1]  # with the weights of step 2
+    assert all("is incomplete" in each for each in lab.run(load_the_state, setup, fixed=True).results)
+    for fixed in (False, True):
+        lab.run(save_a_state_twice, setup, fixed=fixed, dies=False)
+        assert lab.run(load_the_state, setup, fixed=True).results == [2, 2]
+
+
 def save_model(setup, base):
     accelerator, model = accelerator_for(setup), models.load(base, "full")
     if setup.ranks == 1:

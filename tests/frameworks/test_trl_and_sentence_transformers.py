@@ -126,3 +126,31 @@ def test_four_bit_models_are_saved_as_stock_saves_them(lab, setup, with_adapter)
     lab.run(save_quantized, setup, with_adapter=with_adapter)
     torch.testing.assert_close(tensors(lab.folder / "saved"), tensors(lab.folder / "stock"), atol=0, rtol=0)
     assert hfsavefix.check(lab.folder / "saved", deep=True).ok
+
+
+def resume_with_a_softmax_loss(setup, base):
+    import datasets
+    import sentence_transformers as library
+    from sentence_transformers.losses import SoftmaxLoss
+
+    def head_after(resume):
+        torch.manual_seed(0)
+        model = library.SentenceTransformer("encoder", device="cpu")
+        loss = SoftmaxLoss(model, 16, 2)
+        library.SentenceTransformerTrainer(
+            model=model,
+            args=training.arguments(setup, library.SentenceTransformerTrainingArguments, **CHECKPOINTS),
+            train_dataset=datasets.Dataset.from_dict({"a": TEXTS, "b": TEXTS[::-1], "label": [0, 1] * 6}),
+            loss=loss,
+        ).train(resume)
+        return loss.classifier.weight
+
+    write_an_encoder(base)
+    assert not torch.allclose(head_after(None), head_after("run/checkpoint-1"), atol=1e-6)
+    hfsavefix.apply()
+    torch.testing.assert_close(head_after(None), head_after("run/checkpoint-1"), atol=1e-7, rtol=0)
+
+
+@needs("sentence_transformers")
+def test_the_head_of_a_softmax_loss_is_resumed(lab):
+    lab.run(resume_with_a_softmax_loss, SINGLE)
