@@ -47,6 +47,7 @@ class Inventory:
     live: nn.Module | None = None
     computed: dict[Weight, Computed] = field(default_factory=dict)
     base_folder: Path | None = None  # of a merged model: its base's files, whose config it keeps
+    dtype: str | None = None  # of a dequantized model: what its config says, though other tensors keep their own
 
     @property
     def sharing(self) -> nn.Module | None:

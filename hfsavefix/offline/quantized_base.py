@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Mapping
 from functools import partial
@@ -19,6 +20,8 @@ from hfsavefix.saving.plan import architecture, dequantizing
 from hfsavefix.saving.plan.dequantizing import Rounding
 
 Weights = dict[str, Weight]
+Groups = list[tuple[Rounding, list[str]]]
+_KINDS = ("nf4", "fp4", "int8")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 
@@ -38,7 +41,7 @@ def _require_bitsandbytes() -> None:
         raise SaveError("this adapter's base was quantized by bitsandbytes, so the merge needs it. Install it.")
 
 
-def unpacked(stored: Weights, model: Any, dtype: str) -> Weights:
+def unpacked(stored: Weights, model: Any, used_as: str, dtype: str) -> Weights:
     """Returns the tensors of a quantized model's files, as those of the plain `model`."""
     _require_bitsandbytes()
     from bitsandbytes.functional import QuantState
@@ -50,7 +53,7 @@ def unpacked(stored: Weights, model: Any, dtype: str) -> Weights:
         if any(f"{name}.{state}" in stored for state in _STATES):
             parts = {part: weights.pop(f"{name}.{part}") for part in (*_PARTS, *_STATES) if f"{name}.{part}" in stored}
             read_state = partial(_state, QuantState, parts)
-            shape, values = tuple(read_state().shape), partial(_from_4_bits, packed, read_state)
+            shape, values = tuple(read_state().shape), partial(_from_4_bits, packed, read_state, used_as)
         elif name.endswith(".weight") and f"{layer}.SCB" in stored:
             shape, values = packed.spec.shape, partial(_from_8_bits, packed, weights.pop(f"{layer}.SCB"))
         else:
@@ -67,18 +70,18 @@ def _state(kind: Any, parts: Weights) -> Any:
         raise SaveError(f"the scales in {path} cannot be read ({describe(error)}). Copy it again.") from error
 
 
-def _from_4_bits(packed: Weight, read_state: Any) -> torch.Tensor:
-    return dequantizing.from_4_bits(packed.read(), read_state())
+def _from_4_bits(packed: Weight, read_state: Any, used_as: str) -> torch.Tensor:
+    return dequantizing.from_4_bits(packed.read(), read_state(), used_as)
 
 
 def _from_8_bits(packed: Weight, scales: Weight) -> torch.Tensor:
     return dequantizing.from_8_bits(packed.read(), scales.read())
 
 
-def rounded(weights: Weights, model: nn.Module, recorded: Any, dtype: str | None) -> Weights:
+def rounded(weights: Weights, model: nn.Module, groups: Groups, dtype: str | None) -> Weights:
     """Returns the weights of the layers that the adapter's manifest lists as quantized, rounded as they were then."""
     results = {}
-    for rounding, layers in _groups(recorded):
+    for rounding, layers in groups:
         _require_bitsandbytes()
         if absent := [layer for layer in layers if f"{layer}.weight" not in weights]:
             raise SaveError(
@@ -89,26 +92,24 @@ def rounded(weights: Weights, model: nn.Module, recorded: Any, dtype: str | None
             weight, is_transposed = weights[f"{layer}.weight"], isinstance(model.get_submodule(layer), Conv1D)
             shape = weight.spec.shape[::-1] if is_transposed else weight.spec.shape
             values = partial(_round_trip, weight, rounding, is_transposed)
-            results[f"{layer}.weight"] = _computed(values, shape, dtype or rounding.dtype, is_transposed)
+            results[f"{layer}.weight"] = _computed(values, shape, dtype or rounding.used_as, is_transposed)
     return results
 
 
-def _groups(recorded: Any) -> list[tuple[Rounding, list[str]]]:
-    try:
-        groups = [
-            (Rounding(*map(each.__getitem__, Rounding._fields)), list(each["layers"])) for each in recorded or ()
-        ]
-        if all(rounding.kind in ("nf4", "fp4", "int8") and rounding.dtype in FLOATS for rounding, _ in groups):
+def groups_in(record: Mapping[str, Any]) -> Groups:
+    """Returns each way of quantizing that an adapter's manifest lists, with its layers."""
+    with contextlib.suppress(LookupError, TypeError):
+        listed = record.get("quantization") or ()
+        groups = [(Rounding(*(each[name] for name in Rounding._fields)), list(each["layers"])) for each in listed]
+        if all(way.kind in _KINDS and way.loaded_as in FLOATS and way.used_as in FLOATS for way, _ in groups):
             return groups
-    except (LookupError, TypeError, AttributeError):
-        pass
     raise SaveError("base.quantization in the adapter's hfsavefix.json cannot be read. Copy that file again.")
 
 
 def _round_trip(weight: Weight, rounding: Rounding, is_transposed: bool) -> torch.Tensor:
     from bitsandbytes import functional
 
-    values = weight.read().to(getattr(torch, rounding.dtype))
+    values = weight.read().to(getattr(torch, rounding.loaded_as))
     values = (values.T if is_transposed else values).contiguous()
     if rounding.kind == "int8":
         packed, scales, _ = functional.int8_vectorwise_quant(values.half())
@@ -118,7 +119,8 @@ def _round_trip(weight: Weight, rounding: Rounding, is_transposed: bool) -> torc
         "compress_statistics": rounding.is_nested,
         "quant_type": rounding.kind,
     }
-    return dequantizing.from_4_bits(*functional.quantize_4bit(values, **settings))
+    packed, state = functional.quantize_4bit(values, **settings)
+    return dequantizing.from_4_bits(packed, state, rounding.used_as)
 
 
 def _computed(values: Any, shape: tuple[int, ...], dtype: str, is_transposed: bool) -> Weight:

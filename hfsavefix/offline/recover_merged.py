@@ -38,7 +38,8 @@ def inventory(
     if entry is None or not (base / CONFIG).is_file():
         raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
     values = folders.read_json(base / CONFIG)
-    is_packed = quantized_base.is_packed(values, base)
+    is_packed, groups = quantized_base.is_packed(values, base), quantized_base.groups_in(record)
+    used_as = groups[0][0].used_as if groups else dequantizing.dtype_in(values) if is_packed else None
     if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(merging.CHANGE_THE_BASE):
         raise SaveError(
             f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
@@ -55,12 +56,12 @@ def inventory(
         ) from reason
 
     stored = whole.read_checkpoint(entry)
-    if is_packed:
-        stored = quantized_base.unpacked(stored, plain, dtype or dequantizing.dtype_in(values))
+    if is_packed and used_as:
+        stored = quantized_base.unpacked(stored, plain, used_as, dtype or used_as)
     find = architecture.finder(plain, stored)
     saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
     in_memory = layout.in_memory_names(steps, saved, {name: Spec.of(tensor) for name, tensor in state.items()})
-    rounded = {} if is_packed else quantized_base.rounded(in_memory, plain, record.get("quantization"), dtype)
+    rounded = {} if is_packed else quantized_base.rounded(in_memory, plain, groups, dtype)
     result = merging.merged(_listed(adapted, in_memory | rounded, _as_loaded(adapted, adapter)), base)
     never_saved = getattr(plain, "_keys_to_ignore_on_save", None) or ()
     needed = [each for name in result.stand_ins if name not in never_saved for each in _inputs(result, name)]
@@ -69,7 +70,7 @@ def inventory(
         raise SaveError(
             f"{base} has no tensor of the right shape for {names}. Pass --base with the model you fine-tuned."
         )
-    return _without_round_trips(result, steps, saved, in_memory)
+    return _without_round_trips(dataclasses.replace(result, dtype=used_as), steps, saved, in_memory)
 
 
 def _attached(adapter: Weights, config: Path, values: Settings, changes: Settings, scratch: Path) -> tuple[Any, Any]:

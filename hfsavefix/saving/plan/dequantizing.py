@@ -33,7 +33,8 @@ class Rounding(NamedTuple):
     """How bitsandbytes has quantized a layer."""
 
     kind: str  # "nf4", "fp4" or "int8"
-    dtype: str  # of the weights as they were loaded
+    loaded_as: str  # the dtype from which it was quantized
+    used_as: str  # the one in which the model computes with it
     block_size: int = 0
     is_nested: bool = False  # its scales are quantized too
 
@@ -47,16 +48,26 @@ def rounding_of(layer: Any, model: Any) -> Rounding | None:
     if not is_served(layer):
         return None
     if state := _state_of(layer):
-        dtype = vars(state).get("original_dtype", state.dtype)
-        is_nested = vars(state).get("original_nested", state.nested)
-        return Rounding(state.quant_type, str(dtype).removeprefix("torch."), state.blocksize, is_nested)
-    settings = getattr(getattr(model, "config", None), "__dict__", {})
-    return None if _scales_of(layer) is None else Rounding("int8", dtype_in(settings))
+        loaded_as, is_nested = (vars(state).get(f"original_{name}", vars(state)[name]) for name in ("dtype", "nested"))
+        # Full precision is of no use if either the layer or its input has less.
+        dtypes = (layer.compute_dtype or loaded_as, _dtype_of_inputs(model) or loaded_as)
+        used_as = min(dtypes, key=lambda dtype: dtype.itemsize)
+        return Rounding(state.quant_type, _name_of(loaded_as), _name_of(used_as), state.blocksize, is_nested)
+    dtype = dtype_in(getattr(getattr(model, "config", None), "__dict__", {}))
+    return None if _scales_of(layer) is None else Rounding("int8", dtype, dtype)
+
+
+def _dtype_of_inputs(model: nn.Module) -> torch.dtype | None:
+    return next((module.weight.dtype for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def dtype_in(config: Mapping[str, Any]) -> str:
     """Returns the dtype in which a quantized model with this config was loaded."""
-    dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    dtype = _name_of(config.get("dtype") or config.get("torch_dtype"))
     return dtype if dtype in FLOATS else "float16"
 
 
@@ -84,9 +95,10 @@ def dequantized(inventory: Inventory, base: Any, dtype: str | None) -> Inventory
             plain[id(layer)] = _plain_lora(layer)
         if rounding := rounding_of(layer, base):
             shape = (layer.out_features, layer.in_features)
-            weight = Weight(Spec(shape[::-1] if _was_conv1d(layer) else shape, dtype or rounding.dtype))
+            weight = Weight(Spec(shape[::-1] if _was_conv1d(layer) else shape, dtype or rounding.used_as))
             inputs[_PACKED + path] = weight_of[id(layer.weight)]
-            computed[weight] = Computed((_PACKED + path,), partial(_values, layer, _PACKED + path, weight.spec), False)
+            values = partial(_values, layer, _PACKED + path, rounding.used_as, weight.spec)
+            computed[weight] = Computed((_PACKED + path,), values, by_rows=False)
             stand_in = plain[id(layer)]._parameters["weight"] = nn.Parameter(torch.empty(0, device="cpu"), False)
             weight_of[id(stand_in)] = weight
 
@@ -96,8 +108,8 @@ def dequantized(inventory: Inventory, base: Any, dtype: str | None) -> Inventory
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if id(tensor) in weight_of:
                 taken.weights[id(module), name] = weight_of[id(tensor)]
-    listed = inventories.take(model, taken)
-    return dataclasses.replace(listed, weights={**listed.weights, **inputs}, computed=computed)
+    listed, dtype = inventories.take(model, taken), next((weight.spec.dtype for weight in computed), None)
+    return dataclasses.replace(listed, weights={**listed.weights, **inputs}, computed=computed, dtype=dtype)
 
 
 def _was_conv1d(layer: nn.Module) -> bool:
@@ -125,20 +137,21 @@ def _forget_the_quantizer(module: nn.Module) -> None:
         getattr(vars(module).get("config"), "__dict__", {}).pop(setting, None)
 
 
-def _values(layer: Any, name: str, spec: Spec, tensors: Tensors, first_row: int) -> torch.Tensor:
+def _values(layer: Any, name: str, used_as: str, spec: Spec, tensors: Tensors, first_row: int) -> torch.Tensor:
     state = _state_of(layer)
-    values = from_4_bits(tensors[name], state) if state else from_8_bits(tensors[name], _scales_of(layer))
+    values = from_4_bits(tensors[name], state, used_as) if state else from_8_bits(tensors[name], _scales_of(layer))
     return (values.T if _was_conv1d(layer) else values).to("cpu", spec.torch_dtype).contiguous()
 
 
-def from_4_bits(packed: torch.Tensor, state: Any) -> torch.Tensor:
+def from_4_bits(packed: torch.Tensor, state: Any, dtype: str) -> torch.Tensor:
     """Dequantizes on the device of the scales, with the kernel that training used."""
     from bitsandbytes import functional
 
+    state = copy.copy(state)
     if getattr(state, "packing_format_for_cpu", False):  # an evaluation on a CPU has rearranged both
-        state = copy.copy(state)
         state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
         packed, state = functional._convert_weight_packed_for_cpu_inverse(packed, state)
+    state.dtype = getattr(torch, dtype)
     return functional.dequantize_4bit(packed.view(-1, 1).to(state.absmax.device), state)
 
 

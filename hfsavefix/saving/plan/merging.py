@@ -88,7 +88,7 @@ def without_the_adapter(adapted: nn.Module) -> Any:
 def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | None = None) -> Inventory:
     """Lists the merged model. `base_folder` has the base's files, if the model was not loaded from them.
 
-    A quantized layer is merged in `dtype`, or else in the one in which it was loaded.
+    A quantized layer is merged in `dtype`, or else in the one in which the model computes with it.
     """
     if any(map(dequantizing.is_served, base_of(inventory.twin).modules())):
         inventory = dequantizing.dequantized(inventory, base_of(inventory.twin), dtype)
@@ -124,7 +124,12 @@ def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | N
     plain = inventories.take(model, Taken({_place(model, name): weight for name, weight in weights.items()}))
     base_folder = base_folder or base_settings.base_folder(model)
     listed = dataclasses.replace(
-        plain, weights={**plain.weights, **inputs}, computed=computed, live=None, base_folder=base_folder
+        plain,
+        weights={**plain.weights, **inputs},
+        computed=computed,
+        live=None,
+        base_folder=base_folder,
+        dtype=inventory.dtype,
     )
     with contextlib.suppress(SaveError, OSError, architecture.NotBuiltError):  # a live model needs no files
         return unbuilt.carried_over(listed, base_folder) if base_folder else listed

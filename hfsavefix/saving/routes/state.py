@@ -101,4 +101,4 @@ class Save:
             from hfsavefix.saving.plan import base_settings
 
             base_settings.keep_the_bases_config(folder, inventory.twin, inventory.base_folder)
-        dtypes.align_config(folder, inventory.twin, specs.values(), self.request.options.dtype)
+        dtypes.align_config(folder, inventory.twin, specs.values(), self.request.options.dtype or inventory.dtype)

@@ -1,5 +1,6 @@
 """A merge into a quantized base answers as the live model does, from memory and from files."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -62,18 +63,30 @@ def test_the_merge_is_the_model_that_was_trained(tmp_path, case, base):
     assert distance(tmp_path / "unrounded", live) > 1e-4
 
 
-@pytest.mark.parametrize("dtype", [None, "float32"])
-def test_it_is_merged_in_the_dtype_asked_for_or_else_as_it_was_loaded(tmp_path, dtype):
-    write_base("llama", tmp_path / "base")
-    model = qlora.adapted(qlora.load(tmp_path / "base", NF4, torch.bfloat16), **QV)
-    hfsavefix.save(model, tmp_path / "live", merge_lora=True, dtype=dtype)
+@pytest.mark.parametrize(
+    ("computes_in", "is_upcast", "asked", "expected"),
+    [
+        ("bfloat16", True, None, "bfloat16"),
+        ("float32", False, None, "bfloat16"),
+        ("float32", True, None, "float32"),
+        ("bfloat16", True, "float32", "float32"),
+    ],
+)
+def test_it_is_merged_in_the_dtype_in_which_the_model_computes(tmp_path, computes_in, is_upcast, asked, expected):
+    models.create("llama").bfloat16().save_pretrained(tmp_path / "base")
+    model = qlora.load(tmp_path / "base", {**NF4, "bnb_4bit_compute_dtype": computes_in}, torch.bfloat16)
+    model = qlora.adapted(peft.prepare_model_for_kbit_training(model) if is_upcast else model, **QV)
+    hfsavefix.save(model, tmp_path / "live", merge_lora=True, dtype=asked)
     hfsavefix.save(model, tmp_path / "adapter")
-    hfsavefix.recover(tmp_path / "adapter", tmp_path / "offline", dtype=dtype, merge_lora=True)
+    hfsavefix.recover(tmp_path / "adapter", tmp_path / "offline", dtype=asked, merge_lora=True)
     live, offline = (
-        tensors(tmp_path / each)["model.layers.0.self_attn.q_proj.weight"] for each in ("live", "offline")
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path / each, torch_dtype="auto").state_dict()
+        for each in ("live", "offline")
     )
-    assert live.dtype == getattr(torch, dtype or "bfloat16") and torch.equal(live, offline)
-    assert torch.equal(live, live.bfloat16().to(live.dtype)) == (dtype is None)
+    torch.testing.assert_close(live, offline, atol=0, rtol=0)
+    merged = live["model.layers.0.self_attn.q_proj.weight"]
+    assert merged.dtype == getattr(torch, expected)
+    assert torch.equal(merged, merged.bfloat16().to(merged.dtype)) == (expected == "bfloat16")
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
