@@ -16,7 +16,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +75,15 @@ def needs_of(patch: Path) -> list[str]:
     trailer = re.search(r"^Needs: (.+)$", patch.read_text(encoding="utf-8"), re.MULTILINE)
     names = trailer[1].split() if trailer else []
     return [name if "/" in name else f"{patch.parents[1].name}/{name}" for name in names]
+
+
+def with_needs(chosen: Iterable[Path]) -> list[Path]:
+    """These patches of one series, and those of it that they need, in order."""
+    found = set(chosen)
+    for patch in list(found):
+        names = needs_of(patch)
+        found.update(with_needs(other for other in patch.parent.glob("*.patch") if name_of(other) in names))
+    return sorted(found)
 
 
 def hunks(patch: Path) -> list[Hunk]:

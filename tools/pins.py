@@ -83,16 +83,22 @@ def scan(distribution: str) -> dict[str, Prints]:
 
 
 def subsets(items: Sequence[Path]) -> list[tuple[Path, ...]]:
-    return [subset for size in range(len(items) + 1) for subset in itertools.combinations(items, size)]
+    """Each choice among these patches in which none is without one of them that it needs."""
+    every = (subset for size in range(len(items) + 1) for subset in itertools.combinations(items, size))
+    return [subset for subset in every if set(patches.with_needs(subset)).intersection(items) == set(subset)]
 
 
 def patched_print(series: str, function: str, subset: tuple[Path, ...]) -> str:
     return print_of(function, *series.split("/"), subset)
 
 
+@functools.cache
 def editors_of(series: str, function: str) -> list[Path]:
-    before = patched_print(series, function, ())
-    return [patch for patch in patches.patches_of(series) if patched_print(series, function, (patch,)) != before]
+    def edits(patch: Path) -> bool:
+        needed = tuple(each for each in patches.with_needs([patch]) if each != patch)
+        return patched_print(series, function, (*needed, patch)) != patched_print(series, function, needed)
+
+    return list(filter(edits, patches.patches_of(series)))
 
 
 def patched_states(series: str, fix: str) -> list[tuple[bool, Prints]]:

@@ -103,8 +103,8 @@ def test_each_patch_is_listed_and_the_newest_have_a_test_and_a_text(series):
         if diffs.is_for_submission(series):
             assert f"patches/{series}/{patch.name}" in diffs.text_of(patch).read_text()
             assert f"({patches.name_of(patch)}.md)" in (ROOT / "upstream_prs/README.md").read_text()
-            edited = [hunk for hunk in patches.hunks(patch) if hunk.file in patches.stand_ins(series)]
-            assert any(re.search(r"^\s*def test_", line) for hunk in edited for line in hunk.text("+"))
+            edited = [hunk for hunk in patches.hunks(patch) if hunk.file.startswith("tests/")]
+            assert any(re.search(r"^\s*def (test|check)_", line) for hunk in edited for line in hunk.text("+"))
 
 
 def test_a_fix_knows_only_what_its_own_scenarios_passed_on():

@@ -38,12 +38,16 @@ FIXES = {patches.fix_of(path) for series in SERIES for path in patches.patches_o
 SINGLE = Setup("single", ranks=1)
 SETUPS = {
     "transformers/load-best": (SINGLE,) * 2,
+    "transformers/load-best-unsaved-step": (SINGLE,) * 2,
     "transformers/resume-anywhere-optimizer-warning": (SINGLE,) * 2,
     "transformers/resume-anywhere-batch-warning": (SINGLE,) * 2,
     "transformers/ddp-unwrap": (SINGLE, Setup("ddp")),
+    "transformers/fsdp-sharded-warning": (Setup("fsdp2"),) * 2,
+    "transformers/zero3-gather-warning": (Setup("zero3"),) * 2,
     "transformers/fsdp-sharded": (Setup("fsdp2"),) * 2,
     "transformers/zero3-gather": (Setup("zero3"),) * 2,
     "transformers/xla-fsdp-train": (Setup("xla-fsdp"),) * 2,
+    "transformers/xla-fsdp-load-best": (Setup("xla-fsdp"),) * 2,
     "transformers/xla-fsdp-clip": (Setup("xla-fsdp"),) * 2,
     "transformers/xla-fsdp-keys": (Setup("xla-spmd", ranks=1),) * 2,
     "transformers/xla-fsdp-gather": (Setup("xla-fsdp"),) * 2,
@@ -67,6 +71,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertModel, Trainer, T
 from transformers.testing_utils import CaptureLogger, TestCasePlus as Base, torch_device
 from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils import SAFE_WEIGHTS_NAME, logging
+from support.regression import get_regression_trainer
 """,
     "accelerate": """
 import torch
@@ -122,7 +127,7 @@ def launcher_on(kind, chosen):
     return contextlib.closing(Launcher(env={"PYTHONPATH": path}, preload=["pytest", "warm_up"]))
 
 
-def run_its_test(launcher, patch, folder):
+def run_its_test(launcher, patch, folder, scripts_of="patched"):
     """A test that only launches a script needs several GPUs, so the script's check is what runs."""
     added = {}
     for hunk in patches.hunks(patch):
@@ -131,7 +136,7 @@ def run_its_test(launcher, patch, folder):
     setup, series = SETUPS[patches.name_of(patch)][0], f"{patch.parents[1].name}/{patch.parent.name}"
     for file, lines in added.items():
         for check in re.findall(r"^def (check_\w+)", "".join(lines), re.MULTILINE):
-            script = tree("patched", series) / file
+            script = tree(scripts_of, series) / file
             return launcher.call("support.diffs:run_check", folder, setup, timeout=60, script=script, check=check)
     (lines,) = added.values()
     code = textwrap.dedent("".join(lines))

@@ -91,8 +91,6 @@ def judge_diffs(lab, program, stock, ours):
     harm += [f"{name}, which holds trained weights, is missing" for name in lost]
     if not wrongs(lab, program, ours):
         return "mended", harm
-    if ours.reports[0]["ending"] == "raises ValueError" and "No weights were saved" in ours.reports[0]["message"]:
-        return "refused", [*_damage_to_old_weights(program, ours), *harm]
     if program.backend.endswith("sharded") and (program.call, program.callers) == ("save_model", "rank 0 alone"):
         return "gathers alone", harm  # stock saves nothing here, and with a full state dict it gathers alone too
     if all(report["ending"] == "returns" for report in stock.reports):

@@ -14,9 +14,9 @@ def test_alone_and_left_out(patch, tmp_path):
     if diffs.SETUPS[patches.name_of(patch)][0].unavailable():
         pytest.skip("another stack's")
     series = f"{patch.parents[1].name}/{patch.parent.name}"
-    patches.checkout(series, diffs.tree("patched", series), patches.patches_of(series))  # for the test's script
+    patches.checkout(series, diffs.tree("scripts", series), patches.with_needs([patch]))  # a later patch may edit it
 
     with diffs.launcher_on("chosen", diffs.with_its_needs(patch)) as launcher:
-        diffs.run_its_test(launcher, patch, tmp_path / "alone").checked()
+        diffs.run_its_test(launcher, patch, tmp_path / "alone", "scripts").checked()
     with diffs.launcher_on("chosen", lambda other: not diffs.with_its_needs(other)(patch)) as launcher:
-        assert 1 in diffs.run_its_test(launcher, patch, tmp_path / "left out").codes
+        assert 1 in diffs.run_its_test(launcher, patch, tmp_path / "left out", "scripts").codes

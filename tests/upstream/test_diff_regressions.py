@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import CHECKPOINTS, SINGLE, TRANSFORMERS, assert_same_tensors, diffs, tensors, trained
+from support import CHECKPOINTS, GATHER, SINGLE, TRANSFORMERS, assert_same_tensors, diffs, tensors, trained
 
 from hfsavefix.selftest import models, training
 from hfsavefix.selftest.setups import Setup, version
@@ -86,14 +86,104 @@ def save_as_fastchat_does(setup, base):
     trainer = trained(setup, base)
     state_dict = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
     if trainer.args.should_save:
-        with pytest.raises(ValueError, match="partitioned by DeepSpeed ZeRO-3"):
-            trainer._save("saved", state_dict=state_dict)
+        trainer._save("saved", state_dict=state_dict)
 
 
 @pytest.mark.stacks("4.39")
-def test_placeholders_that_rank_0_passes_to_the_writer_are_refused(diff_lab):
-    diff_lab.run(save_as_fastchat_does, ZERO3)
-    assert not list(diff_lab.folder.glob("saved/*.safetensors"))
+def test_placeholders_that_rank_0_passes_to_the_writer_give_an_error_line(diff_lab):
+    assert "gets empty tensors" in diff_lab.run(save_as_fastchat_does, ZERO3).logs[0]
+
+
+def save_the_config_and_then_the_weights(setup, base):
+    trainer = trained(setup, base)
+    for _ in range(2):
+        if trainer.is_world_process_zero():
+            trainer.model.save_pretrained("saved")
+            os.remove("saved/model.safetensors")
+        trainer.deepspeed.save_16bit_model("saved")
+    training.record_logits(trainer, setup)
+
+
+@pytest.mark.stacks("4.39")
+def test_save_pretrained_for_the_config_may_come_before_each_real_save(diff_lab):
+    diff_lab.run(save_the_config_and_then_the_weights, Setup("zero3", zero=GATHER))
+    diff_lab.assert_right(ZERO3)
+
+
+class Plain(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.config = inner, inner.config
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids=input_ids, labels=labels).loss}
+
+
+def save_through_a_writer_that_gathers(setup, base, is_plain):
+    class Gathers(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            state_dict = state_dict or self.deepspeed._zero3_consolidated_16bit_state_dict()
+            if self.args.should_save:
+                os.makedirs(output_dir, exist_ok=True)
+                torch.save(state_dict, Path(output_dir, "mine.pt"))
+
+    model = models.load(base, "full")
+    trained(setup, base, trainer_class=Gathers, model=Plain(model) if is_plain else model).save_model("saved")
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5,), reason="only rank 0 enters _save")
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_writer_that_gathers_for_itself_does_not_hang(diff_lab, is_plain):
+    diff_lab.run(save_through_a_writer_that_gathers, Setup("zero3", model="tied"), is_plain=is_plain)
+    assert all(tensor.numel() for tensor in torch.load(diff_lab.folder / "saved/mine.pt", weights_only=True).values())
+
+
+def save_where_the_weights_cannot_go(setup, base):
+    trainer = trained(setup, base)
+    os.makedirs("saved/model.safetensors", exist_ok=True)
+    try:
+        trainer.save_model("saved")
+    except safetensors.SafetensorError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("setup", [FSDP1, ZERO3], ids=["fsdp1", "zero3"])
+@pytest.mark.stacks("4.39")
+def test_a_write_that_fails_raises(diff_lab, setup):
+    assert "Is a directory" in diff_lab.run(save_where_the_weights_cannot_go, setup).results[0]
+
+
+def save_with_a_refused_generation_config(setup, base):
+    trainer = trained(setup, base, **CHECKPOINTS)
+    trainer.model.generation_config.temperature = 0.5
+    trainer.save_model("saved")
+
+
+@pytest.mark.stacks("4.39")
+def test_a_refused_generation_config_lets_the_script_go_on_to_the_shards(diff_lab):
+    assert "could not be saved" in diff_lab.run(save_with_a_refused_generation_config, FSDP1).logs[0]
+    assert (diff_lab.folder / "run/checkpoint-2/pytorch_model_fsdp_0").is_dir()
+
+
+def resume_through_an_override(setup, base):
+    class Passes(transformers.Trainer):
+        def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
+            super()._load_from_checkpoint(resume_from_checkpoint, self.model)
+
+    diffs.stop_tracing()
+    settings = {**CHECKPOINTS, "trainer_class": Passes, "remove_unused_columns": False}
+    unbroken, resumed = trained(setup, base, **settings), training.build(setup, base, **settings, output_dir="resumed")
+    unbroken.accelerator.wait_for_everyone()
+    resumed.train("run/checkpoint-1")
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "setup", [Setup("single", 1, wrap=("compile",)), Setup("ddp", wrap=("ddp",))], ids=["compiled", "ddp"]
+)
+@pytest.mark.stacks("4.39")
+def test_an_override_may_pass_the_wrapped_model_to_the_loader(diff_lab, setup):
+    diff_lab.run(resume_through_an_override, setup)
 
 
 def save_shards_into_the_folder_that_is_read_from(setup, base):
@@ -115,7 +205,7 @@ def test_an_offloaded_model_keeps_the_file_that_it_reads_from(diff_lab):
 
 
 def rotate_around_marked_checkpoints(setup, base):
-    """A marked one may be torn, or just written by a JIT checkpoint whose Trainer has its own `_save_checkpoint`."""
+    """A marked one without a state may be torn, or written by a Trainer that has its own `_save_checkpoint`."""
     for step in (1, 2, 3):
         Path(f"run/checkpoint-{step}").mkdir(parents=True)
     Path("run/checkpoint-3/checkpoint-is-incomplete.txt").touch()
@@ -197,7 +287,9 @@ def count_gathered_tensors(setup, base):
             super()._save(output_dir, state_dict)
 
     names = []
-    training.record_logits(trained(setup, base, trainer_class=Counts, **CHECKPOINTS), setup)
+    training.record_logits(
+        trained(setup, base, trainer_class=Counts, deepspeed_gather_on_save_model=True, **CHECKPOINTS), setup
+    )
     return names
 
 

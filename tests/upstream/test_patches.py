@@ -3,6 +3,7 @@
 A series is tested on the stack that has its release. The base releases are fetched into `.upstream/`.
 """
 
+import contextlib
 import dataclasses
 import re
 import subprocess
@@ -49,7 +50,7 @@ def test_each_text_names_its_patch_and_those_that_it_needs(patch):
 
 @pytest.mark.parametrize(
     "scenario",
-    # With the diffs, save_pretrained only refuses what the shim saves, and a resume elsewhere only warns.
+    # With the diffs, save_pretrained and a resume elsewhere only say what is wrong.
     [
         on_its_stack(scenario, scenario.setup)
         for scenario in SCENARIOS
@@ -135,9 +136,13 @@ def test_each_reproduction_prints_what_its_text_says(patch, launcher, patched, t
     if setup.unavailable():
         pytest.skip("another stack's")
     code, *outputs = re.findall(r"^```(?:python|text)\n(.*?)\n```", diffs.text_of(patch).read_text(), re.M | re.S)
-    runs = [
-        on.call("support.diffs:last_line_of", tmp_path / str(id(on)), setup, code=code) for on in (launcher, patched)
-    ]
+    is_a_first_step = patches.name_of(patch) in (
+        "transformers/fsdp-sharded-warning",
+        "transformers/zero3-gather-warning",
+    )
+    with diffs.launcher_on("chosen", patch.__eq__) if is_a_first_step else contextlib.nullcontext(patched) as after:
+        sides = {"before": launcher, "after": after}
+        runs = [on.call("support.diffs:last_line_of", tmp_path / side, setup, code=code) for side, on in sides.items()]
     assert [run.checked().results[0] for run in runs] == outputs
 
 
