@@ -177,10 +177,16 @@ def _commit(write: Write, session: Session, begun: _Begun) -> None:
 def marked(folder: Path, file_set: FileSet) -> Iterator[None]:
     """Surrounds the write of a rank that cannot know whether others write too. It leaves no record."""
     folder.mkdir(parents=True, exist_ok=True)
+    before = None if (folder / checkpoints.MARKER).exists() else records.files_in(folder)
     if can_mark := replacing.can_delete(folder):
         records.write_marker(folder, Marker(last=file_set.last, tails=records.tails(folder, [file_set.last])))
         (folder / checkpoints.RECORD).unlink(missing_ok=True)
-    yield
+    try:
+        yield
+    except Exception:
+        if can_mark and before and records.files_in(folder) == before:  # as when a hook refuses to save
+            (folder / checkpoints.MARKER).unlink(missing_ok=True)
+        raise
     _sync(folder, None)
     if can_mark:
         replacing.finish(folder, None, file_set)

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import safetensors.torch
 import torch
+from torch.nn.parameter import is_lazy
 from transformers import Trainer
 
 from hfsavefix import trainers
 from hfsavefix.checkpoints import facts, interruptions
+from hfsavefix.formats import torch_zip
+from hfsavefix.formats.tensors import DTYPES, Spec
 from hfsavefix.log import logger
 from hfsavefix.model import optimizers
 from hfsavefix.model.tensors import Tensors
 
-_FILE = "outside_parameters_rank{}.safetensors"
+_FILE = "outside_parameters_rank{}.pth"  # a server would take a safetensors file for more of the model
 
 
 def _of(trainer: Trainer) -> Tensors:
@@ -29,30 +31,32 @@ def _of(trainer: Trainer) -> Tensors:
         f"{number}.{position}": parameter
         for number, group in enumerate(optimizers.groups_of(trainer.optimizer))
         for position, parameter in enumerate(group)
-        if id(parameter) not in inside and parameter.requires_grad
+        if id(parameter) not in inside and not is_lazy(parameter) and Spec.of(parameter).dtype in DTYPES
     }
 
 
 def save(trainer: Trainer, checkpoint: Path) -> None:
-    if copies := {name: each.detach().to("cpu", copy=True).contiguous() for name, each in _of(trainer).items()}:
+    with_state = optimizers.with_state(trainer.optimizer)  # scripts freeze what they have trained
+    trained = {name: each for name, each in _of(trainer).items() if each.requires_grad or id(each) in with_state}
+    if trained:
         checkpoint.mkdir(parents=True, exist_ok=True)  # this node may have its own disk
-        safetensors.torch.save_file(copies, checkpoint / _FILE.format(trainer.args.process_index), {"format": "pt"})
+        copies = {name: each.detach().to("cpu", copy=True) for name, each in trained.items()}
+        torch.save(copies, checkpoint / _FILE.format(trainer.args.process_index))
 
 
 @torch.no_grad()
 def load(trainer: Trainer, checkpoint: Path) -> None:
     if not (live := _of(trainer)):
         return
-    files = [
-        checkpoint / _FILE.format(rank) for rank in (trainer.args.process_index, 0)
-    ]  # there may be more ranks now
+    files = [checkpoint / _FILE.format(rank) for rank in (trainer.args.process_index, 0)]  # there may be more ranks
     file = next(filter(Path.is_file, files), None)
-    stored = {} if file is None or interruptions.is_overwritten(checkpoint) else safetensors.torch.load_file(file)
-    fitting = [name for name in live if name in stored and stored[name].shape == live[name].shape]
+    stored = {} if file is None or interruptions.is_overwritten(checkpoint) else torch_zip.read(file)
+    fitting = {name for name in live.keys() & stored.keys() if stored[name].spec.shape == live[name].shape}
     for name in fitting:
-        live[name].copy_(stored[name])
-    if len(fitting) < len(live) and trainer.args.should_save:
+        live[name].copy_(stored[name].read())
+    missing = sum(live[name].requires_grad for name in live.keys() - fitting)
+    if missing and trainer.args.should_save:
         logger.warning(
-            f"{checkpoint} is missing {len(live) - len(fitting)} parameters that the optimizer trains outside the "
-            "model. They keep their present values, unless your script restores them"
+            f"{checkpoint} is missing {missing} parameters that the optimizer trains outside the model. They keep "
+            "their present values, unless your script restores them"
         )

@@ -25,14 +25,13 @@ class Computed:
     compute: Callable[[Tensors, int], torch.Tensor]  # given the inputs, and the first of the last one's rows
     by_rows: bool  # any rows of the last input give the same rows of the result
 
-    def after(self, first: Computed) -> Computed:
-        """Returns the computation whose last input is what `first` makes."""
-        *others, last = self.inputs
+    def after(self, first: Computed, name: str) -> Computed:
+        """Returns the computation whose input of this name is what `first` makes."""
 
         def compute(tensors: Tensors, first_row: int) -> torch.Tensor:
-            return self.compute({**tensors, last: first.compute(tensors, 0)}, 0)
+            return self.compute({**tensors, name: first.compute(tensors, 0)}, 0)
 
-        return Computed((*others, *first.inputs), compute, by_rows=False)
+        return Computed((*(each for each in self.inputs if each != name), *first.inputs), compute, by_rows=False)
 
 
 @dataclass(frozen=True)

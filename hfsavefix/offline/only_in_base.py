@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hfsavefix.errors import SaveError, some
 from hfsavefix.formats import folder as folders
 from hfsavefix.formats.folder import CONFIG
-from hfsavefix.offline import needed, side_files
+from hfsavefix.log import logger
+from hfsavefix.offline import bases, needed, side_files
 from hfsavefix.offline.report import Report
+
+if TYPE_CHECKING:
+    from hfsavefix.model.inventory import Inventory
 
 _PURPOSE = "the search for tensors that only the base has"
 
 
-def tensors(model: Any, held: Collection[str], base: Path) -> list[str]:
+def _tensors(model: Any, held: Collection[str], base: Path) -> list[str]:
     """Returns their names. A base from the Hub may be here without its weights, and then its index lists them."""
     from hfsavefix.saving.plan import architecture, unbuilt
 
@@ -26,6 +31,18 @@ def tensors(model: Any, held: Collection[str], base: Path) -> list[str]:
             stored = folders.weight_map(entry) if folders.is_index(entry) else folders.read_weights(entry)
             return [name for name in unbuilt.among(stored, base, model) if name not in held]
     return []
+
+
+def added(inventory: Inventory, as_given: str | os.PathLike[str], base: Path) -> Inventory:
+    """Adds those tensors to a recovered model. Only then are the weights of a base on the Hub downloaded."""
+    from hfsavefix.saving.plan import unbuilt
+
+    if names := _tensors(inventory.twin, inventory.weights, base):
+        try:
+            return unbuilt.carried_over(inventory, bases.with_weights(as_given))
+        except SaveError as error:  # the model loads without them
+            logger.warning(f"only the base has {some(names)}, and they could not be added: {error}")
+    return inventory
 
 
 def describe(folder: Path, base: Path, as_given: str, report: Report) -> None:
@@ -52,5 +69,5 @@ def _tensors_of(entry: Path, base: Path) -> list[str]:
 
     with contextlib.suppress(SaveError, architecture.NotBuiltError), quiet():  # the report says so already
         model = architecture.build(folders.read_json(entry.with_name(CONFIG)))
-        return tensors(model, folders.read_weights(entry), base)
+        return _tensors(model, folders.read_weights(entry), base)
     return []

@@ -34,7 +34,7 @@ from hfsavefix.offline.report import Report
 from hfsavefix.offline.side_files import Files
 from hfsavefix.options import Options
 from hfsavefix.saving import engine
-from hfsavefix.saving.plan import base_settings, unbuilt
+from hfsavefix.saving.plan import base_settings
 from hfsavefix.saving.request import SaveRequest, into_a_path
 
 
@@ -170,8 +170,8 @@ def _request(
             f"Compared with {config_file}, {found.place} {error}. Nothing was written. If that is the wrong config, "
             f"put the right one in {found.folder}."
         ) from error
-    if base and base_folder and only_in_base.tensors(inventory.twin, inventory.weights, base_folder):
-        inventory = unbuilt.carried_over(inventory, bases.with_weights(base))
+    if base and base_folder:
+        inventory = only_in_base.added(inventory, base, base_folder)
     return SaveRequest(inventory, target, options, into_a_path(write))
 
 

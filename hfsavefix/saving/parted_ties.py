@@ -14,6 +14,7 @@ from hfsavefix.errors import SaveError
 from hfsavefix.model import inventory as inventories
 from hfsavefix.model import wrappers
 from hfsavefix.model.stand_ins import twin
+from hfsavefix.model.tensors import Weight
 
 
 def untie_the_config(claim: Claim) -> None:
@@ -24,8 +25,12 @@ def untie_the_config(claim: Claim) -> None:
     from hfsavefix.saving.plan import untying
 
     weights, copy = inventories.without_twin(model).weights, twin.build(model)
-    apart, factor = untying.untie(copy, weights)
-    if factor == 1 and len({weights[names[0]] for names in apart}) == len(apart):
+    try:
+        if not untying.parted(model, weights):
+            return
+    except SaveError:  # the model cannot be built, so nothing shows that the loader would tie them
+        return
+    if _unties_only_the_head(copy, weights):
         for live, untied in zip(model.modules(), copy.modules()):
             if hasattr(config := vars(live).get("config"), "tie_word_embeddings"):
                 vars(config)["tie_word_embeddings"] = vars(untied)["config"].tie_word_embeddings
@@ -35,6 +40,16 @@ def untie_the_config(claim: Claim) -> None:
             "untie only those. Nothing was saved. In place of merge_and_unload(), call hfsavefix.save(model, path, "
             "merge_lora=True). Or keep these weights with torch.save(model.state_dict(), path)"
         )
+
+
+def _unties_only_the_head(copy: Any, weights: dict[str, Weight]) -> bool:
+    """Unties the copy's config. Returns whether the usual files would then load as this model."""
+    from hfsavefix.saving.plan import ties, untying
+
+    with contextlib.suppress(SaveError):
+        _, factor = untying.untie(copy, weights)
+        return factor == 1 and ties.is_remade(copy, {name: weights[name] for name in copy.state_dict()})
+    return False
 
 
 def _has_parted(model: Any) -> bool:

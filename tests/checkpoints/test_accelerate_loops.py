@@ -102,6 +102,9 @@ def save_a_state_twice(setup, base, fixed, dies):
             run.optimizer.state_dict = lambda: os.kill(os.getpid(), signal.SIGKILL)
         run.accelerator.save_state("state")
         run.accelerator.wait_for_everyone()
+    run.accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)  # before anything is written
+    with pytest.raises(ZeroDivisionError):
+        run.accelerator.save_state("state")
 
 
 def load_the_state(setup, base, fixed):

@@ -55,9 +55,9 @@ def test_another_head_or_fewer_layers_have_lost_nothing(tmp_path, base):
     assert [[name for name in names if name.endswith("weight")] for names in named] == [list(DRAFT), []]
 
 
-def test_the_index_is_enough_to_name_them(tmp_path, base):
+def test_the_index_is_enough_to_name_them(tmp_path, base, caplog):
     for shard in base.glob("*.safetensors"):
         shard.unlink()
     assert "mtp.fc.weight" in hfsavefix.check(tmp_path / "tuned", base).only_in_base
-    with pytest.raises(hfsavefix.SaveError, match="safetensors"):
-        hfsavefix.recover(tmp_path / "tuned", tmp_path / "recovered", base)
+    hfsavefix.recover(tmp_path / "tuned", tmp_path / "recovered", base)
+    assert "mtp.fc.weight, and they could not be added" in caplog.text

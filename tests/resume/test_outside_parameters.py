@@ -38,6 +38,9 @@ def train(setup, base, folder, resume=None, **settings):
         seen.append((resuming.digest(trainer.model), resuming.digest(trainer.head)))
 
     trainer.add_callback(scripts.AtStep(2, note))
+    if not resume:
+        trainer.add_callback(scripts.AtStep(1, lambda: trainer.head.bias.requires_grad_(False)))
+    trainer.head.bias.requires_grad_(not resume)
     trainer.train(resume and f"{folder}/checkpoint-{resume}")
     note()
     return seen
@@ -56,4 +59,4 @@ def with_and_without(setup, base):
 @pytest.mark.stacks("4.39", cases=["single"])
 def test_they_are_restored_by_a_resume_and_by_load_best(lab, setup):
     (warning,) = warnings_in(lab.run(with_and_without, setup).logs[0])
-    assert "stock/checkpoint-4 is missing 2 parameters" in warning
+    assert "stock/checkpoint-4 is missing 1 parameters" in warning

@@ -69,3 +69,29 @@ def test_t5_is_refused_since_its_config_also_sets_a_scale(tmp_path):
     model = merged("t5", ["lm_head"])
     assert "merge_lora=True" in refusal(lambda: model.save_pretrained(tmp_path / "saved"))
     assert model.config.tie_word_embeddings and not (tmp_path / "saved").exists()
+
+
+def test_bart_is_refused_unless_it_loads_right(tmp_path):
+    hfsavefix.apply()
+    sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=101, encoder_attention_heads=1, decoder_attention_heads=1, **sizes)
+    model = transformers.BartForConditionalGeneration(config).eval()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    if TRANSFORMERS >= (4, 51):  # whose loader would leave the encoder's embeddings empty
+        assert "merge_lora=True" in refusal(lambda: model.save_pretrained(tmp_path))
+    else:
+        model.save_pretrained(tmp_path)
+        assert loads_as(model, tmp_path)
+
+
+def test_a_model_that_never_ties_is_saved_as_on_stock(tmp_path):
+    class Own(transformers.LlamaForCausalLM):
+        def __init__(self, config, needed):
+            super().__init__(config)
+
+        def tie_weights(self):
+            pass
+
+    hfsavefix.apply()
+    Own(models.create("tied").config, needed=1).save_pretrained(tmp_path)
+    assert read_json(tmp_path / "config.json").get("tie_word_embeddings", True)

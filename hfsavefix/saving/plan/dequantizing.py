@@ -92,7 +92,7 @@ def dequantized(inventory: Inventory, base: Any, dtype: str | None) -> Inventory
         if is_served(layer):
             plain[id(layer)] = _plain(layer)
         elif wrappers.is_a(layer, "peft", "LoraLayer") and is_served(layer.get_base_layer()):
-            plain[id(layer)] = _plain_lora(layer)
+            plain.update(_plain_lora(layer))
         if rounding := rounding_of(layer, base):
             shape = (layer.out_features, layer.in_features)
             weight = Weight(Spec(shape[::-1] if _was_conv1d(layer) else shape, dtype or rounding.used_as))
@@ -122,11 +122,18 @@ def _plain(layer: nn.Module) -> nn.Module:
     return twin.shallow_copy(layer, kind, _parameters=dict(layer._parameters), nf=layer.out_features)
 
 
-def _plain_lora(layer: Any) -> nn.Module:
+def _plain_lora(layer: Any) -> dict[int, nn.Module]:
+    """Returns, by id, what stands in for the layer and for its DoRA parts."""
     from peft.tuners.lora.layer import Linear
 
     is_transposed = _was_conv1d(layer.get_base_layer())
-    return twin.shallow_copy(layer, Linear, fan_in_fan_out=is_transposed, is_target_conv_1d_layer=is_transposed)
+    parts = (part for part in layer.modules() if "fan_in_fan_out" in vars(part))
+    return {
+        **{id(part): twin.shallow_copy(part, fan_in_fan_out=is_transposed) for part in parts},
+        id(layer): twin.shallow_copy(
+            layer, Linear, fan_in_fan_out=is_transposed, is_target_conv_1d_layer=is_transposed
+        ),
+    }
 
 
 def _forget_the_quantizer(module: nn.Module) -> None:

@@ -112,8 +112,9 @@ def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | N
             axes = _row_axes(unit, id(tensor))
             merge = partial(_merge, unit, names, axes or {}, id(tensor))
             computation = Computed(tuple(names.values()), merge, by_rows=axes is not None)
-            if unpacking := inventory.computed.get(inputs[names[id(tensor)]]):
-                computation = computation.after(unpacking)
+            for name in names.values():
+                if unpacking := inventory.computed.get(inputs[name]):
+                    computation = computation.after(unpacking, name)
             computed.setdefault(result, computation)
             _replace(model, weights, f"{paths[id(unit)]}.{attribute}", result)
 

@@ -26,11 +26,9 @@ def untie(model: Any, weights: Mapping[str, Weight]) -> tuple[list[list[str]], f
     """
     if not isinstance(model, transformers.PreTrainedModel):
         raise _refusal("tensors", f"a {type(model).__name__} has no config that could untie them")
-    before = _ties(model, weights)
-    parted = [name for group in before if len({weights[name] for name in group}) > 1 for name in group]
-    if not parted:
+    if not parted(model, weights):
         return [], 1
-    factor = _output_scale(model)
+    before, factor = _ties(model, weights), _output_scale(model)
     for config in {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values():
         for setting in ("tie_word_embeddings", "scale_decoder_outputs"):
             if getattr(config, setting, False):
@@ -44,6 +42,11 @@ def untie(model: Any, weights: Mapping[str, Weight]) -> tuple[list[list[str]], f
             raise _refusal(some(group), f"transformers {transformers.__version__} ties them whatever the config says")
         apart += [[name for name in group if name not in others], *([name] for name in others)]
     return apart, factor
+
+
+def parted(model: Any, weights: Mapping[str, Weight]) -> bool:
+    """Returns whether the loader would tie two of these weights that are not one."""
+    return any(len({weights[name] for name in group}) > 1 for group in _ties(model, weights))
 
 
 def _ties(model: Any, names: Mapping[str, object]) -> list[list[str]]:

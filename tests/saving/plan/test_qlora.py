@@ -26,6 +26,8 @@ CASES = {
     "renamed, with biases": ("neox", NF4, {"target_modules": ["query_key_value"], "bias": "all"}),
     "experts": ("mixtral", NF4, QV),
     "Conv1D": ("gpt2", NF4, {"target_modules": ["c_attn"]}),
+    "Conv1D, DoRA": ("gpt2", NF4, {"target_modules": ["c_proj"], "use_dora": True}),
+    "lora_bias": ("neox", NF4, {"target_modules": ["dense"], "lora_bias": True}),
     "Conv1D, int8": ("gpt2", INT8, {"target_modules": ["c_attn"]}),
 }
 
