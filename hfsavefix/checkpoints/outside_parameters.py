@@ -23,7 +23,7 @@ _FILE = "outside_parameters_rank{}.pth"  # a server would take a safetensors fil
 
 
 def _of(trainer: Trainer) -> Tensors:
-    """Returns them by their group and position in the optimizer. A backend that shards refuses such an optimizer."""
+    """Returns them by their group and position in the optimizer. There are none under a backend that shards."""
     if facts.backend_of(trainer.accelerator, trainer.model) not in ("single", "ddp") or trainers.on_sagemaker():
         return {}
     inside = set(map(id, trainers.model_of(trainer).parameters()))

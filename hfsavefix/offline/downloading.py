@@ -149,9 +149,8 @@ class _Download:
         if copy is None:
             return
         self._get_the_model(copy, folder)
-        if copy.record is None and folders.present(
-            folder, folders.ADAPTER_ENTRIES
-        ):  # ZeRO lists what else was trained
+        # Stock's adapter may be missing weights that were trained, which a ZeRO checkpoint lists.
+        if copy.record is None and folders.present(folder, folders.ADAPTER_ENTRIES):
             lists = sorted(name for name in copy.sizes if name.endswith("mp_rank_00_model_states.pt"))
             self._get(copy, lists[:1], folder)
         with contextlib.suppress(SaveError):  # the search will say what is wrong

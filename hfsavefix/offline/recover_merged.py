@@ -39,7 +39,7 @@ def inventory(
         raise SaveError(f"{base} holds no model to merge the adapter into. Pass --base with the one you fine-tuned.")
     values = folders.read_json(base / CONFIG)
     is_packed, groups = quantized_base.is_packed(values, base), quantized_base.groups_in(record)
-    used_as = groups[0][0].used_as if groups else dequantizing.dtype_in(values) if is_packed else None
+    used_as = next((rounding.used_as for rounding, _ in groups), dequantizing.dtype_in(values))
     if (start := str(folders.read_json(config).get("init_lora_weights"))).lower().startswith(merging.CHANGE_THE_BASE):
         raise SaveError(
             f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
@@ -56,7 +56,7 @@ def inventory(
         ) from reason
 
     stored = whole.read_checkpoint(entry)
-    if is_packed and used_as:
+    if is_packed:
         stored = quantized_base.unpacked(stored, plain, used_as, dtype or used_as)
     find = architecture.finder(plain, stored)
     saved = {name: stored[found] for name in (*state, *layout.specs_of(steps)) if (found := find(name))}
@@ -70,7 +70,9 @@ def inventory(
         raise SaveError(
             f"{base} has no tensor of the right shape for {names}. Pass --base with the model you fine-tuned."
         )
-    return _without_round_trips(dataclasses.replace(result, dtype=used_as), steps, saved, in_memory)
+    if is_packed or groups:
+        result = dataclasses.replace(result, dtype=used_as)
+    return _without_round_trips(result, steps, saved, in_memory)
 
 
 def _attached(adapter: Weights, config: Path, values: Settings, changes: Settings, scratch: Path) -> tuple[Any, Any]:

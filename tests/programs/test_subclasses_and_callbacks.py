@@ -200,6 +200,9 @@ def save_a_plain_module(setup, base):
 @pytest.mark.fails_with_diffs(
     "safetensors refuses tied tensors, as on stock", match="share memory", cases=["single-diffs", "ddp-diffs"]
 )
+@pytest.mark.fails_with_diffs(
+    "only DeepSpeed's checkpoint is left, as on stock", match="no tensors in", cases=["zero3-diffs"]
+)
 def test_a_plain_module_with_ties_and_an_empty_buffer(lab, setup):
     setup = dataclasses.replace(setup, model="tied")
     lab.run(save_a_plain_module, setup)

@@ -148,9 +148,28 @@ def save_where_the_weights_cannot_go(setup, base):
 
 
 @pytest.mark.parametrize("setup", [FSDP1, ZERO3], ids=["fsdp1", "zero3"])
-@pytest.mark.stacks("4.39")
+@pytest.mark.stacks("4.39", cases=["fsdp1"])  # under ZeRO-3, stock itself first writes an empty file there
 def test_a_write_that_fails_raises(diff_lab, setup):
     assert "Is a directory" in diff_lab.run(save_where_the_weights_cannot_go, setup).results[0]
+
+
+def save_a_model(setup, base):
+    trained(setup, base).save_model("saved")
+
+
+def test_an_adapter_that_peft_reads_from_the_shards_is_not_gathered(diff_lab):
+    assert "No weights were saved" in diff_lab.run(save_a_model, Setup("fsdp1", tuning="lora-head")).logs[0]
+
+
+def save_on_two_nodes(setup, base):
+    trainer = trained(setup, base, save_on_each_node=True)
+    trainer.save_model(f"node-{trainer.args.process_index}")
+
+
+@pytest.mark.stacks("4.39")
+def test_a_later_node_gets_no_empty_weights(diff_lab):
+    diff_lab.run(save_on_two_nodes, Setup("fsdp1", ranks_per_node=1))
+    assert [path.parent.name for path in diff_lab.folder.glob("*/*.safetensors")] == ["node-0"]
 
 
 def save_with_a_refused_generation_config(setup, base):
@@ -233,13 +252,9 @@ def test_an_adapter_with_prefixed_keys_is_still_refused(diff_lab):
     diff_lab.run(resume_an_older_wrapped_adapter, SINGLE)
 
 
-def save_an_added_adapter(setup, base):
-    trained(setup, base).save_model("saved")
-
-
 @pytest.mark.stacks("4.39", "xla-4.39", "xla-5.27")
 def test_an_adapter_that_transformers_added_is_saved_on_xla(diff_lab):
-    diff_lab.run(save_an_added_adapter, Setup("xla", tuning="lora-added"))
+    diff_lab.run(save_a_model, Setup("xla", tuning="lora-added"))
     assert any(tensor.any() for name, tensor in tensors(diff_lab.folder / "saved").items() if "lora_B" in name)
 
 
