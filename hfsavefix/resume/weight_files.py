@@ -72,7 +72,9 @@ def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is
     shards.free_gathered(model)
     try:
         if entry is None or (has_adapter and folders.present(folder, folders.ADAPTER_ENTRIES)):
-            return _restore_adapters(model, source, folder, prefixes, renames and entry is None)
+            # Some scripts add an empty file, which Trainer would load in place of the adapter.
+            is_hidden = renames and entry is not None and not is_custom and not folders.read_weights(entry)
+            return _restore_adapters(model, source, folder, prefixes, renames and entry is None, is_hidden)
         stored = folders.read_weights(entry)
     except SaveError as error:
         if is_custom or isinstance(error, UnknownFormatError):
@@ -123,7 +125,7 @@ def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Store
 
 
 def _restore_adapters(
-    wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool
+    wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool, is_hidden: bool
 ) -> bool:
     model: Any = wrappers.bare(wrapped)
     if not wrappers.has_adapter(model):
@@ -139,7 +141,7 @@ def _restore_adapters(
     is_beyond_upstream = not is_peft or any(
         (folder / name).is_dir() or encoders[name] or _is_foreign(clean[name], source) for name in found
     )
-    if not found or not ((prefixes and is_wrapped) or (renames and is_beyond_upstream)):
+    if not found or not (is_hidden or (prefixes and is_wrapped) or (renames and is_beyond_upstream)):
         return False
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
     target = source.sharing if has_wrappers else model

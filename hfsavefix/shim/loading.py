@@ -46,8 +46,6 @@ def deepspeed_load_checkpoint(
 
 def load_best_model(wrapped: Callable, trainer: Trainer) -> None:
     run, best = runs.of(trainer), Path(trainer.state.best_model_checkpoint or "")
-    if registry.is_on("safe-checkpoint"):
-        outside_parameters.load(trainer, best)
     if run and run.resharding and run.resharding.load_best(best):
         return
     if not weights.load(trainer, trainer.model, best, registry.active_fixes()):

@@ -106,3 +106,16 @@ def load_the_best_prompt(setup, base):
 def test_a_prompt_encoder_that_fsdp1_has_not_saved_is_refused(lab):
     for message in lab.run(load_the_best_prompt, Setup("fsdp1")).results:
         assert "only the output of the prompt encoder" in message
+
+
+def resume_beside_an_empty_file(setup, base):
+    train(setup, base, "lora", "run")
+    torch.save({}, "run/checkpoint-2/pytorch_model.bin")
+    hfsavefix.apply()
+    resumed = resuming.build(setup, base, model=models.load(base, "lora"))
+    resumed._load_from_checkpoint("run/checkpoint-2")
+    assert any(each.any() for name, each in resumed.model.named_parameters() if "lora_B" in name)
+
+
+def test_an_empty_weight_file_does_not_hide_the_adapter(lab):
+    lab.run(resume_beside_an_empty_file, SINGLE)

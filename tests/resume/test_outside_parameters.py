@@ -10,7 +10,6 @@ from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.selftest.setups import Setup
 
 pytestmark = pytest.mark.slow
-BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
 
 
 class WithAHead(transformers.Trainer):
@@ -27,36 +26,28 @@ class WithAHead(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def train(setup, base, folder, resume=None, **settings):
-    """Returns the digests of the model and of the head, after step 2 and at the end."""
-    trainer = resuming.build(setup, base, trainer_class=WithAHead, output_dir=folder, **settings)
-    trainer.head, seen = torch.nn.Linear(models.VOCABULARY, 2), []
+def train(setup, base, folder, resume=None):
+    """Returns the digests of the model and of the head."""
+    trainer = resuming.build(setup, base, trainer_class=WithAHead, output_dir=folder)
+    trainer.head = torch.nn.Linear(models.VOCABULARY, 2)
     for parameter in trainer.head.parameters() if setup.ranks > 1 else ():  # only rank 0's moments are saved
         parameter.register_hook(lambda gradient: trainer.accelerator.reduce(gradient, "mean"))
-
-    def note():
-        seen.append((resuming.digest(trainer.model), resuming.digest(trainer.head)))
-
-    trainer.add_callback(scripts.AtStep(2, note))
     if not resume:
         trainer.add_callback(scripts.AtStep(1, lambda: trainer.head.bias.requires_grad_(False)))
     trainer.head.bias.requires_grad_(not resume)
     trainer.train(resume and f"{folder}/checkpoint-{resume}")
-    note()
-    return seen
+    return resuming.digest(trainer.model), resuming.digest(trainer.head)
 
 
 def with_and_without(setup, base):
-    assert train(setup, base, "stock")[-1] != train(setup, base, "stock", resume=2)[-1]
+    assert train(setup, base, "stock") != train(setup, base, "stock", resume=2)
     hfsavefix.apply()
     train(setup, base, "stock", resume=4)
-    assert train(setup, base, "run")[-1] == train(setup, base, "run", resume=2)[-1]
-    best, end = train(setup, base, "best", metric_for_best_model="loss", **BEST)
-    assert best == end
+    assert train(setup, base, "run") == train(setup, base, "run", resume=2)
 
 
 @pytest.mark.parametrize("setup", named({"single": SINGLE, "ddp": Setup("ddp")}))
 @pytest.mark.stacks("4.39", cases=["single"])
-def test_they_are_restored_by_a_resume_and_by_load_best(lab, setup):
+def test_they_are_restored_by_a_resume(lab, setup):
     (warning,) = warnings_in(lab.run(with_and_without, setup).logs[0])
     assert "stock/checkpoint-4 is missing 1 parameters" in warning

@@ -47,8 +47,15 @@ def _missing(adapted: Any, frozen: Collection[str]) -> list[str]:
         is_quantized = getattr(base, "hf_quantizer", None) is not None
         plain = twin.blank(base) if is_quantized else merging.without_the_adapter(adapted)
         found = architecture.compare(plain, {name: tensor.spec for name, tensor in stored.items()})
-        return [*found.missing, *found.absent_but_optional]
+        missing = [*found.missing, *found.absent_but_optional]
+        return [name for name in missing if not any(_is_wrapped(unused, name) for unused in found.unused)]
     return []
+
+
+def _is_wrapped(stored: str, live: str) -> bool:
+    """Returns whether the live name is the stored one with parts put in, as by `nn.Sequential(model.lm_head)`."""
+    parts = iter(live.split("."))
+    return all(part in parts for part in stored.split("."))
 
 
 def _frozen(base: nn.Module) -> dict[str, nn.Parameter]:

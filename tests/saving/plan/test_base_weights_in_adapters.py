@@ -148,3 +148,11 @@ def test_a_trained_bias_is_saved_while_the_adapter_is_merged_in():
     model.merge_adapter()
     hfsavefix.save(model, "saved")
     assert_same_answers(loaded("saved"), model)
+
+
+def test_a_frozen_layer_that_the_script_has_wrapped_is_not_added(tmp_path):
+    models.write_base("llama", tmp_path / "base")
+    model = models.load(tmp_path / "base", "full")
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    hfsavefix.save(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])), tmp_path / "saved")
+    assert all("lora_" in name for name in tensors(tmp_path / "saved"))

@@ -11,7 +11,7 @@ import hfsavefix
 from hfsavefix.selftest import models
 
 pytest.importorskip("bitsandbytes")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore"), pytest.mark.stacks("4.57")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 QV = {"target_modules": ["q_proj", "v_proj"]}
 INT8 = {"load_in_8bit": True, "llm_int8_threshold": 1e-9}  # all inputs are outliers, so none of them is rounded
 # The model, its quantization, and LoraConfig's arguments.
@@ -46,6 +46,7 @@ def distance(folder, live):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("base", ["base", "packed"])
+@pytest.mark.stacks("4.57", cases=["base-nf4", "packed-int8", "base-experts", "packed-Conv1D"])
 def test_the_merge_is_the_model_that_was_trained(tmp_path, case, base):
     kind, quantization, settings = CASES[case]
     write_base(kind, tmp_path / "base")
