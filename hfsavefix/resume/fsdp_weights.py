@@ -40,9 +40,8 @@ def load(trainer: Trainer, model: nn.Module, checkpoint: Path, holds: Callable[[
             is_beyond_upstream = not holds("FSDP2's adapter is gathered")
         else:
             # PEFT does not find its layers inside activation checkpointing's wrappers.
-            is_beyond_upstream = wrappers.has_wrappers(wrappers.bare(model)) or _has_weights_of_the_base(
-                model, checkpoint
-            )
+            is_wrapped = wrappers.has_wrappers(wrappers.bare(model))
+            is_beyond_upstream = is_wrapped or _has_weights_of_the_base(model, checkpoint)
         return is_beyond_upstream and _load_adapters(model, checkpoint, weight_files.has_its_own_way(trainer))
     local = checkpoint / f"{_MODEL}_rank{trainer.args.process_index}.bin"
     # Before torch 2.6, the file opens only by unpickling all that it names.

@@ -1,10 +1,12 @@
 """`hfsavefix run --auto-resume` gets a signal to the training processes past any launcher, and leaves no orphan."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
@@ -49,9 +51,9 @@ LAUNCHERS = {
 
 
 @contextlib.contextmanager
-def started(folder, *command):
-    run = [sys.executable, "-m", "hfsavefix", "run", "--auto-resume", *command]
-    with subprocess.Popen(run, cwd=folder, env={**os.environ, **ENVIRONMENT}, start_new_session=True) as process:
+def started(folder, *command, **options):
+    run, env = [sys.executable, "-m", "hfsavefix", "run", "--auto-resume", *command], {**os.environ, **ENVIRONMENT}
+    with subprocess.Popen(run, cwd=folder, env=env, start_new_session=True, **options) as process:
         try:
             yield process
         finally:
@@ -136,6 +138,42 @@ def test_other_signals_end_the_program_as_without_us(tmp_path, number):
         process.send_signal(number)
         assert process.wait(20) == -number
         preemption.wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+# Ends half a second after the first signal, with 40 and the number of signals as its status.
+LISTENER = """
+import os, pathlib, signal, sys, time
+got = []
+signal.signal(int(sys.argv[1]), lambda *_: got.append(1))
+if sys.argv[2] == "own group":
+    os.setpgid(0, 0)
+pathlib.Path("pid").write_text(str(os.getpid()))
+while not got:
+    time.sleep(0.01)
+time.sleep(0.5)
+sys.exit(40 + len(got))
+"""
+
+
+@pytest.mark.parametrize("group", ["our group", "own group"])
+def test_ctrl_c_at_a_terminal_reaches_the_program_once(tmp_path, group):
+    (tmp_path / "listener.py").write_text(LISTENER)
+    keyboard, terminal = os.openpty()
+    at_the_terminal = {"stdin": terminal, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
+    with started(tmp_path, "listener.py", str(signal.SIGINT.value), group, **at_the_terminal) as process:
+        pid_in(tmp_path / "pid")
+        os.write(keyboard, b"\x03")
+        assert process.wait(20) == 41
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_a_schedulers_warning_of_the_cpu_limit_is_passed_on(tmp_path):
+    (tmp_path / "listener.py").write_text(LISTENER)
+    with started(tmp_path, "listener.py", str(signal.SIGXCPU.value), "our group") as process:
+        pid_in(tmp_path / "pid")
+        process.send_signal(signal.SIGXCPU)
+        assert process.wait(20) == 41
 
 
 @pytest.mark.parametrize("status", [0, 3])

@@ -21,6 +21,7 @@ from hfsavefix.saving.plan import dequantizing
 
 Settings = dict[str, Any]
 GENERATION_CONFIG = "generation_config.json"
+_OF_THE_BASES_FILES = ("quantization_config", "_pre_quantization_dtype", folders.NAMED_WEIGHTS)
 # These describe how the model was loaded or trained, and not what it computes. So do those that start with "_".
 _OF_THE_RUN = frozenset(
     {"transformers_version", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "architectures"}
@@ -136,11 +137,7 @@ def keep_the_bases_config(folder: Path, merged: Any, base: Path) -> None:
         return
     values = changed(values, _changes_to(merged.config, base, CONFIG))
     values["architectures"] = [type(merged).__name__]
-    for key in (
-        "quantization_config",
-        "_pre_quantization_dtype",
-        folders.NAMED_WEIGHTS,
-    ):  # they describe the base's files
+    for key in _OF_THE_BASES_FILES:
         values.pop(key, None)
     (folder / CONFIG).write_bytes(folders.json_bytes(values))
 
