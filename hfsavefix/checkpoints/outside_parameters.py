@@ -31,16 +31,23 @@ def _of(trainer: Trainer) -> Tensors:
         f"{number}.{position}": parameter
         for number, group in enumerate(optimizers.groups_of(trainer.optimizer))
         for position, parameter in enumerate(group)
-        if id(parameter) not in inside and not is_lazy(parameter) and Spec.of(parameter).dtype in DTYPES
+        if id(parameter) not in inside and _has_plain_values(parameter)
     }
+
+
+def _has_plain_values(tensor: torch.Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta or tensor.is_sparse) and Spec.of(tensor).dtype in DTYPES
 
 
 def save(trainer: Trainer, checkpoint: Path) -> None:
     with_state = optimizers.with_state(trainer.optimizer)  # scripts freeze what they have trained
     trained = {name: each for name, each in _of(trainer).items() if each.requires_grad or id(each) in with_state}
-    if trained:
+    # Trainer clears only the model's gradients, so these add up from step to step.
+    gradients = {f"{name}.grad": each.grad for name, each in trained.items() if each.grad is not None}
+    kept = trained | {name: each for name, each in gradients.items() if _has_plain_values(each)}
+    if kept:
         checkpoint.mkdir(parents=True, exist_ok=True)  # this node may have its own disk
-        copies = {name: each.detach().to("cpu", copy=True) for name, each in trained.items()}
+        copies = {name: each.detach().to("cpu", copy=True) for name, each in kept.items()}
         torch.save(copies, checkpoint / _FILE.format(trainer.args.process_index))
 
 
@@ -54,6 +61,8 @@ def load(trainer: Trainer, checkpoint: Path) -> None:
     fitting = {name for name in live.keys() & stored.keys() if stored[name].spec.shape == live[name].shape}
     for name in fitting:
         live[name].copy_(stored[name].read())
+        if gradient := stored.get(f"{name}.grad"):
+            live[name].grad = gradient.read().to(live[name])
     missing = sum(live[name].requires_grad for name in live.keys() - fitting)
     if missing and trainer.args.should_save:
         logger.warning(

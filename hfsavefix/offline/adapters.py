@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import peft
 import torch
+import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
@@ -20,8 +21,9 @@ from hfsavefix.formats import limits
 from hfsavefix.formats.tensors import Spec
 from hfsavefix.model import names, wrappers
 from hfsavefix.model.stand_ins import twin
-from hfsavefix.saving.plan import architecture, unfrozen
+from hfsavefix.saving.plan import architecture, base_settings, unfrozen
 from hfsavefix.saving.plan.architecture import BadConfigError, NotBuiltError
+from hfsavefix.saving.plan.base_settings import Settings
 
 Specs = Mapping[str, Spec]
 PREFIX = "base_model.model."
@@ -88,7 +90,9 @@ def name_in_base(name: str) -> str:
     return _INSIDE_PEFT.sub("", name.removeprefix(PREFIX))
 
 
-def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator[tuple[nn.Module, bool]]:
+def _bases(
+    base_config: Path, config: peft.PeftConfig, specs: Specs, changes: Settings
+) -> Iterator[tuple[nn.Module, bool]]:
     """Yields each class that the adapter may have been trained on, likeliest first, and whether it was resized."""
     try:
         values = folders.read_json(base_config)
@@ -116,7 +120,9 @@ def _bases(base_config: Path, config: peft.PeftConfig, specs: Specs) -> Iterator
             }
             values.pop("num_labels", None)
     for name in dict.fromkeys(name for name in classes if isinstance(name, str)):
-        named = copy.deepcopy(values) | {"architectures": [name]}
+        config_class = getattr(getattr(transformers, name, None), "config_class", None)
+        part = base_settings.part_for(getattr(config_class, "model_type", kind), values)
+        named = copy.deepcopy(base_settings.changed(part, changes) if part else values) | {"architectures": [name]}
         try:
             model = architecture.build(named)
         except BadConfigError as error:  # no fault of the adapter's
@@ -169,7 +175,7 @@ def _load(model: peft.PeftModel, config: peft.PeftConfig, specs: Specs) -> Fit:
 def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
     """Returns how an adapter file's tensors load, with the config at `path`."""
     config, fits, refusal = read_config(path), [], None
-    for base, _ in _bases(base_config, config, specs):
+    for base, _ in _bases(base_config, config, specs, {}):
         try:
             fits.append(_load(_attached(base, config, "default", path), config, specs))
         except BadConfigError as error:
@@ -185,10 +191,13 @@ def fit_on_base(path: Path, specs: Specs, base_config: Path) -> Fit:
     return min(fits, key=lambda fit: len(fit.unused))
 
 
-def attached_to_base(path: Path, specs: Specs, base_config: Path) -> tuple[Any, peft.PeftModel]:
-    """Returns a base of the class that fits all these tensors, once alone and once with the adapter."""
+def attached_to_base(path: Path, specs: Specs, base_config: Path, changes: Settings) -> tuple[Any, peft.PeftModel]:
+    """Returns a base of the class that fits all these tensors, once alone and once with the adapter.
+
+    `changes` are the run's settings, for a class that loads only a part of the base.
+    """
     config, problem = read_config(path), f"{base_config} names no architecture"
-    for base, _ in _bases(base_config, config, specs):
+    for base, _ in _bases(base_config, config, specs, changes):
         plain, adapted = twin.build(base), _attached(base, config, "default", path)
         fit = _load(adapted, config, specs)
         if not (fit.missing or fit.unused or fit.wrong_shape):
@@ -234,7 +243,7 @@ def saved_names(path: Path, name: str, specs: Specs, base_config: Path) -> dict[
     """Maps the name of each tensor that PEFT would save to its name in a live model's state dict."""
     config, problem = read_config(path), None
     own = {key for key in specs if name in key.split(".")}
-    for base, is_resized in _bases(base_config, config, specs):
+    for base, is_resized in _bases(base_config, config, specs, {}):
         try:
             model = _attached(base, config, name, path)
         except BadConfigError as error:

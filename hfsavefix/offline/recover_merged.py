@@ -45,17 +45,17 @@ def inventory(
             f"{config} has init_lora_weights={start!r}, which changed the base before training. Merge the live model "
             "with hfsavefix.save(..., merge_lora=True), or convert the adapter to plain LoRA with PEFT."
         )
+    stored = whole.read_checkpoint(entry)
     try:
         plain, adapted = _attached(adapter, config, values, record["changes"].get(CONFIG, {}), scratch)
         merging.require_mergeable(adapted)
-        state = architecture.state_of(plain)
+        plain, state = layout.as_loaded_from(stored, plain), architecture.state_of(plain)
         steps = layout.of(plain, {name: name for name in state}, {n: Spec.of(t) for n, t in state.items()}, scratch)
     except architecture.NotBuiltError as reason:
         raise SaveError(
             f"the adapter cannot be merged into {base}: {reason}. Use PEFT's merge_and_unload()."
         ) from reason
 
-    stored = whole.read_checkpoint(entry)
     if is_packed:
         stored = quantized_base.unpacked(stored, plain, used_as, dtype or used_as)
     find = architecture.finder(plain, stored)
@@ -80,7 +80,8 @@ def _attached(adapter: Weights, config: Path, values: Settings, changes: Setting
         values = base_settings.changed(values, changes)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         Path(folder, CONFIG).write_bytes(folders.json_bytes(values))
-        return adapters.attached_to_base(config, {name: w.spec for name, w in adapter.items()}, Path(folder, CONFIG))
+        specs = {name: weight.spec for name, weight in adapter.items()}
+        return adapters.attached_to_base(config, specs, Path(folder, CONFIG), changes)
 
 
 def _inputs(result: Inventory, name: str) -> tuple[str, ...]:

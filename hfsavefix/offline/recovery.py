@@ -218,6 +218,8 @@ def _merging_request(
 
     def write(folder: Path, model: Any, state: Tensors | None) -> None:
         copying.copy(own, folder)
+        if folders.read_json(place / CONFIG).get("model_type") != model.config.model_type:  # it is a part of the base
+            model.config.to_json_file(folder / CONFIG)
         probe.save_weights(folder, model, state)
         base_settings.write_generation_config(folder, changes.get(base_settings.GENERATION_CONFIG, {}))
 

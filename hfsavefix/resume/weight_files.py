@@ -72,9 +72,7 @@ def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is
     shards.free_gathered(model)
     try:
         if entry is None or (has_adapter and folders.present(folder, folders.ADAPTER_ENTRIES)):
-            # Some scripts add an empty file, which Trainer would load in place of the adapter.
-            is_hidden = renames and entry is not None and not is_custom and not folders.read_weights(entry)
-            return _restore_adapters(model, source, folder, prefixes, renames and entry is None, is_hidden)
+            return _restore_adapters(model, source, folder, prefixes, renames, is_hidden=entry is not None)
         stored = folders.read_weights(entry)
     except SaveError as error:
         if is_custom or isinstance(error, UnknownFormatError):
@@ -127,6 +125,7 @@ def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Store
 def _restore_adapters(
     wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool, is_hidden: bool
 ) -> bool:
+    """Returns False if upstream has more to load. `is_hidden`: it would load a model's file, and not the adapter's."""
     model: Any = wrappers.bare(wrapped)
     if not wrappers.has_adapter(model):
         return False
@@ -137,11 +136,12 @@ def _restore_adapters(
     has_wrappers = wrappers.has_wrappers(model)
     is_wrapped = has_wrappers or any(clean[name].keys() != found[name].keys() for name in found)
     encoders = {name: prompt_encoders.read(folder, model, name) for name in found}
-    # Upstream loads right only a PeftModel's adapter that lies in the folder itself, and takes any names for it.
-    is_beyond_upstream = not is_peft or any(
-        (folder / name).is_dir() or encoders[name] or _is_foreign(clean[name], source) for name in found
-    )
-    if not found or not (is_hidden or (prefixes and is_wrapped) or (renames and is_beyond_upstream)):
+    stored_names = {config.parent.name for config in folder.glob(f"[!_]*/{folders.ADAPTER_CONFIG}")}
+    # Upstream loads right only a PeftModel's adapter that is alone in the folder itself, and takes any names for it.
+    is_alone = is_peft and not stored_names and not any((folder / name).is_dir() for name in found)
+    is_beyond_upstream = not is_alone or any(encoders[name] or _is_foreign(clean[name], source) for name in found)
+    replaces_upstream = (prefixes and is_wrapped) or (renames and is_beyond_upstream and not is_hidden)
+    if not found or not (replaces_upstream or (renames and is_hidden)):
         return False
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
     target = source.sharing if has_wrappers else model
@@ -153,11 +153,10 @@ def _restore_adapters(
         values.update(encoders[adapter])
         with bugs.theirs():
             result: Any = values and peft.set_peft_model_state_dict(target, values, adapter)
-        if not values or len(result.unexpected_keys) >= len(values):
+        if replaces_upstream and (not values or len(result.unexpected_keys) >= len(values)):
             raise SaveError(f"{folder} holds no tensors of the adapter {adapter!r}. Use another checkpoint.")
     # A resume on stock also adds the adapters that the script has not built.
-    stored_names = {config.parent.name for config in folder.glob(f"[!_]*/{folders.ADAPTER_CONFIG}")}
-    return not is_peft or is_wrapped or stored_names <= model.peft_config.keys()
+    return replaces_upstream and (not is_peft or is_wrapped or stored_names <= model.peft_config.keys())
 
 
 def _is_foreign(stored: Collection[str], source: Inventory) -> bool:

@@ -37,8 +37,7 @@ _PREAMBLE = "Could not save to"
 
 def save(request: SaveRequest) -> None:
     """Saves, or raises on every rank that takes part."""
-    with reported(request.folder):
-        parted_ties.untie_the_config(request.claim)
+    with reported(request.folder), parted_ties.untied(request.claim, request.given.state if request.given else None):
         left_out = _run_on_the_ranks_needed(request)
     _require_side_files(left_out)
 

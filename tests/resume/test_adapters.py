@@ -1,9 +1,12 @@
 """All that is trained beside an adapter's own tensors is resumed, and loaded with the best step."""
 
 import os
+import shutil
+from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 from support import FULL, SINGLE, refusal, version
 
@@ -12,6 +15,7 @@ from hfsavefix.selftest import models, resuming, scripts
 from hfsavefix.selftest.setups import Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.stacks("4.39")]
+ADAPTER = "adapter_model.safetensors"
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "metric_for_best_model": "score"}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "encoder_hidden_size": 5}
 
@@ -108,14 +112,52 @@ def test_a_prompt_encoder_that_fsdp1_has_not_saved_is_refused(lab):
         assert "only the output of the prompt encoder" in message
 
 
-def resume_beside_an_empty_file(setup, base):
+# What callbacks add to a checkpoint.
+EXTRAS = {
+    "an empty model": lambda folder: torch.save({}, folder / "pytorch_model.bin"),
+    "the adapter as a model": lambda folder: shutil.copy(folder / ADAPTER, folder / "model.safetensors"),
+    "the adapter in a folder": lambda folder: shutil.copytree(
+        folder, folder / "adapter_model", ignore=shutil.ignore_patterns("adapter_model", "*.p*")
+    ),
+}
+
+
+def lora_b(model):
+    return [each for name, each in model.named_parameters() if "lora_B.default" in name]
+
+
+def resume_beside_other_files(setup, base):
     train(setup, base, "lora", "run")
-    torch.save({}, "run/checkpoint-2/pytorch_model.bin")
     hfsavefix.apply()
+    for name, add in EXTRAS.items():
+        add(folder := shutil.copytree("run/checkpoint-2", Path(name, "checkpoint-2")))
+        resumed = resuming.build(setup, base, model=models.load(base, "lora"))
+        before = [each.clone() for each in lora_b(resumed.model)]
+        resumed._load_from_checkpoint(str(folder))
+        assert before and not any(map(torch.equal, before, lora_b(resumed.model))), name
+
+
+@pytest.mark.stacks("4.39", "4.57")
+def test_other_weight_files_do_not_hide_the_adapter(lab):
+    lab.run(resume_beside_other_files, SINGLE)
+
+
+def load_beside_files_without_weights(setup, base):
+    train(setup, base, "lora", "run")
+    folder, trainer = Path("run/checkpoint-2"), resuming.build(setup, base, model=models.load(base, "lora"))
+    hfsavefix.apply()
+    (folder / "pytorch_model.bin").touch()
+    trainer.state.best_model_checkpoint = str(folder)
+    trainer._load_best_model()
+    best = resuming.digest(trainer.model)
+
+    torch.save(trainer.model.state_dict(), folder / "pytorch_model.bin")
+    safetensors.torch.save_file({}, folder / ADAPTER)
     resumed = resuming.build(setup, base, model=models.load(base, "lora"))
-    resumed._load_from_checkpoint("run/checkpoint-2")
-    assert any(each.any() for name, each in resumed.model.named_parameters() if "lora_B" in name)
+    assert resuming.digest(resumed.model) != best
+    resumed._load_from_checkpoint(str(folder))
+    assert resuming.digest(resumed.model) == best
 
 
-def test_an_empty_weight_file_does_not_hide_the_adapter(lab):
-    lab.run(resume_beside_an_empty_file, SINGLE)
+def test_a_file_that_stock_does_not_load_may_be_empty(lab):
+    lab.run(load_beside_files_without_weights, SINGLE)

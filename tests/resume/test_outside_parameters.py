@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 class WithAHead(transformers.Trainer):
+    """Nothing clears the head's gradients, so they add up."""
+
     def create_optimizer(self, *_):
         self.optimizer = torch.optim.AdamW(
             [{"params": self.model.parameters()}, {"params": self.head.parameters()}], 0.01
@@ -20,10 +22,13 @@ class WithAHead(transformers.Trainer):
         return self.optimizer
 
     def compute_loss(self, model, inputs, return_outputs=False, **_):
-        self.head.zero_grad()  # Trainer clears only the model's
         outputs = model(**inputs)
         loss = outputs.loss + self.head(outputs.logits).square().mean()
         return (loss, outputs) if return_outputs else loss
+
+
+def freeze(parameter):
+    parameter.requires_grad, parameter.grad = False, None
 
 
 def train(setup, base, folder, resume=None):
@@ -33,7 +38,7 @@ def train(setup, base, folder, resume=None):
     for parameter in trainer.head.parameters() if setup.ranks > 1 else ():  # only rank 0's moments are saved
         parameter.register_hook(lambda gradient: trainer.accelerator.reduce(gradient, "mean"))
     if not resume:
-        trainer.add_callback(scripts.AtStep(1, lambda: trainer.head.bias.requires_grad_(False)))
+        trainer.add_callback(scripts.AtStep(1, lambda: freeze(trainer.head.bias)))
     trainer.head.bias.requires_grad_(not resume)
     trainer.train(resume and f"{folder}/checkpoint-{resume}")
     return resuming.digest(trainer.model), resuming.digest(trainer.head)

@@ -56,6 +56,23 @@ def test_a_merge_with_both_tables_is_saved_untied(tmp_path, save):
     assert loads_as(model, tmp_path / "saved") and hfsavefix.check(tmp_path / "saved").ok
 
 
+def test_the_live_config_stays_tied(tmp_path):
+    hfsavefix.apply()
+    model = merged("tied", ["lm_head"])
+    model.save_pretrained(tmp_path / "parted")
+    model.tie_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path / "tied again")
+    assert loads_as(model, tmp_path / "tied again")
+
+
+def test_a_state_dict_that_is_tied_is_saved_as_on_stock(tmp_path):
+    hfsavefix.apply()
+    other = models.create("tied").eval()
+    merged("tied", ["lm_head"]).save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert loads_as(other, tmp_path)
+
+
 def test_a_copy_with_the_same_values_stays_tied(tmp_path):
     hfsavefix.apply()
     model = models.create("tied")
@@ -64,9 +81,10 @@ def test_a_copy_with_the_same_values_stays_tied(tmp_path):
     assert read_json(tmp_path / "config.json").get("tie_word_embeddings", True)
 
 
-def test_t5_is_refused_since_its_config_also_sets_a_scale(tmp_path):
+@pytest.mark.parametrize("table", ["lm_head", "embed_tokens"] if TRANSFORMERS >= (4, 57) else ["lm_head"])
+def test_t5_is_refused_since_its_config_cannot_untie_just_that(tmp_path, table):
     hfsavefix.apply()
-    model = merged("t5", ["lm_head"])
+    model = merged("t5", [table])
     assert "merge_lora=True" in refusal(lambda: model.save_pretrained(tmp_path / "saved"))
     assert model.config.tie_word_embeddings and not (tmp_path / "saved").exists()
 

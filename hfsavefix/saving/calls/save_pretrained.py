@@ -75,7 +75,11 @@ def save(upstream: Callable, model: nn.Module, folder: Folder, arguments: Mappin
     elif decision is Instead.MAKE_THE_FOLDER:
         request.folder.mkdir(parents=True, exist_ok=True)
     elif decision is Instead.UPSTREAM_THEN_CLEAN_UP:
-        return _save_and_clean_up(upstream, request, model, arguments)
+        with parted_ties.untied(request.claim, arguments.get("state_dict")) as is_untied:
+            is_saved = _save_and_clean_up(upstream, request, model, arguments)
+            if is_untied and not is_saved:
+                upstream(model, folder, **arguments)
+        return is_saved or is_untied
     return decision is not Instead.UPSTREAM
 
 
@@ -256,7 +260,6 @@ def _save_and_clean_up(
 ) -> bool:
     """Lets upstream write this rank's tensors in place. Returns False, having done nothing, if stock is right."""
     state, folder, now = arguments.get("state_dict"), request.folder, context.current()
-    parted_ties.untie_the_config(request.claim)
     copies = None if request.claim.is_split else state_dicts.safe_to_write(model, state)
     if copies is not None:
         arguments = {**arguments, "state_dict": copies}

@@ -173,14 +173,14 @@ class Comparison:
 
 def compare(model: transformers.PreTrainedModel, specs: Mapping[str, Spec]) -> Comparison:
     """Accepts what `from_pretrained` accepts: saved or in-memory names, either name of a tie, a base-model prefix."""
-    return _compare(model, _saved_as(model, None), specs)
+    return _compare(model, _saved_as(layout.as_loaded_from(specs, model), None), specs)
 
 
 def reading(
     model: transformers.PreTrainedModel, specs: Mapping[str, Spec], scratch: Path | None = None
 ) -> tuple[str, Comparison]:
     """Compares as `compare` does, but drops a prefix that a user's wrapper put before every name if they then fit."""
-    saved_as, tried = _saved_as(model, scratch), {}
+    saved_as, tried = _saved_as(layout.as_loaded_from(specs, model), scratch), {}
     for prefix in common_prefixes(specs):
         tried[prefix] = _compare(model, saved_as, {name.removeprefix(prefix): spec for name, spec in specs.items()})
         if not tried[prefix].missing:

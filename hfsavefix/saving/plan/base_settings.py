@@ -81,12 +81,19 @@ def _changes_to(config: Any, base: Path | None, file_name: str) -> Settings:
     original: Settings = {}
     with contextlib.suppress(Exception):  # without the base, every setting counts
         if base and (base / file_name).is_file():
-            original = type(config).from_dict(folders.read_json(base / file_name)).to_dict()
+            values = folders.read_json(base / file_name)
+            original = type(config).from_dict(part_for(getattr(config, "model_type", ""), values) or values).to_dict()
         elif base:
             original = _implied_by(folders.read_json(base / CONFIG)).to_dict()
     with contextlib.suppress(Exception):  # a config that is broken must not cost the weights
         return _differences(config.to_dict(), original)
     return {}
+
+
+def part_for(model_type: str, values: Settings) -> Settings | None:
+    """Returns the inner config that a model of this type loads, as a language model does from a multimodal base."""
+    parts = (each for each in values.values() if _is_config(each) and each["model_type"] == model_type)
+    return None if values.get("model_type") == model_type else next(parts, None)
 
 
 def _implied_by(values: Settings) -> transformers.GenerationConfig:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import nn
 
 from hfsavefix.errors import SaveError, describe, some
 from hfsavefix.formats.tensors import Spec
-from hfsavefix.model.stand_ins import probe
+from hfsavefix.model.stand_ins import probe, twin
 from hfsavefix.model.stand_ins.probe import Names, Ties, UnplannableError
 from hfsavefix.model.tensors import Tensors, Weight
 
@@ -101,6 +101,29 @@ def of(model: nn.Module | None, state: Ties, specs: Mapping[str, Spec], scratch:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         names = probe.saved_names(model, state, Path(folder), partial(probe.save_weights, Path(folder)))
     return steps_for(model, names, specs)
+
+
+def as_loaded_from(stored: Collection[str], model: Any) -> Any:
+    """Returns the model, or a copy that saves under the prefixes of these names, as it would after loading them.
+
+    transformers 5 drops prefixes such as CLIP's `vision_model` on loading. Only a model that it loaded puts them back.
+    """
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
+    except ImportError:
+        return model
+    if getattr(model, "_weight_conversions", None) is not None:
+        return model
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    prefixes = [each for each in conversions if isinstance(each, PrefixChange)]
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    for name in stored if prefixes else ():
+        rename_source_key(name, renamings, [])
+    unused = [each for each in prefixes if not each.was_used()]
+    if len(unused) == len(prefixes):
+        return model
+    return twin.shallow_copy(model, _weight_conversions=[each for each in conversions if each not in unused])
 
 
 class _Traced(torch.Tensor):

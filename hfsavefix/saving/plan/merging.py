@@ -20,7 +20,7 @@ from hfsavefix.model import wrappers
 from hfsavefix.model.inventory import Computed, Inventory
 from hfsavefix.model.stand_ins import twin
 from hfsavefix.model.tensors import Mark, Taken, Tensors, Weight
-from hfsavefix.saving.plan import architecture, base_settings, dequantizing, unbuilt, untying
+from hfsavefix.saving.plan import architecture, base_settings, dequantizing, layout, unbuilt, untying
 
 OFFLINE = "Save the adapter, and run `hfsavefix recover ADAPTER DST --base FULL_PRECISION_BASE --merge-lora`"
 CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise LoRA
@@ -132,8 +132,14 @@ def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | N
         base_folder=base_folder,
         dtype=inventory.dtype,
     )
+    return _like_its_base(listed, base_folder) if base_folder else listed
+
+
+def _like_its_base(listed: Inventory, base: Path) -> Inventory:
+    """Gives a merged model the prefixes in its base's files, and the tensors that only those have."""
     with contextlib.suppress(SaveError, OSError, architecture.NotBuiltError):  # a live model needs no files
-        return unbuilt.carried_over(listed, base_folder) if base_folder else listed
+        named = dataclasses.replace(listed, twin=layout.as_loaded_from(unbuilt.stored_in(base), listed.twin))
+        return unbuilt.carried_over(named, base)
     return listed
 
 

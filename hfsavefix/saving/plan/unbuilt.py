@@ -17,11 +17,14 @@ from hfsavefix.model.tensors import Weight
 from hfsavefix.saving.plan import architecture, layout
 
 
+def stored_in(base: Path) -> dict[str, Stored]:
+    entries = folders.model_entries(base)
+    return folders.read_weights(entries[0]) if entries else {}
+
+
 def carried_over(inventory: Inventory, base: Path) -> Inventory:
     """Adds those that the model does not have already. Raises if the base's weights cannot be read."""
-    stored = {
-        name: each for entry in folders.model_entries(base)[:1] for name, each in folders.read_weights(entry).items()
-    }
+    stored = stored_in(base)
     found = {name: stored[name] for name in among(stored, base, inventory.twin) if name not in inventory.weights}
     weights = {name: Weight(stored.spec, gather=partial(_read, stored)) for name, stored in found.items()}
     as_named = [*inventory.as_named, *weights]
@@ -42,6 +45,7 @@ def among(stored: Collection[str], base: Path, model: Any) -> list[str]:
     own = architecture.finder(model, [*state, *dict(model.named_buffers())])
     if all(map(own, stored)):
         return []
+    model = layout.as_loaded_from(stored, model)
     steps = layout.of(model, {name: name for name in state}, {name: Spec.of(t) for name, t in state.items()})
     saved = architecture.finder(model, layout.specs_of(steps))
     rest = {name for name in stored if not (own(name) or saved(name) or architecture.RETIRED.search(name))}

@@ -110,7 +110,7 @@ def _is_resized(base: Any) -> bool:
             stored = folders.read_json(folder / folders.CONFIG)
             text = stored.get("text_config") or {}
             now = getattr(getattr(base.config, "text_config", base.config), "vocab_size", None)
-            return text.get("vocab_size", stored.get("vocab_size", now)) != now
+            return now is not None and text.get("vocab_size", stored.get("vocab_size", now)) != now
     return False
 
 
