@@ -119,9 +119,10 @@ def _bases(
                 "label2id": {f"LABEL_{n}": n for n in labels},
             }
             values.pop("num_labels", None)
-    for name in dict.fromkeys(name for name in classes if isinstance(name, str)):
-        config_class = getattr(getattr(transformers, name, None), "config_class", None)
-        part = base_settings.part_for(getattr(config_class, "model_type", kind), values)
+    parts = {name: _part_for(name, values) for name in classes if isinstance(name, str)}
+    # An adapter of the whole may fit the task's class too, which has only the language model.
+    for name in sorted(parts, key=lambda name: name == for_task and parts[name] is not None):
+        part = parts[name]
         named = copy.deepcopy(base_settings.changed(part, changes) if part else values) | {"architectures": [name]}
         try:
             model = architecture.build(named)
@@ -129,6 +130,11 @@ def _bases(
             raise NotBuiltError(f"in {base_config.parent}, {error}") from error
         is_resized = bool(architecture.follow_vocabulary(model, shapes, named))
         yield architecture.build(named) if is_resized else model, is_resized
+
+
+def _part_for(class_name: str, values: Settings) -> Settings | None:
+    config_class = getattr(getattr(transformers, class_name, None), "config_class", None)
+    return config_class and base_settings.part_for(config_class.model_type, values)
 
 
 def _selected(model: peft.PeftModel, name: str, embeddings: bool | Literal["auto"]) -> dict[str, list[str]]:
@@ -198,7 +204,11 @@ def attached_to_base(path: Path, specs: Specs, base_config: Path, changes: Setti
     """
     config, problem = read_config(path), f"{base_config} names no architecture"
     for base, _ in _bases(base_config, config, specs, changes):
-        plain, adapted = twin.build(base), _attached(base, config, "default", path)
+        try:
+            plain, adapted = twin.build(base), _attached(base, config, "default", path)
+        except BadConfigError as error:  # its targets may be another class's
+            problem = str(error)
+            continue
         fit = _load(adapted, config, specs)
         if not (fit.missing or fit.unused or fit.wrong_shape):
             return plain, adapted

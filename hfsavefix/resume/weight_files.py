@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,8 @@ def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is
     shards.free_gathered(model)
     try:
         if entry is None or (has_adapter and folders.present(folder, folders.ADAPTER_ENTRIES)):
-            return _restore_adapters(model, source, folder, prefixes, renames, is_hidden=entry is not None)
+            is_hidden = renames and entry is not None and _has_nothing_of(source, entry)
+            return _restore_adapters(model, source, folder, prefixes, renames and entry is None, is_hidden)
         stored = folders.read_weights(entry)
     except SaveError as error:
         if is_custom or isinstance(error, UnknownFormatError):
@@ -103,6 +105,12 @@ def load(model: torch.nn.Module, folder: Path, prefixes: bool, renames: bool, is
     return True
 
 
+def _has_nothing_of(source: Inventory, entry: Path) -> bool:
+    with contextlib.suppress(SaveError):  # upstream may not need this file
+        return source.weights.keys().isdisjoint(folders.read_weights(entry))
+    return False
+
+
 def require_weights(trainer: transformers.Trainer, best: Path) -> None:
     """Raises if the best checkpoint has no weights, where upstream only warns. Other ranks may have another disk."""
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainers.on_sagemaker()
@@ -125,7 +133,7 @@ def _inputs_of(step: Step, state: Mapping[str, Spec], stored: Mapping[str, Store
 def _restore_adapters(
     wrapped: torch.nn.Module, source: Inventory, folder: Path, prefixes: bool, renames: bool, is_hidden: bool
 ) -> bool:
-    """Returns False if upstream has more to load. `is_hidden`: it would load a model's file, and not the adapter's."""
+    """Returns False if upstream has more to load. `is_hidden`: it would take a useless file for the adapter's."""
     model: Any = wrappers.bare(wrapped)
     if not wrappers.has_adapter(model):
         return False
@@ -140,8 +148,8 @@ def _restore_adapters(
     # Upstream loads right only a PeftModel's adapter that is alone in the folder itself, and takes any names for it.
     is_alone = is_peft and not stored_names and not any((folder / name).is_dir() for name in found)
     is_beyond_upstream = not is_alone or any(encoders[name] or _is_foreign(clean[name], source) for name in found)
-    replaces_upstream = (prefixes and is_wrapped) or (renames and is_beyond_upstream and not is_hidden)
-    if not found or not (replaces_upstream or (renames and is_hidden)):
+    replaces_upstream = (prefixes and is_wrapped) or (renames and is_beyond_upstream)
+    if not found or not (replaces_upstream or is_hidden):
         return False
     # PEFT knows its own names; let it load into a twin that shares the live tensors.
     target = source.sharing if has_wrappers else model

@@ -81,9 +81,9 @@ def _has_parted(model: Any, state: Mapping[str, Any] | None) -> bool:
 
 
 def _sharing_the_embeddings(model: Any) -> Iterator[Any]:
-    head = model.get_output_embeddings()
-    if head is not None and model.config.tie_word_embeddings and not getattr(model.config, "torchscript", False):
-        yield head
+    if not model.config.tie_word_embeddings or getattr(model.config, "torchscript", False):
+        return
+    yield model.get_output_embeddings()
     if model.config.is_encoder_decoder:
         yield model.get_encoder().embed_tokens
         yield model.get_decoder().embed_tokens

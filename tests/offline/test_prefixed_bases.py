@@ -39,8 +39,9 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def adapted(base):
-    return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+def adapted(base, **settings):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **settings)
+    return peft.get_peft_model(base, config)
 
 
 def test_a_tuned_model_passes_the_check_and_is_recovered():
@@ -75,7 +76,7 @@ def test_an_adapter_holds_nothing_of_the_base_and_merges_under_its_names(write_b
 
 def test_a_setting_of_the_language_model_reaches_its_merge():
     qwen3_5()
-    model = adapted(transformers.AutoModelForCausalLM.from_pretrained("base"))
+    model = adapted(transformers.AutoModelForCausalLM.from_pretrained("base"), task_type="CAUSAL_LM")
     model.config.max_position_embeddings = 77
     hfsavefix.save(model, "adapter")
     hfsavefix.recover("adapter", "merged", merge_lora=True)
@@ -89,3 +90,15 @@ def test_layers_under_other_names_are_not_taken_for_missing():
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained("base")
     hfsavefix.save(adapted(transformers.AutoModel.from_pretrained("base")), "adapter")
     assert all("lora_" in name for name in tensors("adapter"))
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], r".*language_model.*q_proj"])
+def test_an_adapter_of_the_whole_is_merged_into_the_whole(targets):
+    qwen3_5()
+    config = peft.LoraConfig(r=2, target_modules=targets, task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(transformers.AutoModelForImageTextToText.from_pretrained("base"), config)
+    model.save_pretrained("adapter")
+    hfsavefix.recover("adapter", "merged", merge_lora=True)
+    assert tensors("merged").keys() == tensors("base").keys()
+    merged = transformers.AutoModelForImageTextToText.from_pretrained("merged")
+    torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits, atol=1e-5, rtol=0)

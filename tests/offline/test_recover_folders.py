@@ -8,6 +8,7 @@ import shutil
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support import assert_same_tensors, read_json, snapshot, tensors
@@ -106,6 +107,20 @@ def test_an_adapter_in_a_users_wrapper_whose_checkpoint_lacks_the_resized_embedd
     hfsavefix.recover(tmp_path, saved)
     torch.testing.assert_close(tensors(saved), expected, atol=0, rtol=0)
     assert "no embeddings for them" in caplog.text
+
+
+def test_a_model_with_its_own_save_pretrained_gets_tensors_that_it_does_not_build(tmp_path, saved, monkeypatch):
+    """Granite Speech and CSM have one."""
+
+    def save_pretrained(self, *args, **kwargs):
+        transformers.PreTrainedModel.save_pretrained(self, *args, **kwargs)
+
+    models.create("llama").save_pretrained(tmp_path / "source")
+    weights = {**tensors(tmp_path / "source"), "draft.weight": torch.ones(2)}
+    safetensors.torch.save_file(weights, tmp_path / "source/model.safetensors", {"format": "pt"})
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "save_pretrained", save_pretrained)
+    hfsavefix.recover(tmp_path / "source/model.safetensors", saved)
+    assert tensors(saved).keys() == weights.keys()
 
 
 def test_a_named_adapter_in_its_subfolder(shelf, saved):

@@ -142,7 +142,7 @@ def test_other_weight_files_do_not_hide_the_adapter(lab):
     lab.run(resume_beside_other_files, SINGLE)
 
 
-def load_beside_files_without_weights(setup, base):
+def load_beside_unusable_files(setup, base):
     train(setup, base, "lora", "run")
     folder, trainer = Path("run/checkpoint-2"), resuming.build(setup, base, model=models.load(base, "lora"))
     hfsavefix.apply()
@@ -152,12 +152,14 @@ def load_beside_files_without_weights(setup, base):
     best = resuming.digest(trainer.model)
 
     torch.save(trainer.model.state_dict(), folder / "pytorch_model.bin")
-    safetensors.torch.save_file({}, folder / ADAPTER)
+    stored = safetensors.torch.load((folder / ADAPTER).read_bytes())
+    of_another_rank = {name: torch.cat([each, each]) for name, each in stored.items()}
+    safetensors.torch.save_file(of_another_rank, folder / ADAPTER)  # as PiSSA's, once it is converted
     resumed = resuming.build(setup, base, model=models.load(base, "lora"))
     assert resuming.digest(resumed.model) != best
     resumed._load_from_checkpoint(str(folder))
     assert resuming.digest(resumed.model) == best
 
 
-def test_a_file_that_stock_does_not_load_may_be_empty(lab):
-    lab.run(load_beside_files_without_weights, SINGLE)
+def test_a_file_that_stock_does_not_load_may_hold_anything(lab):
+    lab.run(load_beside_unusable_files, SINGLE)

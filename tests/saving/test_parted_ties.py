@@ -89,17 +89,32 @@ def test_t5_is_refused_since_its_config_cannot_untie_just_that(tmp_path, table):
     assert model.config.tie_word_embeddings and not (tmp_path / "saved").exists()
 
 
+def bart(**settings):
+    sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
+    config = transformers.BartConfig(vocab_size=101, **sizes, **heads, **settings)
+    return transformers.BartForConditionalGeneration(config).eval()
+
+
 def test_bart_is_refused_unless_it_loads_right(tmp_path):
     hfsavefix.apply()
-    sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
-    config = transformers.BartConfig(vocab_size=101, encoder_attention_heads=1, decoder_attention_heads=1, **sizes)
-    model = transformers.BartForConditionalGeneration(config).eval()
+    model = bart()
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
     if TRANSFORMERS >= (4, 51):  # whose loader would leave the encoder's embeddings empty
         assert "merge_lora=True" in refusal(lambda: model.save_pretrained(tmp_path))
     else:
         model.save_pretrained(tmp_path)
         assert loads_as(model, tmp_path)
+
+
+def test_a_bart_that_was_loaded_untied_is_saved_as_on_stock(tmp_path):
+    model = bart(tie_word_embeddings=False)
+    model.save_pretrained(tmp_path / "base", state_dict={n: each.clone() for n, each in model.state_dict().items()})
+    model = type(model).from_pretrained(tmp_path / "base")
+    model.model.encoder.embed_tokens.weight.data += 1
+    hfsavefix.apply()
+    model.save_pretrained(tmp_path / "saved")
+    assert loads_as(model, tmp_path / "saved")
 
 
 def test_a_model_that_never_ties_is_saved_as_on_stock(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -32,8 +32,8 @@ def from_the_base(adapted: Any) -> list[nn.Parameter]:
     return [parameter for name, parameter in absent.items() if name not in packed]
 
 
-def _missing(adapted: Any, frozen: Mapping[str, nn.Parameter]) -> list[str]:
-    """Returns the names that the loader would not fill. There are none if the base is not on this machine."""
+def _missing(adapted: Any, frozen: Collection[str]) -> list[str]:
+    """Returns the names that the loader would not find. There are none if the base is not on this machine."""
     base = merging.base_of(adapted)
     folder = base_settings.base_folder(base)
     with contextlib.suppress(SaveError, OSError, architecture.NotBuiltError):
@@ -41,16 +41,15 @@ def _missing(adapted: Any, frozen: Mapping[str, nn.Parameter]) -> list[str]:
         if not (folder and entries) or folders.read_json(folder / folders.CONFIG).get("quantization_config"):
             return []
         stored = folders.read_weights(entries[0])
-        # The loader has packed a quantized model's tensors, so their shapes say nothing.
-        is_quantized, find = getattr(base, "hf_quantizer", None) is not None, architecture.finder(base, stored)
-        shapes = {name: stored[key].spec.shape for name in frozen if (key := find(name))}
-        if all(name in shapes and (is_quantized or shapes[name] == frozen[name].shape) for name in frozen):
+        if all(map(architecture.finder(base, stored), frozen)):
             return []
+        # The loader may have renamed them. It has also packed a quantized model's, so their shapes say nothing.
+        is_quantized = getattr(base, "hf_quantizer", None) is not None
         plain = twin.blank(base) if is_quantized else merging.without_the_adapter(adapted)
         found = architecture.compare(plain, {name: tensor.spec for name, tensor in stored.items()})
         if _has_layers(found.missing) and _has_layers(found.unused):  # the loader may have renamed one to the other
             return []
-        missing = [*found.missing, *found.absent_but_optional, *found.wrong_shape]
+        missing = [*found.missing, *found.absent_but_optional]
         return [name for name in missing if not any(_is_wrapped(unused, name) for unused in found.unused)]
     return []
 

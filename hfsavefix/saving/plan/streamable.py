@@ -9,7 +9,11 @@ from hfsavefix.model.inventory import Inventory
 
 
 def can_stream(inventory: Inventory) -> bool:
-    return inventory.state is not None and (inventory.twin is None or is_ordinary(inventory.twin))
+    if inventory.state is None:
+        return False
+    # Only our writer takes tensors by their stored names. transformers' few overrides change no weights.
+    is_ours_alone = bool(inventory.as_named) and type(inventory.twin).__module__.startswith("transformers.")
+    return inventory.twin is None or is_ours_alone or is_ordinary(inventory.twin)
 
 
 def is_ordinary(model: nn.Module) -> bool:

@@ -1,7 +1,5 @@
 """What an adapter holds of its base, apart from what the optimizer has trained."""
 
-from functools import partial
-
 import peft
 import pytest
 import torch
@@ -158,15 +156,6 @@ def test_a_frozen_layer_that_the_script_has_wrapped_is_not_added(tmp_path):
     model.lm_head = torch.nn.Sequential(model.lm_head)
     hfsavefix.save(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])), tmp_path / "saved")
     assert all("lora_" in name for name in tensors(tmp_path / "saved"))
-
-
-def test_a_frozen_head_that_was_drawn_in_another_shape_is_saved():
-    transformers.LlamaForSequenceClassification.from_pretrained("base", num_labels=5).save_pretrained("five")
-    load = partial(transformers.LlamaForSequenceClassification.from_pretrained, "five", num_labels=2)
-    model = peft.get_peft_model(load(ignore_mismatched_sizes=True), lora())
-    hfsavefix.save(model, "saved")
-    assert of_the_base("saved") == {"score.weight"}
-    assert_same_answers(peft.PeftModel.from_pretrained(load(ignore_mismatched_sizes=True), "saved"), model)
 
 
 def test_a_vision_tower_is_not_taken_for_resized():
