@@ -10,6 +10,7 @@ from support import TRANSFORMERS, tensors
 import hfsavefix
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(TRANSFORMERS < (5,), reason="its loader drops no prefix"),
     pytest.mark.filterwarnings("ignore"),
 ]
