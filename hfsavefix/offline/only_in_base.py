@@ -39,7 +39,8 @@ def added(inventory: Inventory, as_given: str | os.PathLike[str], base: Path) ->
 
     if names := _tensors(inventory.twin, inventory.weights, base):
         try:
-            return unbuilt.carried_over(inventory, bases.with_weights(as_given))
+            whole = bases.with_weights(as_given)
+            return unbuilt.carried_over(inventory, whole, unbuilt.stored_in(whole))
         except SaveError as error:  # the model loads without them
             logger.warning(f"only the base has {some(names)}, and they could not be added: {error}")
     return inventory

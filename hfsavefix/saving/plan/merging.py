@@ -138,8 +138,9 @@ def merged(inventory: Inventory, base_folder: Path | None = None, dtype: str | N
 def _like_its_base(listed: Inventory, base: Path) -> Inventory:
     """Gives a merged model the prefixes in its base's files, and the tensors that only those have."""
     with contextlib.suppress(SaveError, OSError, architecture.NotBuiltError):  # a live model needs no files
-        named = dataclasses.replace(listed, twin=layout.as_loaded_from(unbuilt.stored_in(base), listed.twin))
-        return unbuilt.carried_over(named, base)
+        stored = unbuilt.stored_in(base)
+        named = dataclasses.replace(listed, twin=layout.as_loaded_from(stored, listed.twin))
+        return unbuilt.carried_over(named, base, stored)
     return listed
 
 

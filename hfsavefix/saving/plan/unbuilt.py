@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,13 @@ from hfsavefix.saving.plan import architecture, layout
 
 
 def stored_in(base: Path) -> dict[str, Stored]:
+    """Returns the base's tensors, if its weights are here. Raises if they cannot be read."""
     entries = folders.model_entries(base)
     return folders.read_weights(entries[0]) if entries else {}
 
 
-def carried_over(inventory: Inventory, base: Path) -> Inventory:
-    """Adds those that the model does not have already. Raises if the base's weights cannot be read."""
-    stored = stored_in(base)
+def carried_over(inventory: Inventory, base: Path, stored: Mapping[str, Stored]) -> Inventory:
+    """Adds those of the base's `stored` tensors that the model has no place for, and does not have already."""
     found = {name: stored[name] for name in among(stored, base, inventory.twin) if name not in inventory.weights}
     weights = {name: Weight(stored.spec, gather=partial(_read, stored)) for name, stored in found.items()}
     as_named = [*inventory.as_named, *weights]
